@@ -1,0 +1,3 @@
+from expspec.cli import main
+
+main()

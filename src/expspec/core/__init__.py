@@ -1,0 +1,1 @@
+"""Findings, rules, digests and the types of everything that is stored. Imports nothing heavy."""

@@ -1,0 +1,63 @@
+"""Decoding files as people save them, and small helpers for messages."""
+
+import codecs
+import difflib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TextIO
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding that a file's first bytes announce: a byte order mark, UTF-16's zero bytes, else UTF-8."""
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    if len(head) >= 2 and (head[0] == 0) != (head[1] == 0):
+        return "utf-16-be" if head[0] == 0 else "utf-16-le"
+    return "utf-8"
+
+
+def decode(content: bytes) -> str:
+    """Text with LF line ends and no byte order mark. Raises UnicodeDecodeError."""
+    return content.decode(encoding_of(content[:4])).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def open_text(path: Path, *, newline: str | None = None) -> TextIO:
+    """Open a file for reading line by line, in the encoding that it announces."""
+    with path.open("rb") as file:
+        encoding = encoding_of(file.read(4))
+    return path.open(encoding=encoding, newline=newline)
+
+
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    by_lower = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.65)
+    return by_lower[matches[0]] if matches else None
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listed(items: Iterable[object], word: str = "or", most: int = 8) -> str:
+    """'a, b or c', cut short after `most` items."""
+    names = [str(item) for item in items]
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most:,} more"
+    return f" {word} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def shown(path: Path | str) -> str:
+    """A path as the user would type it: relative when it lies below the working directory."""
+    absolute = Path(os.path.abspath(path))
+    return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)
