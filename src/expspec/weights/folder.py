@@ -1,0 +1,145 @@
+"""Which files of a folder make up its model or adapter, and whether they are all there."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from expspec.core.text import count, decode, listed, shown
+from expspec.weights.header import TensorInfo, damage, read_header, refuse_lfs_pointer
+
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+CONFIG = "config.json"
+ADAPTER = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+MAX_JSON_BYTES = 64 * 2**20
+
+_SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})\.safetensors")
+_PICKLE = re.compile(r"(pytorch_model|adapter_model|model|consolidated).*\.(bin|pt|pth|ckpt)|.*\.distcp|.*_states\.pt")
+_NOT_THE_MODEL = ("adapter_model", "optimizer", "scheduler", "value_head", ".")
+
+
+def is_adapter(folder: Path) -> bool:
+    """Whether the folder's weights are a PEFT adapter. A full model beside a leftover adapter config is not."""
+    if (folder / ADAPTER).exists() or (folder / ADAPTER).is_symlink():
+        return True
+    return (folder / ADAPTER_CONFIG).exists() and not _model_files(folder)
+
+
+def holds_weights(folder: Path) -> bool:
+    """Whether the folder claims to hold a model or an adapter, readable or not."""
+    return is_adapter(folder) or (folder / INDEX).exists() or bool(_model_files(folder) or _pickles(folder))
+
+
+def read_headers(folder: Path, *, adapter: bool | None = None) -> dict[str, TensorInfo]:
+    """Every tensor of the model or adapter in `folder`, by name. Reads headers only; raises `Refusal` on damage."""
+    if folder.is_file():
+        return {tensor.name: tensor for tensor in read_header(folder)}
+    if not folder.is_dir():
+        raise damage(folder, f"There is no folder {shown(folder)}.", fix="Check the path.")
+    index: dict[str, str] = {}
+    if is_adapter(folder) if adapter is None else adapter:
+        files = list(folder.glob(ADAPTER))
+    else:
+        index = _read_index(folder)
+        files = _indexed_files(folder, index) if index else _whole_set(folder, _model_files(folder))
+    tensors: dict[str, TensorInfo] = {}
+    for file in files:
+        for tensor in read_header(file):
+            if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
+                message = f"Duplicate tensor name: {tensor.name} is in both {other.file.name} and {file.name}."
+                raise damage(file, message, fix="Remove the files that an earlier save left, or save the model again.")
+    if absent := [name for name in index if name not in tensors]:
+        message = f"The index lists {count(len(absent), 'tensor')} that no shard holds: {listed(absent, 'and', 3)}."
+        raise damage(folder / INDEX, message)
+    if not tensors:
+        raise _no_weights(folder)
+    return tensors
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object that accompanies weights, such as a config or an index. Raises `Refusal` on damage."""
+    if not path.is_file():
+        raise damage(path, f"{path.name} is missing.")
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise damage(path, f"{path.name} is larger than the limit of {MAX_JSON_BYTES:,} bytes.")
+    content = path.read_bytes()
+    refuse_lfs_pointer(path, content)
+    try:
+        value = json.loads(decode(content))
+    except (ValueError, RecursionError) as error:
+        raise damage(path, f"{path.name} is not valid JSON.", line=getattr(error, "lineno", None)) from None
+    if not isinstance(value, dict):
+        raise damage(path, f"{path.name} does not hold a JSON object.")
+    return value
+
+
+def ties_head(folder: Path) -> bool | None:
+    """Whether the model's config ties the output head to the embeddings; None where it does not say."""
+    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    for section in (config, config.get("text_config")):
+        if isinstance(section, dict) and "tie_word_embeddings" in section:
+            return bool(section["tie_word_embeddings"])
+    return None
+
+
+def _model_files(folder: Path) -> list[Path]:
+    files = sorted(file for file in folder.glob("*.safetensors") if not file.name.startswith(_NOT_THE_MODEL))
+    # Mistral's repositories hold the same weights a second time, under other names.
+    return [file for file in files if not file.name.startswith("consolidated")] or files
+
+
+def _pickles(folder: Path) -> list[str]:
+    files = (*folder.glob("*"), *folder.glob("pytorch_model_fsdp*/*"), *folder.glob("global_step*/*"))
+    return sorted(str(file.relative_to(folder)) for file in files if _PICKLE.fullmatch(file.name))
+
+
+def _read_index(folder: Path) -> dict[str, str]:
+    path = folder / INDEX
+    if not path.exists():
+        return {}
+    index = read_json(path).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(name, str) for name in index.values()):
+        raise damage(path, f"{INDEX} has no weight_map from tensor names to files.")
+    names = set(index.values())
+    for name in names:
+        if Path(name).name != name or "\0" in name or len(name) > 255:
+            raise damage(path, f"{INDEX} names {name[:255]!r}, which is not a file of its folder.")
+    # Loaders take a single file before an index, so an index that outlived all its shards does no harm.
+    outlived = (folder / SINGLE).exists() and not any((folder / name).exists() for name in names)
+    return {} if outlived else index
+
+
+def _indexed_files(folder: Path, index: dict[str, str]) -> list[Path]:
+    names = set(index.values())
+    _require_shards(folder, sorted(names))
+    return sorted({*(folder / name for name in names), *folder.glob(SINGLE)})
+
+
+def _whole_set(folder: Path, files: list[Path]) -> list[Path]:
+    """Without an index, the names of the shards say how many there must be."""
+    shards = [shard for file in files if (shard := _SHARD.fullmatch(file.name))]
+    for stem, total in sorted({(shard[1], shard[3]) for shard in shards}):
+        numbers = [shard[2] for shard in shards if (shard[1], shard[3]) == (stem, total)]
+        first = min(1, int(numbers[0]))
+        expected = range(first, first + int(total))
+        _require_shards(folder, [f"{stem}-{n:0{len(numbers[0])}}-of-{total}.safetensors" for n in expected])
+    return files
+
+
+def _require_shards(folder: Path, names: list[str]) -> None:
+    present = {file.name for file in folder.iterdir()}
+    if missing := [name for name in names if name not in present]:
+        verb = "is" if len(missing) == 1 else "are"
+        raise damage(folder, f"{len(missing):,} of {len(names):,} shards {verb} missing: {listed(missing, 'and', 3)}.")
+
+
+def _no_weights(folder: Path) -> Exception:
+    if pickles := _pickles(folder):
+        return damage(
+            folder,
+            f"The weights exist only as a pickle ({listed(pickles, 'and', 2)}), which is unsafe to open.",
+            fix="If you trust the files, load them and write safetensors with save_pretrained().",
+        )
+    return damage(folder, f"{shown(folder)} holds no weights.", fix="Name the folder that save_pretrained() wrote.")

@@ -1,0 +1,142 @@
+"""The header of one safetensors file, checked against the file that holds it."""
+
+import json
+import math
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from expspec.core.errors import Refusal
+from expspec.core.rules import Rule
+from expspec.core.text import LFS_POINTER, count, shown
+
+READABLE = Rule(
+    "weights-readable",
+    reason="Weights that are cut short, incomplete or ambiguous prove nothing, and some loaders accept them silently.",
+    fix="Copy or download the files again, or save the model again.",
+)
+
+MAX_HEADER_BYTES = 32 * 2**20
+MAX_DIMENSIONS = 32
+
+FLOAT_BITS = {
+    "F64": 64,
+    "F32": 32,
+    "F16": 16,
+    "BF16": 16,
+    "F6_E2M3": 6,
+    "F6_E3M2": 6,
+    "F4": 4,
+    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "F8_E8M0"), 8),
+}
+BITS = {**FLOAT_BITS, "BOOL": 8, "C64": 64, **{f"{sign}{bits}": bits for sign in "IU" for bits in (8, 16, 32, 64)}}
+
+_PICKLE_MARKS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
+
+
+@dataclass(frozen=True, slots=True)
+class TensorInfo:
+    """Where a tensor lies. `dtype` is the format's spelling (`BF16`); `offset` counts from the file's start."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    file: Path
+    offset: int
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * BITS[self.dtype] // 8
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOAT_BITS
+
+
+def damage(path: Path, message: str, **details: Any) -> Refusal:
+    return Refusal(READABLE.fail(message, file=shown(path), **details))
+
+
+def refuse_lfs_pointer(path: Path, head: bytes) -> None:
+    if head.startswith(LFS_POINTER):
+        raise damage(path, f"{path.name} is a Git LFS pointer, not the file itself.", fix="Run `git lfs pull`.")
+
+
+def read_header(path: Path) -> list[TensorInfo]:
+    """The file's tensors in the order in which they are stored. Raises `Refusal` unless they fill it exactly."""
+    text, size = _header_bytes(path)
+    position = 8 + len(text)
+    entries = _parse(path, text)
+    entries.pop("__metadata__", None)
+    tensors = [_tensor(path, name, entry, position) for name, entry in entries.items()]
+    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
+    for tensor in tensors:
+        if tensor.offset != position:
+            fault = "overlaps the tensor before it" if tensor.offset < position else "follows a gap"
+            raise damage(path, f"{path.name} is corrupt: {tensor.name} {fault}.")
+        position += tensor.nbytes
+    if size < position:
+        message = f"{path.name} is truncated: it has {size:,} of its {position:,} bytes."
+        raise damage(path, message, expected=position, observed=size)
+    if size > position:
+        message = f"{path.name} is corrupt: it has {count(size - position, 'byte')} after its last tensor."
+        raise damage(path, message, expected=position, observed=size)
+    return tensors
+
+
+def _header_bytes(path: Path) -> tuple[bytes, int]:
+    if not path.is_file():
+        raise damage(path, f"{path.name} is {'not a file' if path.exists() else 'a link to a file that is missing'}.")
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        head = file.read(len(LFS_POINTER))
+        refuse_lfs_pointer(path, head)
+        if size < 10:
+            raise damage(path, f"{path.name} is truncated: it has {count(size, 'byte')}.")
+        if head.startswith(_PICKLE_MARKS):
+            raise damage(path, f"{path.name} is a pickle under the name of a safetensors file, and is never opened.")
+        if not head[8:].lstrip().startswith(b"{"):
+            raise damage(path, f"{path.name} is not a safetensors file: it does not begin with a header.")
+        length = int.from_bytes(head[:8], "little")
+        if length > MAX_HEADER_BYTES:
+            message = f"{path.name} announces a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}."
+            raise damage(path, message)
+        if 8 + length > size:
+            raise damage(path, f"{path.name} is truncated: it ends inside its header, after {size:,} bytes.")
+        file.seek(8)
+        return file.read(length), size
+
+
+def _parse(path: Path, text: bytes) -> dict[str, Any]:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        entries = dict(pairs)
+        if len(entries) < len(pairs):
+            name = Counter(name for name, _ in pairs).most_common(1)[0][0]
+            raise damage(
+                path, f"{path.name} has a duplicate name, {name}: a loader would silently keep one of the two."
+            )
+        return entries
+
+    try:
+        return dict(json.loads(text.decode(), object_pairs_hook=without_duplicates))
+    except (ValueError, RecursionError):
+        raise damage(path, f"{path.name} is corrupt: its header is not valid JSON.") from None
+
+
+def _tensor(path: Path, name: str, entry: Any, data_start: int) -> TensorInfo:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
+            shape
+        ) <= MAX_DIMENSIONS and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)):
+            if dtype not in BITS:
+                raise damage(path, f"{name} in {path.name} has the unknown dtype {dtype[:20]!r}.")
+            if math.prod(shape) * BITS[dtype] != (end - begin) * 8:
+                raise damage(path, f"{path.name} is corrupt: {name} is {dtype} {shape} but has {end - begin:,} bytes.")
+            return TensorInfo(name, tuple(shape), dtype, path, data_start + begin)
+    raise damage(path, f"{path.name} is corrupt: the entry for {name} has no valid dtype, shape and offsets.")

@@ -1,0 +1,95 @@
+"""Tensor names: the renames that saving and wrapping bring, and the part of a model that a name belongs to."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+
+COMPONENTS = ("language", "embeddings", "vision", "audio", "mtp")
+
+_WRAPPER = re.compile(
+    r"(?:^|(?<=\.))(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.|"
+    r"(?:^|(?<=^base_model\.model\.)|(?<=_orig_mod\.))(?:module\.)+"
+)
+_NESTING = re.compile(r"^(?:(?:base_model|model|language_model|text_model|transformer)\.)+")
+_OLD_SPELLINGS = {
+    "vision_tower.vision_model.": "vision_tower.",
+    ".base_layer.": ".",
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+}
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+_TOKENS = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|shared)\.weight$")
+_BUFFER = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.(bias|causal_mask))$")
+_PARTS = (
+    ("mtp", re.compile(r"(^|\.)(mtp|nextn)[._]")),
+    ("audio", re.compile(r"(^|[._])audio[._]")),
+    ("vision", re.compile(r"(^|[._])(visual|vision|vit|image|multi_modal_projector|mm_projector|connector)[._]")),
+    ("embeddings", re.compile(r"(^|\.)(embed_\w+|\w*embeddings?|wte|wpe|lm_head|shared)\.")),
+)
+
+
+def component(name: str) -> str:
+    return next((part for part, pattern in _PARTS if pattern.search(name)), "language")
+
+
+def wrapper_in(name: str) -> str | None:
+    """What torch.compile, DDP or FSDP left in the name, such as `_orig_mod.`."""
+    found = _WRAPPER.search(name)
+    return found[0] if found else None
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
+def canonical(name: str) -> str:
+    """The name without what differs between the classes and versions that can load one checkpoint."""
+    name = _NESTING.sub("", unwrapped(name))
+    for old, new in _OLD_SPELLINGS.items():
+        name = name.replace(old, new)
+    return name
+
+
+def is_buffer(name: str) -> bool:
+    """A constant that some versions of transformers save and others do not."""
+    return bool(_BUFFER.search(name))
+
+
+def is_head(name: str) -> bool:
+    return bool(_HEAD.search(name)) and component(name) == "embeddings"
+
+
+def head_of(names: Iterable[str]) -> str | None:
+    return min(filter(is_head, names), key=len, default=None)
+
+
+def token_embeddings_of(names: Iterable[str]) -> str | None:
+    return min((n for n in names if _TOKENS.search(n) and component(n) == "embeddings"), key=len, default=None)
+
+
+def match_names(names: Collection[str], base: Collection[str]) -> dict[str, str]:
+    """The base's name for each name that has one. A rename counts only where it is unambiguous on both sides."""
+    matched = {name: name for name in names if name in base}
+
+    def match_by(ours: Callable[[str], str], theirs: Callable[[str], str]) -> None:
+        left = _unique((name for name in names if name not in matched), ours)
+        taken = set(matched.values())
+        right = _unique((name for name in base if name not in taken), theirs) if left else {}
+        matched.update({name: right[key] for key, name in left.items() if key in right})
+
+    match_by(canonical, canonical)
+    match_by(_without_root, canonical)
+    match_by(canonical, _without_root)
+    return matched
+
+
+def _without_root(name: str) -> str:
+    """For an architecture's own prefix, such as `bert.` or `gpt_neox.`."""
+    return canonical(name).partition(".")[2]
+
+
+def _unique(names: Iterable[str], key: Callable[[str], str]) -> dict[tuple[str, str], str]:
+    groups = defaultdict(list)
+    for name in names:
+        groups[component(name), key(name)].append(name)
+    return {key: group[0] for key, group in groups.items() if len(group) == 1}
