@@ -1,0 +1,88 @@
+"""SHA-256 of files and folders, with a cache for large files."""
+
+import contextlib
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from expspec.core.jsonio import write_atomic
+
+CACHED_FROM_BYTES = 16 << 20
+SETTLED_AFTER_NS = 3 * 10**9
+_HEX = re.compile(r"[0-9a-f]{64}")
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("EXPSPEC_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "expspec"
+
+
+def sha256_file(path: Path) -> str:
+    """The file's hash.
+
+    A cache entry is keyed by inode, size, modification time and change time; no program can set the last one back.
+    A file changed in the last seconds is not cached, since a second write could fall into the same clock tick.
+    """
+    before = path.stat()
+    if before.st_size < CACHED_FROM_BYTES:
+        return _read_and_hash(path)
+    entry = cache_dir() / "sha256" / _cache_key(path, before)
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        if _HEX.fullmatch(known := entry.read_text()):
+            return known
+    settled = time.time_ns() - max(before.st_ctime_ns, before.st_mtime_ns) > SETTLED_AFTER_NS
+    digest = _read_and_hash(path)
+    if settled and _cache_key(path, path.stat()) == entry.name:
+        with contextlib.suppress(OSError):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            write_atomic(entry, digest)
+    return digest
+
+
+def files_below(folder: Path) -> list[str]:
+    """Sorted relative names, through symbolic links, without hidden files and `__pycache__`."""
+    return sorted(_walk(folder, "", frozenset()))
+
+
+def hash_files(folder: Path, names: list[str] | None = None) -> dict[str, str]:
+    names = files_below(folder) if names is None else names
+    with ThreadPoolExecutor(max_workers=min(8, os.cpu_count() or 1)) as pool:
+        return dict(zip(names, pool.map(lambda name: sha256_file(folder / name), names), strict=True))
+
+
+def sha256_listing(hashes: Mapping[str, str]) -> str:
+    """The hash of `sha256sum`'s output for these files, in order of name."""
+    listing = "".join(f"{hashes[name]}  {name}\n" for name in sorted(hashes))
+    return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
+
+
+def sha256_path(path: Path) -> str:
+    return sha256_listing(hash_files(path)) if path.is_dir() else sha256_file(path)
+
+
+def _read_and_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _cache_key(path: Path, stat: os.stat_result) -> str:
+    facts = (str(path.resolve()), stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+    real = folder.resolve()
+    if real in above:
+        return
+    for entry in folder.iterdir():
+        if entry.name.startswith(".") or entry.name == "__pycache__":
+            continue
+        if entry.is_dir():
+            yield from _walk(entry, f"{prefix}{entry.name}/", above | {real})
+        elif entry.is_file() or not entry.exists():
+            yield prefix + entry.name

@@ -1,0 +1,1 @@
+"""Hub, git and local pins, turned into checked local files and facts about them."""

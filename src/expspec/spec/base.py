@@ -1,0 +1,164 @@
+"""The base class of every section, the way to declare a field, and the types that turn YAML text into values."""
+
+import functools
+import math
+import os
+import re
+import types
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
+
+from expspec.spec.tree import Scalar
+
+Kind = Literal["experiment", "execution", "label"]
+T = TypeVar("T")
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+
+
+def setting(
+    default: Any = ...,
+    *,
+    doc: str,
+    kind: Kind | None = None,
+    trl: str | tuple[str, ...] = (),
+    pin: bool = False,
+    **constraints: Any,
+) -> Any:
+    """Declare a field.
+
+    `kind` defaults to that of the enclosing section, and to `experiment` at the top. `trl` gives TRL's names for the
+    setting: they are refused under `trl:` and suggested for this field elsewhere. `pin` marks a field that only
+    locates or fingerprints a source; the source's identity stands for it in digests and diffs.
+    """
+    extra: dict[str, Any] = {"x-kind": kind, "x-trl": [trl] if isinstance(trl, str) else list(trl), "x-pin": pin}
+    return Field(default, description=doc, json_schema_extra={k: v for k, v in extra.items() if v}, **constraints)
+
+
+def marker(info: FieldInfo, name: str) -> Any:
+    """What `setting` was given for `kind`, `trl` or `pin`."""
+    extra = info.json_schema_extra
+    return extra.get(f"x-{name}") if isinstance(extra, dict) else None
+
+
+class Section(BaseModel):
+    """Holds shape only. Whatever relates two fields is a rule in `plan`."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, protected_namespaces=()
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_typed(cls, data: Any) -> Any:
+        """`null` means the default where a field cannot be null, and a choice may be written in any letter case."""
+        if not isinstance(data, dict):
+            return data
+        result = {}
+        for name, value in data.items():
+            nullable, choices = _shape(cls).get(name, (True, {}))
+            if value is not None or nullable:
+                result[name] = choices.get(_fold(value), value) if choices and isinstance(value, str) else value
+        return result
+
+
+def alternatives(annotation: Any) -> Iterator[Any]:
+    """The types that an annotation allows, without `Annotated` and unions."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        yield from alternatives(get_args(annotation)[0])
+    elif origin in (Union, types.UnionType):
+        for option in get_args(annotation):
+            yield from alternatives(option)
+    else:
+        yield annotation
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """The section class that a field holds: alone, or as the items of a list or mapping."""
+    for option in alternatives(annotation):
+        if get_origin(option) in (tuple, dict):
+            return section_in(get_args(option)[get_origin(option) is dict])
+        if isinstance(option, type) and issubclass(option, Section):
+            return option
+    return None
+
+
+def choices_in(annotation: Any) -> list[Any]:
+    return [value for option in alternatives(annotation) if get_origin(option) is Literal for value in get_args(option)]
+
+
+@functools.cache
+def _shape(section: type[Section]) -> dict[str, tuple[bool, dict[str, Any]]]:
+    return {
+        name: (
+            type(None) in alternatives(info.annotation),
+            {_fold(str(choice)): choice for choice in choices_in(info.annotation)},
+        )
+        for name, info in section.model_fields.items()
+    }
+
+
+def _fold(text: str) -> str:
+    return text.strip().lower().replace("_", "-")
+
+
+def whole_number(value: Any) -> Any:
+    """Accepts `4,041`, `1e3` and `20.0`; never a boolean."""
+    if isinstance(value, bool):
+        raise ValueError("must be a whole number")
+    if isinstance(value, str):
+        text = value.strip()
+        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
+            text = text.replace(",", "")
+        if len(text) < 40 and _NUMBER.fullmatch(text) and Decimal(text) == Decimal(text).to_integral_value():
+            if abs(Decimal(text)) >= 2**63:
+                raise ValueError("is too large")
+            return int(Decimal(text))
+    return value
+
+
+def free_value(value: Any) -> Any:
+    """Type a value that no field describes: quoted text stays text, and bare text may be a number or a boolean."""
+    if isinstance(value, dict):
+        return {str(key): free_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [free_value(item) for item in value]
+    if not isinstance(value, Scalar):
+        return value
+    if not value.quoted and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if not value.quoted and len(value) < 40 and _NUMBER.fullmatch(value) and not re.match(r"[-+]?0\d", value):
+        number = int(value) if value.lstrip("+-").isdecimal() else float(value)
+        return number if math.isfinite(number) else str(value)
+    return str(value)
+
+
+def rebase(value: Any, text: str | None = None) -> Any:
+    """Make a path relative to the spec that was asked for, whichever file of its `extends` chain wrote it."""
+    if not isinstance(value, Scalar):
+        return value if text is None else text
+    path = str(value if text is None else text).replace("\\", "/")
+    if not path or "\0" in path:
+        raise ValueError("must be a path")
+    return os.path.normpath(path if path.startswith("~") else os.path.join(value.folder, path))
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Int = Annotated[int, BeforeValidator(whole_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
+Share = Annotated[float, Field(ge=0, le=1)]
+NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+LocalPath = Annotated[str, BeforeValidator(rebase)]
+FreeMapping = Annotated[dict[str, Any], BeforeValidator(free_value)]
+Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+"""A list, for which one bare item may stand."""

@@ -1,0 +1,16 @@
+"""The `expect` section."""
+
+from expspec.spec.base import Count, Section, Share, setting
+
+
+class Expect(Section):
+    """What the run must show, and when to give up on it."""
+
+    min_updates: Count = setting(1, doc="The run fails with fewer effective updates.")
+    patience: Count = setting(
+        20, doc="Stop if the first this many steps bring no effective update, or this many in a row are not finite."
+    )
+    max_stall: Count | None = setting(None, doc="Stop after this many steps in a row without an effective update.")
+    min_effective_share: Share | None = setting(
+        None, doc="The run fails if a smaller share of its steps is effective. Under a half always warns."
+    )

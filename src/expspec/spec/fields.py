@@ -1,0 +1,92 @@
+"""A spec as a flat table of fields. The digest, `diff` and `verify` all read this one table."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from expspec.core.jsonio import digest_of, plain
+from expspec.spec.base import Kind, Section, marker, section_in
+from expspec.spec.model import Spec
+from expspec.spec.pins import Context, Pinned
+from expspec.spec.trl_keys import EXECUTION_KEYS
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A field's value as JSON. `is_default` fields are left out of the digest, so that adding one changes none."""
+
+    kind: Kind
+    value: Any
+    is_default: bool = False
+
+
+def entries(spec: Spec, context: Context) -> dict[str, Entry]:
+    """Every field by dotted path.
+
+    A source or function is one entry, its identity. An optional section that is present has an entry `true`.
+    """
+    table: dict[str, Entry] = {}
+    for path, kind, value, info in _walk(spec, "", "experiment"):
+        if isinstance(value, Pinned):
+            table[path] = Entry(kind, value.identity(context))
+        elif isinstance(value, Section):
+            if info.default is None and path != spec.method:
+                table[path] = Entry(kind, True)
+        elif path == "trl":
+            for key, item in value.items():
+                table[f"trl.{key}"] = Entry("execution" if key in EXECUTION_KEYS else kind, plain(item))
+        elif path == "stack":
+            table.update({f"stack.{package}": Entry(kind, version) for package, version in value.items()})
+        else:
+            table[path] = Entry(kind, plain(value), value == info.default)
+    return table
+
+
+def digest(table: dict[str, Entry]) -> str:
+    return digest_of({path: e.value for path, e in table.items() if e.kind == "experiment" and not e.is_default})
+
+
+def pinned(spec: Spec) -> dict[str, Pinned]:
+    """Every source and function by dotted path."""
+    return {path: value for path, _, value, _ in _walk(spec, "", "experiment") if isinstance(value, Pinned)}
+
+
+def item_path(path: str, index: int, length: int) -> str:
+    """The path of a list's item. A lone training source is `data.train`, as it is written."""
+    return path if path == "data.train" and length == 1 else f"{path}.{index}"
+
+
+@functools.cache
+def declared(
+    section: type[Section] = Spec, prefix: str = "", kind: Kind = "experiment"
+) -> dict[str, tuple[Kind, FieldInfo]]:
+    """Every field that a spec can have, with its kind, by dotted path without list indices."""
+    table: dict[str, tuple[Kind, FieldInfo]] = {}
+    for name, info in section.model_fields.items():
+        own = marker(info, "kind") or kind
+        table[prefix + name] = (own, info)
+        if inner := section_in(info.annotation):
+            table.update(declared(inner, f"{prefix}{name}.", own))
+    return table
+
+
+def _walk(section: Section, prefix: str, kind: Kind) -> Iterator[tuple[str, Kind, Any, FieldInfo]]:
+    for name, info in type(section).model_fields.items():
+        if marker(info, "pin"):
+            continue
+        path, own, value = prefix + name, marker(info, "kind") or kind, getattr(section, name)
+        if section_in(info.annotation) is None:
+            yield path, own, value, info
+            continue
+        if isinstance(value, tuple):
+            items = {item_path(path, index, len(value)): item for index, item in enumerate(value)}
+        elif isinstance(value, dict):
+            items = {f"{path}.{key}": item for key, item in value.items()}
+        else:
+            items = {} if value is None else {path: value}
+        for inner_path, item in items.items():
+            yield inner_path, own, item, info
+            yield from _walk(item, f"{inner_path}.", own)

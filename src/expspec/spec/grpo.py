@@ -1,0 +1,57 @@
+"""The `grpo` section."""
+
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from expspec.spec.base import Count, Many, Natural, NonNegative, Positive, Section, Share, setting
+from expspec.spec.pins import Context, Function
+
+
+class Reward(Function):
+    """A reward function with TRL's signature, or one of TRL's own."""
+
+    builtin: str | None = setting(
+        None, doc="The name of a reward in `trl.rewards`, in place of `function`; `args` configures it.", pin=True
+    )
+    weight: float = setting(1.0, doc="The reward's weight in the sum.", trl="reward_weights")
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if (self.function is None) == (self.builtin is None):
+            raise ValueError("needs either `function: file.py:name` or `builtin: NAME`")
+        return self
+
+    def identity(self, context: Context) -> dict[str, Any]:
+        return {"builtin": self.builtin} if self.builtin else super().identity(context)
+
+
+class Grpo(Section):
+    """Group relative policy optimisation."""
+
+    group_size: Count = setting(doc="Completions sampled for each prompt.", trl="num_generations")
+    prompts_per_rollout: Count | None = setting(
+        None,
+        doc="Prompts sampled at once. Default: the fewest that fill whole batches, or 4 without `train.batch_size`.",
+        trl=("generation_batch_size", "steps_per_generation"),
+    )
+    max_completion_tokens: Count = setting(256, doc="The longest completion.", trl="max_completion_length")
+    rewards: Many[Reward] = setting((), doc="The rewards, which are summed by weight.", trl="reward_funcs")
+    kl_beta: NonNegative = setting(0.0, doc="Weight of the KL penalty against the starting model.", trl="beta")
+    temperature: Positive = setting(1.0, doc="The sampling temperature.", trl="temperature")
+    top_p: Share = setting(1.0, doc="Sample from the likeliest tokens that add up to this.", trl="top_p", gt=0)
+    top_k: Natural = setting(0, doc="Sample from this many of the likeliest tokens; 0 means all.", trl="top_k")
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"] = setting(
+        "dapo", doc="TRL's loss. `dapo` averages over all tokens of a batch, `grpo` over sequences.", trl="loss_type"
+    )
+    clip_low: NonNegative = setting(0.2, doc="The probability ratio is clipped at 1 minus this.", trl="epsilon")
+    clip_high: NonNegative | None = setting(
+        None, doc="The ratio is clipped at 1 plus this. Default: `clip_low`, or 5 for `cispo`.", trl="epsilon_high"
+    )
+    iterations: Count = setting(1, doc="Passes of training over each rollout.", trl="num_iterations")
+    scale_rewards: Literal["group", "batch", "none"] = setting(
+        "group", doc="Whose standard deviation divides the advantages.", trl="scale_rewards"
+    )
+    mask_truncated: bool = setting(
+        False, doc="Leave completions that hit the length limit out of the loss.", trl="mask_truncated_completions"
+    )

@@ -1,0 +1,184 @@
+"""The one way in which a spec is loaded."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from expspec.core.errors import ExpspecError, SpecError
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import shown
+from expspec.spec import faults, fields
+from expspec.spec.base import Section
+from expspec.spec.model import Spec, with_defaults
+from expspec.spec.pins import Context, Pinned, locate
+from expspec.spec.tree import WITHIN_LIMITS, Node, read_tree
+
+MAX_EXTENDS = 16
+S = TypeVar("S", bound=Section)
+
+EXTENDS_RESOLVES = Rule(
+    "extends-resolves",
+    reason="`extends` names one other spec file, and the chain must end.",
+    fix="Give the path of the parent, relative to this file.",
+)
+
+_LOCATIONS = ("repo", "git", "path", "function", "builtin")
+_RIVALS = {"steps": "epochs", "epochs": "steps", "warmup_steps": "warmup_ratio", "warmup_ratio": "warmup_steps"}
+
+
+@dataclass(frozen=True)
+class Contract:
+    """A loaded spec. Its paths are relative to `root`. `tree` is None for one read back from a bundle or run."""
+
+    spec: Spec
+    root: Path
+    context: Context
+    path: Path
+    tree: Node | None = None
+
+    @cached_property
+    def entries(self) -> dict[str, fields.Entry]:
+        return fields.entries(self.spec, self.context)
+
+    @cached_property
+    def pinned(self) -> dict[str, Pinned]:
+        return fields.pinned(self.spec)
+
+    @cached_property
+    def digest(self) -> str:
+        return fields.digest(self.entries)
+
+    def local(self, path: str) -> Path:
+        return locate(self.root, path)
+
+    def located(self, findings: Iterable[Finding]) -> list[Finding]:
+        """The findings, each with the position of its `field`."""
+        return [self._located(finding) for finding in findings]
+
+    def _located(self, finding: Finding) -> Finding:
+        if self.tree is None or finding.field is None or finding.file is not None or finding.status == "pass":
+            return finding
+        return replace(finding, **faults.place_of(self.tree, field_parts(finding.field)).details())
+
+
+def load(path: Path | str, *, target: Path | None = None, overlay: Node | None = None) -> Contract:
+    """Load a spec and its parents. `target` is a site's file, laid over the `target` section; `overlay` over all.
+
+    Raises ExpspecError where a file cannot be read, and SpecError, with every fault, where the spec is malformed.
+    """
+    path = Path(path)
+    root = path.parent.resolve()
+    tree = _inherited(path, root, ())
+    if overlay is not None:
+        tree = merge(tree, overlay)
+    if target is not None:
+        site = _mapping(read_tree(target, os.path.relpath(target.parent.resolve(), root)))
+        tree = merge(tree, Node({"target": site.child("target") or site}, tree.place))
+    spec = with_defaults(_validated(tree))
+    return Contract(spec, root, Context.of(spec.code, root), path, tree)
+
+
+def parse_section(section: type[S], tree: Node) -> S:
+    """Validate another kind of file with the errors that a spec gets."""
+    try:
+        return section.model_validate(_mapping(tree).plain())
+    except ValidationError as error:
+        raise SpecError(*_in_order(faults.validation_faults(tree, error, section))) from None
+
+
+def stored(contract: Contract) -> dict[str, Any]:
+    """What a bundle keeps of a contract."""
+    spec = contract.spec.model_dump(mode="json", exclude_defaults=True)
+    return {"spec": spec, "folder_in_code": contract.context.folder}
+
+
+def restored(data: Mapping[str, Any], root: Path, path: Path) -> Contract:
+    """The inverse of `stored`. Raises ValueError or KeyError on anything else."""
+    spec = with_defaults(Spec.model_validate(data["spec"]))
+    return Contract(spec, root, Context(spec.code is not None, data["folder_in_code"]), path)
+
+
+def merge(parent: Node, child: Node) -> Node:
+    """Lay `child` over `parent`. Mappings merge; lists, and sources that name a new location, replace."""
+    if not isinstance(parent.value, dict) or not isinstance(child.value, dict):
+        return child
+    if any(key in child.value for key in _LOCATIONS) and any(key in parent.value for key in _LOCATIONS):
+        return child
+    merged = dict(parent.value)
+    for key, node in child.value.items():
+        if node.value is not None and key in _RIVALS and _RIVALS[key] not in child.value:
+            merged.pop(_RIVALS[key], None)
+        merged[key] = merge(parent.value[key], node) if key in parent.value else node
+    if method := child.value.get("method"):
+        for section in {"sft", "grpo"} - {str(method.value).lower(), *child.value}:
+            merged.pop(section, None)
+    return replace(child, value=merged)
+
+
+def _inherited(path: Path, root: Path, children: tuple[Path, ...]) -> Node:
+    tree = _mapping(read_tree(path, os.path.relpath(path.parent.resolve(), root)))
+    link = tree.child("extends")
+    if link is None or link.value is None:
+        return tree
+    here = {"field": "extends", **link.place.details()}
+    if not isinstance(link.value, str) or "\0" in link.value:
+        raise SpecError(EXTENDS_RESOLVES.fail("`extends` must be one path.", **here))
+    parent, chain = locate(path.parent.resolve(), link.value), (*children, path.resolve())
+    if parent.resolve() in chain:
+        circle = " → ".join(shown(file) for file in (*chain, parent))
+        raise SpecError(EXTENDS_RESOLVES.fail(f"`extends` runs in a circle: {circle}.", fix="Break it.", **here))
+    if len(chain) >= MAX_EXTENDS:
+        message = f"The chain of `extends` has more than {MAX_EXTENDS} files."
+        raise SpecError(WITHIN_LIMITS.fail(message, fix="Fold some of them into one.", **here))
+    try:
+        return merge(_inherited(parent, root, chain), tree)
+    except SpecError:
+        raise
+    except ExpspecError as error:
+        raise SpecError(EXTENDS_RESOLVES.fail(str(error), **here)) from None
+
+
+def _mapping(tree: Node) -> Node:
+    if not isinstance(tree.value, dict):
+        message = "The file is empty." if tree.value is None else "The file must be a mapping of keys to values."
+        raise SpecError(
+            faults.VALUE_VALID.fail(message, fix="`expspec init` writes a spec to start from.", **tree.place.details())
+        )
+    return tree
+
+
+def _validated(tree: Node) -> Spec:
+    data = {key: value for key, value in tree.plain().items() if not key.startswith("x-")}
+    secrets = list(faults.secret_faults(tree))
+    found = list(faults.section_faults(tree, data))
+    method = str(data.get("method")).lower()
+    if isinstance(data.get("trl"), dict) and method in ("sft", "grpo"):
+        data["trl"], wrong = faults.checked_trl(tree, method, data["trl"])
+        found += wrong
+    try:
+        spec = Spec.model_validate(data)
+    except ValidationError as error:
+        found += faults.validation_faults(tree, error)
+    if found or secrets:
+        hidden = {(secret.file, secret.line) for secret in secrets}
+        found = [replace(fault, snippet=None) if (fault.file, fault.line) in hidden else fault for fault in found]
+        raise SpecError(*_in_order([*secrets, *found]))
+    return spec
+
+
+def _in_order(found: Iterable[Finding]) -> list[Finding]:
+    return sorted(found, key=lambda fault: (fault.file or "", fault.line or 0, fault.column or 0))
+
+
+def field_parts(field: str) -> list[str]:
+    """A field's path through the tree, where a lone training source may be written as a list of one."""
+    parts = field.split(".")
+    if parts[:2] == ["data", "train"] and not "".join(parts[2:3]).isdecimal():
+        parts.insert(2, "0")
+    return parts

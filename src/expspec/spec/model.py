@@ -1,0 +1,64 @@
+"""The spec itself."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from expspec.spec.base import FreeMapping, LocalPath, Natural, Section, setting
+from expspec.spec.data import Data
+from expspec.spec.expect import Expect
+from expspec.spec.grpo import Grpo
+from expspec.spec.pins import Code, ModelSource, TextSource
+from expspec.spec.target import Target
+from expspec.spec.train import Logging, Lora, Sft, Train
+
+SFT_BATCH_SIZE = 8
+PROMPTS_PER_ROLLOUT = 4
+
+
+class Spec(Section):
+    """A contract for one fine-tuning experiment."""
+
+    expspec: Literal[1] = setting(doc="The format's version.", kind="label")
+    name: Annotated[str, Field(min_length=1, max_length=200)] = setting(doc="Names bundles and runs.", kind="label")
+    description: str = setting("", doc="Free text.", kind="label")
+    extends: LocalPath | None = setting(None, doc="A spec whose fields this one inherits.", kind="label", pin=True)
+    method: Literal["grpo", "sft"] = setting(doc="The training method.")
+    seed: Natural = setting(0, doc="Seeds initialisation, data order and sampling.", trl="seed", lt=2**32 - 4096)
+    model: ModelSource = setting(doc="The model that training starts from.", trl="model_name_or_path")
+    prompt: TextSource | None = setting(
+        None, doc="A system prompt, put first in every conversation exactly as the file has it.", trl="system_prompt"
+    )
+    chat_template: TextSource | None = setting(
+        None, doc="A Jinja chat template, in place of the model's own.", trl="chat_template_path"
+    )
+    data: Data = setting(doc="The data.")
+    code: Code | None = setting(None, doc="The commit that holds the experiment's code.")
+    train: Train = setting(doc="Optimisation.")
+    lora: Lora | None = setting(None, doc="Train an adapter instead of all weights.", trl="use_peft")
+    sft: Sft | None = setting(None, doc="Settings for `method: sft`.")
+    grpo: Grpo | None = setting(None, doc="Settings for `method: grpo`.")
+    target: Target = setting(doc="Where and how the job runs.", kind="execution")
+    stack: dict[str, str] = setting(
+        {}, doc="Package versions that the job must find. Default: the newest supported.", kind="execution"
+    )
+    expect: Expect = setting(Expect.model_construct(), doc="What the run must show.", kind="execution")
+    logging: Logging = setting(Logging.model_construct(), doc="Experiment trackers.", kind="execution")
+    trl: FreeMapping = setting({}, doc="Any other argument of TRL's config class, checked by name and type.")
+
+
+def with_defaults(spec: Spec) -> Spec:
+    """Fill in the defaults that depend on other experiment fields, so that writing one out changes nothing."""
+    changes: dict[str, Any] = {"extends": None}
+    batch_size = spec.train.batch_size or SFT_BATCH_SIZE
+    if grpo := spec.grpo:
+        fewest = math.lcm(batch_size, grpo.group_size) // grpo.group_size
+        prompts = grpo.prompts_per_rollout or (fewest if spec.train.batch_size else PROMPTS_PER_ROLLOUT)
+        batch_size = spec.train.batch_size or prompts * grpo.group_size
+        usual_clip = 5.0 if grpo.loss_type == "cispo" else grpo.clip_low
+        clip_high = usual_clip if grpo.clip_high is None else grpo.clip_high
+        changes["grpo"] = grpo.model_copy(update={"prompts_per_rollout": prompts, "clip_high": clip_high})
+    elif spec.sft is None:
+        changes["sft"] = Sft()
+    return spec.model_copy(update={**changes, "train": spec.train.model_copy(update={"batch_size": batch_size})})

@@ -1,0 +1,189 @@
+"""Things that a spec names and pins: files, folders, repositories and functions.
+
+Any field of one of these classes, anywhere in a spec, is pinned by `expspec pin`, checked by `validate` and by the
+job, covered by the digest, and compared by `verify`.
+"""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from expspec.spec.base import FreeMapping, LocalPath, Many, Natural, Section, rebase, setting
+
+REVISION = re.compile(r"[0-9a-f]{40}")
+SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def is_url(location: str) -> bool:
+    return bool(re.match(r"[a-z][a-z0-9+.-]*://|[\w.-]+@[\w.-]+:", location))
+
+
+def _hex(value: str) -> str:
+    text = value.strip().removeprefix("sha256:")
+    return text.lower() if re.fullmatch(r"[0-9A-Fa-f]{40}|[0-9A-Fa-f]{64}", text) else text
+
+
+def _git_location(value: Any) -> Any:
+    if isinstance(value, str) and value.startswith("-"):
+        raise ValueError("must be a URL or a path")
+    return value if isinstance(value, str) and is_url(value) else rebase(value)
+
+
+def _inside(value: str) -> str:
+    path = os.path.normpath(value)
+    if os.path.isabs(path) or path.split("/")[0] == ".." or "\0" in path:
+        raise ValueError("must be a path inside the repository")
+    return path
+
+
+def _function(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    file, _, name = value.strip().rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise ValueError("must have the form file.py:name")
+    return f"{rebase(value, file)}:{name}"
+
+
+Hex = Annotated[str, AfterValidator(_hex)]
+GitLocation = Annotated[str, BeforeValidator(_git_location)]
+InnerPath = Annotated[str, AfterValidator(_inside)]
+
+
+class Pinned(Section):
+    """`carried` says that a bundle holds a copy."""
+
+    carried: ClassVar[bool] = False
+
+    def identity(self, context: "Context") -> dict[str, Any]:
+        """What this is, by content. Where it lies is no part of that."""
+        raise NotImplementedError
+
+
+class Source(Pinned):
+    """A Hub repository, a git repository, or a local file or folder."""
+
+    repo_type: ClassVar[str] = "model"
+
+    repo: str | None = setting(None, doc="A Hugging Face Hub repository, as `owner/name`.", pin=True)
+    git: GitLocation | None = setting(None, doc="A git repository: a URL, or a path inside a clone.", pin=True)
+    path: LocalPath | None = setting(None, doc="A local file or folder, relative to the file that names it.", pin=True)
+    revision: Hex | None = setting(None, doc="The commit of `repo` or `git`: 40 hex digits.", pin=True)
+    file: InnerPath | None = setting(None, doc="One file or folder of the repository, from its top.", pin=True)
+    sha256: Hex | None = setting(None, doc="SHA-256 of the file or folder. It is the pin of a `path`.", pin=True)
+
+    @model_validator(mode="after")
+    def _one_location(self) -> Self:
+        if sum(location is not None for location in (self.repo, self.git, self.path)) != 1:
+            raise ValueError("needs exactly one of `repo`, `git` and `path`")
+        if self.path is not None and (self.revision or self.file):
+            raise ValueError("has a `path`, which is pinned by `sha256` and takes no `revision` or `file`")
+        return self
+
+    @property
+    def location(self) -> str:
+        return self.repo or self.git or self.path or ""
+
+    def identity(self, context: "Context") -> dict[str, Any]:
+        if self.path is not None:
+            return {"sha256": self.sha256}
+        parts = {"repo": self.repo, "revision": self.revision, "file": self.file}
+        return {name: value for name, value in parts.items() if value is not None}
+
+
+class ModelSource(Source):
+    """A model folder. Its pin covers the weights, the tokenizer and the chat template."""
+
+    config: LocalPath | None = setting(None, doc="A local copy of `config.json`, for planning offline.", pin=True)
+
+
+class TextSource(Source):
+    """A small text file, which the bundle carries."""
+
+    carried: ClassVar[bool] = True
+
+    bytes: Natural | None = setting(None, doc="The file's size in bytes.", pin=True)
+
+
+class Code(Pinned):
+    """The commit that holds the experiment's code.
+
+    The pin holds while the code's files equal that commit's, whatever HEAD is. The code's files are those that the
+    spec names as functions, the local modules that they import, and `paths`.
+    """
+
+    git: GitLocation = setting(doc="The repository: a path inside a clone, such as `.`, or a URL.", pin=True)
+    revision: Hex | None = setting(None, doc="The commit: 40 hex digits.", pin=True)
+    paths: Many[InnerPath] = setting(
+        (), doc="More files or folders that belong to the code, from the repository's top.", pin=True
+    )
+
+    def identity(self, context: "Context") -> dict[str, Any]:
+        return {"revision": self.revision}
+
+
+class Function(Pinned):
+    """A Python function or class in a file, pinned by the file's `sha256` or by `code`. The bundle carries it."""
+
+    carried: ClassVar[bool] = True
+
+    function: Annotated[str, BeforeValidator(_function)] | None = setting(
+        None, doc="`file.py:name`. With a `code` URL, the file is named from the repository's top.", pin=True
+    )
+    sha256: Hex | None = setting(None, doc="SHA-256 of the file.", pin=True)
+    imports: dict[str, Hex] = setting(
+        {}, doc="SHA-256 of each local module that the file imports, by its path from the file's folder.", pin=True
+    )
+    args: FreeMapping = setting({}, doc="Keyword arguments for the function or class.")
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if self.function is None:
+            raise ValueError("needs `function: file.py:name`")
+        return self
+
+    @property
+    def source_file(self) -> str:
+        return (self.function or "").rpartition(":")[0]
+
+    @property
+    def symbol(self) -> str:
+        return (self.function or "").rpartition(":")[2]
+
+    def identity(self, context: "Context") -> dict[str, Any]:
+        if self.sha256 is None and context.has_code:
+            return {"name": self.symbol, "file": context.in_repository(self.source_file)}
+        imports = {"imports": dict(sorted(self.imports.items()))} if self.imports else {}
+        return {"name": self.symbol, "sha256": self.sha256, **imports}
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an identity needs from outside its section. `folder` is the spec's, from the top of the code's clone."""
+
+    has_code: bool = False
+    folder: str = "."
+
+    @classmethod
+    def of(cls, code: Code | None, root: Path) -> "Context":
+        if code is None or is_url(code.git):
+            return cls(code is not None)
+        return cls(True, os.path.relpath(root, clone_top(locate(root, code.git))))
+
+    def in_repository(self, file: str) -> str:
+        return os.path.normpath(os.path.join(self.folder, file))
+
+
+def clone_top(folder: Path) -> Path:
+    """The top of the clone that holds `folder`; `folder` itself where there is none."""
+    clones = (above for above in (folder, *folder.parents) if (above / ".git").exists())
+    return next(clones, folder) if folder.exists() else folder
+
+
+def locate(root: Path, path: str) -> Path:
+    """Where a spec's path leads, given the spec's folder."""
+    return Path(os.path.normpath(root / os.path.expanduser(path)))

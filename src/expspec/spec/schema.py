@@ -1,0 +1,60 @@
+"""The JSON Schema of a spec file, for editors and other tools."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from expspec.spec import trl_keys
+from expspec.spec.faults import field_for
+from expspec.spec.model import Spec
+
+_JSON_TYPES = {"bool": "boolean", "int": "integer", "float": "number", "str": "string", "dict": "object"}
+_JSON_TYPES |= {"list": "array", "null": "null"}
+_NUMBER_AS_TEXT = {"type": "string", "pattern": r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"}
+
+
+class _AsWritten(GenerateJsonSchema):
+    """Describes files rather than models: YAML 1.1 tools read `2e-7` as text, and one item may stand for a list."""
+
+    def float_schema(self, schema: Any) -> dict[str, Any]:
+        return {"anyOf": [super().float_schema(schema), _NUMBER_AS_TEXT]}
+
+    def tuple_schema(self, schema: Any) -> dict[str, Any]:
+        array = super().tuple_schema(schema)
+        return {"anyOf": [array["items"], array]} if "items" in array else array
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Spec.model_json_schema(schema_generator=_AsWritten)
+    required = {"required": schema.pop("required"), "properties": {}}
+    for name in ("data", "train", "target", "grpo"):
+        section = schema["$defs"][name.capitalize()]
+        required["properties"][name] = {"required": section.pop("required")}
+    schema["properties"]["trl"] |= {"properties": _trl_properties(), "additionalProperties": False}
+    return {
+        "$schema": _AsWritten.schema_dialect,
+        **schema,
+        "title": "expspec",
+        "patternProperties": {"^x-": {"description": "Ignored; a place for YAML anchors."}},
+        "if": {"required": ["extends"]},
+        "else": required,
+    }
+
+
+def _trl_properties() -> dict[str, Any]:
+    properties: dict[str, Any] = {}
+    for method in ("sft", "grpo"):
+        for key, entry in trl_keys.table()[method].items():
+            if key in trl_keys.RESERVED or field_for(key, method):
+                continue
+            options: list[dict[str, Any]] = [
+                {"enum": entry["choices"]} if name == "str" and "choices" in entry else {"type": _JSON_TYPES[name]}
+                for name in entry["types"]
+            ]
+            owner = "SFTConfig and GRPOConfig" if key in properties else f"{method.upper()}Config"
+            numbers = [_NUMBER_AS_TEXT] if "float" in entry["types"] else []
+            properties[key] = {"description": f"`{key}` of TRL's {owner}.", "anyOf": options + numbers}
+    return dict(sorted(properties.items()))

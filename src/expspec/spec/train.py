@@ -1,0 +1,126 @@
+"""The `train`, `lora`, `sft` and `logging` sections."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
+
+from expspec.spec.base import Count, Many, Natural, NonNegative, Section, Share, setting
+
+Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "bf16"]
+Schedule = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+]
+Optimizer = Literal[
+    "adamw_torch_fused",
+    "adamw_torch",
+    "adafactor",
+    "sgd",
+    "adagrad",
+    "rmsprop",
+    "adamw_8bit",
+    "adamw_bnb_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+    "lion_8bit",
+    "lion_32bit",
+]
+Names = Annotated[Many[str], AfterValidator(lambda names: tuple(sorted(set(names))))]
+
+
+class Train(Section):
+    """How long and how hard to train."""
+
+    learning_rate: NonNegative = setting(doc="The peak learning rate.", trl="learning_rate")
+    steps: Natural | None = setting(None, doc="Optimizer updates. Give this or `epochs`.", trl="max_steps")
+    epochs: NonNegative | None = setting(
+        None, doc="Passes over the data, whole or not. Give this or `steps`.", trl="num_train_epochs"
+    )
+    batch_size: Count | None = setting(
+        None,
+        doc="Sequences per update, all devices together. Default: 8 for SFT, one rollout for GRPO.",
+        trl="gradient_accumulation_steps",
+    )
+    precision: Precision = setting(
+        "bf16-mixed",
+        doc="`-mixed` computes in 16 bits and keeps the trainable weights in fp32; `bf16` keeps them in bf16.",
+        trl=("bf16", "fp16", "dtype", "torch_dtype"),
+    )
+    schedule: Schedule = setting("linear", doc="How the rate changes after the warm-up.", trl="lr_scheduler_type")
+    warmup_steps: Natural = setting(0, doc="Updates over which the rate rises from 0.", trl="warmup_steps")
+    warmup_ratio: Share = setting(0.0, doc="The warm-up as a share of all updates.", trl="warmup_ratio", lt=1)
+    optimizer: Optimizer = setting("adamw_torch_fused", doc="The optimizer, by its name in transformers.", trl="optim")
+    weight_decay: NonNegative = setting(0.0, doc="Weight decay, on all but biases and norms.", trl="weight_decay")
+    max_grad_norm: NonNegative = setting(1.0, doc="Clip the gradient to this norm; 0 never clips.", trl="max_grad_norm")
+    save_every: Count | None = setting(
+        None,
+        doc="Save a checkpoint every this many updates. Default: only the final model.",
+        kind="execution",
+        trl=("save_steps", "save_strategy"),
+    )
+    keep_checkpoints: Count | None = setting(
+        None, doc="Keep only this many of the newest checkpoints.", kind="execution", trl="save_total_limit"
+    )
+    activation_checkpointing: bool = setting(
+        True,
+        doc="Recompute activations in the backward pass, to save memory.",
+        kind="execution",
+        trl=("gradient_checkpointing", "activation_checkpointing"),
+    )
+
+
+class Lora(Section):
+    """Train a low-rank adapter and leave the base frozen."""
+
+    rank: Count = setting(8, doc="The adapter's rank.", trl=("lora_r", "r"))
+    alpha: NonNegative = setting(16.0, doc="The update is scaled by alpha / rank.", trl="lora_alpha")
+    dropout: Share = setting(0.0, doc="Dropout on the adapter's input.", trl="lora_dropout")
+    targets: Names = setting(
+        ("all-linear",),
+        doc="`all-linear`, the last parts of module names (`[q_proj, v_proj]`), or one regular expression.",
+        trl=("lora_target_modules", "target_modules"),
+        min_length=1,
+    )
+    train_fully: Names = setting(
+        (),
+        doc="Modules that are trained whole and saved with the adapter.",
+        trl=("lora_modules_to_save", "modules_to_save"),
+    )
+    rslora: bool = setting(False, doc="Scale by alpha / √rank instead.", trl="use_rslora")
+    quantize: Literal["nf4"] | None = setting(None, doc="Hold the frozen base in 4 bits (QLoRA).", trl="load_in_4bit")
+    double_quantize: bool = setting(
+        False,
+        doc="With `quantize`, quantise the scales too.",
+        trl=("use_bnb_nested_quant", "bnb_4bit_use_double_quant"),
+    )
+
+
+class Sft(Section):
+    """Supervised fine-tuning."""
+
+    max_tokens: Count | None = setting(
+        1024, doc="Longer rows are cut to this length; `null` cuts none.", trl=("max_length", "max_seq_length")
+    )
+    loss_on: Literal["auto", "all", "completion", "assistant"] = setting(
+        "auto",
+        doc="Which tokens are supervised. `auto` is `completion` for prompt-completion rows and `all` for the rest.",
+        trl=("completion_only_loss", "assistant_only_loss"),
+    )
+    loss_type: Literal["nll", "dft"] = setting("nll", doc="Cross-entropy, or dynamic fine-tuning.", trl="loss_type")
+    packing: bool = setting(False, doc="Pack rows into sequences of `max_tokens`.", trl="packing")
+
+
+class Logging(Section):
+    """Where the trainer sends its own metrics. The run record is written in any case."""
+
+    report_to: Many[Literal["wandb", "tensorboard"]] = setting((), doc="Trackers to log to.", trl="report_to")
+    project: str | None = setting(None, doc="The W&B project.", kind="label", trl=("project", "wandb_project"))
+    entity: str | None = setting(None, doc="The W&B team or user.", kind="label", trl="wandb_entity")
+    run_name: str | None = setting(None, doc="The run's name there. Default: `name`.", kind="label", trl="run_name")
