@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -15,6 +16,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on sta
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also show the checks that passed.")]
 Offline = Annotated[
     bool, typer.Option("--offline", help="Use no network; checks on sources that are not here wait for the job.")
+]
+TargetFile = Annotated[
+    Path | None, typer.Option("--target", metavar="FILE", help="A site's target file, laid over the spec's `target`.")
 ]
 
 

@@ -35,7 +35,7 @@ def snapshot(repo: str, revision: str, offline: bool = False) -> Path:
     if offline:
         folder = cached(repo, revision)
         if not any(folder.glob("*.safetensors")):
-            raise _not_cached(repo, revision)
+            raise not_cached(repo, revision)
         return folder
     return download(repo, revision, "model", model_files(list_files(repo, revision)))
 
@@ -71,11 +71,11 @@ def cached(repo: str, revision: str, repo_type: str = "model") -> Path:
     """The snapshot's folder, without any use of the network. It may hold only some of the files."""
     folder = _snapshot_folder(repo, revision, repo_type)
     if not folder.is_dir():
-        raise _not_cached(repo, revision)
+        raise not_cached(repo, revision)
     return folder
 
 
-def _not_cached(repo: str, revision: str) -> NotHere:
+def not_cached(repo: str, revision: str) -> NotHere:
     message = f"{repo} at {revision[:12]} is not in this machine's Hub cache."
     return NotHere(AVAILABLE.fail(message, fix="Fetch it on a machine with a network, or allow the network here."))
 

@@ -1,0 +1,47 @@
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from expspec.cli.output import Json, Offline, TargetFile, Verbose, finish, show
+from expspec.core.errors import ExpspecError
+from expspec.core.findings import Report
+from expspec.core.text import count
+
+
+def command(
+    specs: Annotated[list[Path], typer.Argument(metavar="SPEC...", help="One or more spec files.")],
+    offline: Offline = False,
+    target: TargetFile = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Apply every rule that can be decided before launch.
+
+    \b
+    Examples:
+      expspec validate spec.yaml
+      expspec validate specs/*.yaml --offline
+    """
+    from expspec import api
+
+    if len(specs) == 1:
+        finish(api.validate(specs[0], offline=offline, target=target), as_json, verbose)
+    reports, unreadable = [], False
+    for index, spec in enumerate(specs):
+        try:
+            report = api.validate(spec, offline=offline, target=target)
+        except ExpspecError as error:
+            report, unreadable = Report(error.findings), True
+        reports.append(report)
+        if not as_json:
+            print(end="\n" if index else "")
+            show(replace(report, summary=f"{spec}  {report.summary}"), False, verbose)
+    invalid = sum(report.verdict == "fail" for report in reports)
+    each = [{"file": str(s), "verdict": r.verdict, "digest": r.digest} for s, r in zip(specs, reports, strict=True)]
+    findings = [finding for report in reports for finding in report.findings]
+    whole = Report(findings, f"{invalid} of {count(len(specs), 'spec')} invalid.", details={"specs": each})
+    if as_json:
+        show(whole, True)
+    raise typer.Exit(2 if unreadable else whole.exit_code)

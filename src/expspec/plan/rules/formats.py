@@ -1,0 +1,105 @@
+"""Whether the rows have a form that the method, the prompt and the model can work with."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import listed, shown
+from expspec.plan.draft import Draft, check
+from expspec.plan.steps import training_fields
+from expspec.spec.model import Spec
+
+DATA_FORMAT = Rule(
+    "data-format",
+    reason="GRPO rows have a `prompt`. SFT rows have `messages`, `prompt` and `completion`, or `text`. "
+    "TRL chooses its treatment of all rows by the first one.",
+    fix="Give all rows one form. `columns` renames: `columns: {prompt: question}`.",
+)
+LOSS_APPLIES = Rule(
+    "loss-on-applies",
+    reason="TRL trains on every token, without a word, where the data has no part that `sft.loss_on` names.",
+    fix="Use `completion` with prompt-completion rows, and `assistant` with conversations.",
+)
+PROMPT_APPLIES = Rule(
+    "prompt-applies",
+    reason="The pinned prompt is the one system message of every conversation.",
+    fix="Remove the system messages from the data, or remove `prompt`.",
+)
+HAS_TEMPLATE = Rule(
+    "chat-template-present",
+    reason="A conversation becomes tokens through a chat template.",
+    fix="Add `chat_template: {path: …}`, start from an instruction-tuned model, or use plain-text rows.",
+)
+
+Form = tuple[str | None, bool]
+
+
+@check
+def data_format(draft: Draft) -> Iterator[Finding]:
+    spec = draft.spec
+    forms: dict[Form, dict[str, Any]] = {}
+    for field in training_fields(spec):
+        if (facts := draft.inputs.data.get(field)) is None:
+            continue
+        for (columns, conversational), place in facts.shapes.items():
+            form = _form(spec, columns)
+            if form is None:
+                needed = "a `prompt`" if spec.grpo else "`messages`, `prompt` and `completion`, or `text`"
+                message = f"This row lacks {needed}. The data's columns: {listed(facts.columns, 'and') or 'none'}."
+                yield DATA_FORMAT.fail(message, **_at(field, place))
+                return
+            forms.setdefault((form, conversational), _at(field, place))
+        if spec.prompt and facts.first_system_message:
+            message = "This row has a system message of its own, and the spec pins a `prompt`."
+            yield PROMPT_APPLIES.fail(message, **_at("prompt", facts.first_system_message))
+    if len(forms) > 1:
+        (first, _), (second, here) = list(forms.items())[:2]
+        yield DATA_FORMAT.fail(f"This row is {_named(second)}, and the first is {_named(first)}.", **here)
+    elif forms:
+        yield from _uses(draft, next(iter(forms)))
+
+
+def _uses(draft: Draft, form: Form) -> Iterator[Finding]:
+    spec, (name, conversational) = draft.spec, form
+    yield DATA_FORMAT.ok(f"Each row is {_named(form)}.", field="data.train")
+    if spec.prompt and name in ("text", "input_ids"):
+        message = f"Each row is {_named(form)}, which has no place for a system prompt."
+        yield PROMPT_APPLIES.fail(message, fix="Use conversations or prompt-completion rows.", field="prompt")
+    chat = conversational or spec.prompt is not None
+    model = draft.inputs.models.get("model")
+    if chat and spec.chat_template is None and model and model.has_chat_template is False:
+        yield HAS_TEMPLATE.fail("The rows are conversations, and the model has no chat template.", field="model")
+    if spec.chat_template and not chat:
+        message = f"Each row is {_named(form)}, so the chat template is only saved with the model."
+        yield HAS_TEMPLATE.warn(message, fix="Write the rows as conversations to train with it.", field="chat_template")
+    loss_on = spec.sft.loss_on if spec.sft and name != "input_ids" else None
+    if (loss_on == "completion" and name != "prompt-completion") or (loss_on == "assistant" and not chat):
+        message = f"`loss_on` is `{loss_on}`, and each row is {_named(form)}, which has no such part."
+        yield LOSS_APPLIES.fail(message, field="sft.loss_on")
+
+
+def _form(spec: Spec, columns: tuple[str, ...]) -> str | None:
+    if spec.grpo:
+        return "prompt" if "prompt" in columns else None
+    if "input_ids" in columns:
+        return "input_ids"
+    if "prompt" in columns and "completion" in columns:
+        return "prompt-completion"
+    return next((name for name in ("messages", "text") if name in columns), None)
+
+
+def _named(form: Form) -> str:
+    name, conversational = form
+    if name == "messages":
+        return "a conversation"
+    plain = {"text": "plain text", "input_ids": "a list of tokens"}
+    return (
+        plain.get(name or "")
+        or f"a {name}{' pair' if '-' in (name or '') else ''} of {'messages' if conversational else 'text'}"
+    )
+
+
+def _at(field: str, place: tuple[Path, int]) -> dict[str, Any]:
+    return {"field": field, "file": shown(place[0]), "line": place[1]}

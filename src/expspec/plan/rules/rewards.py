@@ -1,0 +1,92 @@
+"""Rewards that could give no signal, or could not be called."""
+
+from collections.abc import Iterator
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import closest, listed
+from expspec.plan.draft import Draft, check
+from expspec.plan.steps import training_fields
+from expspec.sources.problems import FUNCTION_EXISTS
+from expspec.sources.python import Signature
+from expspec.spec import trl_keys
+from expspec.spec.grpo import Reward
+
+REWARD_COUNTS = Rule(
+    "reward-has-weight",
+    reason="Without a reward of nonzero weight every completion scores alike, and GRPO has nothing to learn from.",
+    fix="Add a reward to `grpo.rewards`, with a weight other than 0.",
+)
+REWARD_CALLABLE = Rule(
+    "reward-callable",
+    reason="TRL calls a reward with keywords: `prompts`, `completions`, `completion_ids`, each data column, and more.",
+    fix="Write it as `def reward(completions, **kwargs)`, naming only columns that the data has.",
+)
+
+FROM_TRAINER = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"})
+
+
+@check
+def reward_has_weight(draft: Draft) -> Iterator[Finding]:
+    if (grpo := draft.spec.grpo) is None:
+        return
+    if not grpo.rewards:
+        yield REWARD_COUNTS.fail("GRPO has no source of reward.", field="grpo.rewards")
+    elif not any(reward.weight for reward in grpo.rewards):
+        yield REWARD_COUNTS.fail("Every reward has weight 0.", field="grpo.rewards.0.weight")
+
+
+@check
+def rewards_callable(draft: Draft) -> Iterator[Finding]:
+    for index, reward in enumerate(draft.spec.grpo.rewards if draft.spec.grpo else ()):
+        field = f"grpo.rewards.{index}"
+        if reward.builtin:
+            yield from _builtin(draft, field, reward.builtin, reward)
+        elif (facts := draft.inputs.functions.get(field)) and facts.signature:
+            yield from _own(draft, field, reward, facts.signature)
+
+
+def _own(draft: Draft, field: str, reward: Reward, signature: Signature) -> Iterator[Finding]:
+    wanted = [name for name in signature.required if name not in reward.args and name not in FROM_TRAINER]
+    if signature.takes_any_keyword:
+        yield from _columns(draft, field, reward.symbol, wanted)
+    elif FROM_TRAINER.intersection(signature.names) or wanted:
+        message = f"`{reward.symbol}` takes no `**kwargs`, so TRL's first call of it would raise a TypeError."
+        yield REWARD_CALLABLE.fail(message, field=f"{field}.function")
+    elif unknown := sorted(reward.args.keys() - set(signature.names)):
+        message = f"`{reward.symbol}` has no parameter {listed(unknown)}."
+        yield REWARD_CALLABLE.fail(message, fix="Correct `args`.", field=f"{field}.args")
+
+
+def _builtin(draft: Draft, field: str, name: str, reward: Reward) -> Iterator[Finding]:
+    known = trl_keys.table()["rewards"]
+    if name not in known:
+        match = closest(name, known)
+        fix = f"Did you mean `{match}`?" if match else f"It has {listed(known, 'and')}."
+        yield FUNCTION_EXISTS.fail(f"TRL has no reward `{name}`.", fix=fix, field=f"{field}.builtin")
+        return
+    parameters = known[name]["args"]
+    fix = f"Its arguments: {listed(parameters, 'and') or 'none'}."
+    for key, value in reward.args.items():
+        try:
+            trl_keys.typed(parameters[key], value)
+        except KeyError:
+            yield REWARD_CALLABLE.fail(f"`{name}` has no argument `{key}`.", fix=fix, field=f"{field}.args.{key}")
+        except ValueError as expected:
+            yield REWARD_CALLABLE.fail(f"`{key}` must be {expected}.", fix="Change it.", field=f"{field}.args.{key}")
+    if lacking := [key for key, entry in parameters.items() if entry["required"] and key not in reward.args]:
+        yield REWARD_CALLABLE.fail(f"`{name}` needs {listed(lacking, 'and')} in `args`.", fix=fix, field=field)
+    yield from _columns(draft, field, name, known[name]["columns"])
+
+
+def _columns(draft: Draft, field: str, name: str, wanted: list[str]) -> Iterator[Finding]:
+    parts = [draft.inputs.data.get(source) for source in training_fields(draft.spec)]
+    if not all(parts):
+        return
+    columns = {column for part in parts if part for column in part.columns} - {"prompt", "completion"}
+    if lacking := [column for column in wanted if column not in columns and column != "environments"]:
+        given = listed(sorted(columns), "and") or "no column"
+        message = f"`{name}` needs {listed(lacking, 'and')}, and the data gives it {given}."
+        yield REWARD_CALLABLE.fail(
+            message, fix="Rename a column with `columns`, or give a value in `args`.", field=field
+        )

@@ -1,0 +1,91 @@
+"""Settings that TRL would refuse only once the job has started, or would ignore."""
+
+import re
+from collections.abc import Iterator
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import listed
+from expspec.plan.arguments import lora_targets
+from expspec.plan.draft import Draft, check
+from expspec.plan.stack import NEWEST, SUPPORTED
+
+SETTINGS_AGREE = Rule(
+    "settings-agree",
+    reason="Some settings need another, or exclude it. The trainer finds out after the queue, or never.",
+    fix="Add or remove the setting that the message names.",
+)
+STACK_SUPPORTED = Rule(
+    "stack-supported",
+    reason="The recorder reads the trainer's internals, and `trl:` keys are checked against one release's classes.",
+    fix="Use a supported version, or remove the entry to get the newest.",
+)
+
+_SCHEDULE_OPTIONS = {
+    "cosine": ("num_cycles",),
+    "cosine_with_min_lr": ("num_cycles", "min_lr", "min_lr_rate"),
+    "cosine_with_restarts": ("num_cycles",),
+    "polynomial": ("lr_end", "power"),
+    "inverse_sqrt": ("timescale",),
+    "warmup_stable_decay": (
+        *("num_decay_steps", "num_stable_steps", "warmup_type", "decay_type", "min_lr_ratio", "num_cycles"),
+    ),
+}
+_SCHEDULE_NEEDS = {"cosine_with_min_lr": ("min_lr", "min_lr_rate"), "warmup_stable_decay": ("num_decay_steps",)}
+
+
+@check
+def schedule_has_its_options(draft: Draft) -> Iterator[Finding]:
+    train, options = draft.spec.train, draft.spec.trl.get("lr_scheduler_kwargs") or {}
+    field, known = "trl.lr_scheduler_kwargs", _SCHEDULE_OPTIONS.get(train.schedule, ())
+    if unknown := sorted(options.keys() - set(known)):
+        message = f"The schedule `{train.schedule}` has no option {listed(unknown)}."
+        yield SETTINGS_AGREE.fail(message, fix=f"Its options: {listed(known, 'and') or 'none'}.", field=field)
+    elif wrong := [k for k, v in options.items() if not k.endswith("_type") and not isinstance(v, int | float)]:
+        yield SETTINGS_AGREE.fail(f"`{wrong[0]}` must be a number.", fix="Write it without quotes.", field=field)
+    elif (needs := _SCHEDULE_NEEDS.get(train.schedule)) and sum(name in options for name in needs) != 1:
+        message = f"The schedule `{train.schedule}` needs {listed(needs)}."
+        yield SETTINGS_AGREE.fail(message, fix=f"Set exactly one under `{field}`.", field="train.schedule")
+    elif train.schedule == "polynomial" and train.learning_rate <= options.get("lr_end", 1e-7):
+        message = "The schedule `polynomial` needs a learning rate above its `lr_end`, which is 1e-7 by default."
+        yield SETTINGS_AGREE.fail(message, fix=f"Lower `lr_end` under `{field}`.", field="train.schedule")
+
+
+@check
+def settings_agree(draft: Draft) -> Iterator[Finding]:
+    spec, trl = draft.spec, draft.spec.trl
+    if spec.sft and spec.sft.packing and spec.sft.max_tokens is None:
+        yield SETTINGS_AGREE.fail("Packing needs `max_tokens`, the length to pack to.", field="sft.packing")
+    if spec.train.keep_checkpoints and not spec.train.save_every:
+        yield SETTINGS_AGREE.warn(
+            "`keep_checkpoints` does nothing without `save_every`.", field="train.keep_checkpoints"
+        )
+    if spec.grpo and trl.get("sync_ref_model") and (spec.lora or not spec.grpo.kl_beta):
+        yield SETTINGS_AGREE.fail("`sync_ref_model` needs `kl_beta` above 0, and no LoRA.", field="trl.sync_ref_model")
+    if trl.get("eval_strategy", "no") != "no" and spec.data.eval is None:
+        yield SETTINGS_AGREE.fail("`eval_strategy` needs `data.eval`.", field="trl.eval_strategy")
+    if trl.get("save_only_model") and spec.train.save_every:
+        yield SETTINGS_AGREE.warn("With `save_only_model` the run cannot be resumed.", field="trl.save_only_model")
+    if spec.lora and spec.lora.double_quantize and not spec.lora.quantize:
+        yield SETTINGS_AGREE.fail("`double_quantize` needs `quantize: nf4`.", field="lora.double_quantize")
+    if spec.lora and isinstance(pattern := lora_targets(spec.lora), str):
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            message = f"`lora.targets` is not a valid regular expression: {error}."
+            yield SETTINGS_AGREE.fail(message, fix="Correct it, or list module names.", field="lora.targets")
+
+
+@check
+def stack_supported(draft: Draft) -> Iterator[Finding]:
+    for package, version in draft.spec.stack.items():
+        from packaging.specifiers import SpecifierSet
+        from packaging.version import VERSION_PATTERN
+
+        field = f"stack.{package}"
+        if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", package) or not re.fullmatch(VERSION_PATTERN, version, re.X | re.I):
+            message = f"`{package}: {version}` is not a package with one exact version."
+            yield STACK_SUPPORTED.fail(message, fix="Write it like `trl: 1.20.0`.", field=field)
+        elif package in SUPPORTED and not SpecifierSet(SUPPORTED[package]).contains(version):
+            message = f"This expspec runs on {package}{SUPPORTED[package]}, not on {version}."
+            yield STACK_SUPPORTED.fail(message, field=field, expected=NEWEST[package], observed=version)

@@ -1,0 +1,125 @@
+"""Runs that would finish without error and could not learn anything."""
+
+from collections.abc import Iterator
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import count
+from expspec.plan.draft import Draft, check
+from expspec.plan.steps import steps_per_epoch, warmup_steps
+
+ENOUGH_ROWS = Rule(
+    "enough-rows",
+    reason="With fewer prompts than one rollout, or no rows at all, TRL takes no step and exits with 0.",
+    fix="Add data, or make the rollout smaller.",
+)
+RATE_ABOVE_ZERO = Rule(
+    "learning-rate-above-zero",
+    reason="At rate 0 the gradients look healthy and no weight moves.",
+    fix="Set `train.learning_rate` above 0.",
+)
+WARMUP_ENDS = Rule(
+    "warmup-ends",
+    reason="The first step of a warm-up has rate 0, and one as long as the run never reaches the full rate.",
+    fix="Shorten the warm-up, or train for more steps.",
+)
+GROUP_COMPARES = Rule(
+    "group-has-two",
+    reason="GRPO learns from how completions of one prompt differ. A group of one has no advantage.",
+    fix="Set `grpo.group_size` to 2 or more; 8 is usual.",
+)
+SAMPLING_VARIES = Rule(
+    "sampling-varies",
+    reason="Greedy sampling gives every completion of a group the same text, hence the same reward and no advantage.",
+    fix="Let the sampler choose among several tokens.",
+)
+ADAPTER_ACTS = Rule(
+    "adapter-can-learn",
+    reason="An adapter that is scaled by 0, or whose input is always dropped, gets no gradient.",
+    fix="Set `lora.alpha` above 0 and `lora.dropout` below 1.",
+)
+MIN_UPDATES_REACHABLE = Rule(
+    "min-updates-reachable",
+    reason="A run that must show more effective updates than it can take is bound to fail.",
+    fix="Lower what `expect` asks for, or train for more steps.",
+)
+
+
+@check
+def enough_rows(draft: Draft) -> Iterator[Finding]:
+    grpo, rows = draft.spec.grpo, draft.rows
+    if rows is None:
+        yield ENOUGH_ROWS.deferred("The rows are not counted yet; the job counts them.", field="data.train")
+    elif rows == 0:
+        yield ENOUGH_ROWS.fail("The training data has no rows.", fix="Add rows, and pin it again.", field="data.train")
+    elif grpo and rows < (prompts := grpo.prompts_per_rollout or 1):
+        message = f"One rollout takes {prompts} prompts and the data has {rows}, so TRL would take no step."
+        fix = f"Set `grpo.prompts_per_rollout` to {rows} or less, or add data."
+        yield ENOUGH_ROWS.fail(message, fix=fix, field="grpo.prompts_per_rollout", expected=prompts, observed=rows)
+    elif draft.batch and steps_per_epoch(draft.spec, draft.batch, rows) == 0:
+        message = f"`dataloader_drop_last` would drop all of the {count(rows, 'row')}."
+        yield ENOUGH_ROWS.fail(message, fix="Turn it off, or add data.", field="trl.dataloader_drop_last")
+    else:
+        yield ENOUGH_ROWS.ok(f"The data has {count(rows, 'row')}.", field="data.train", observed=rows)
+
+
+@check
+def learning_rate_above_zero(draft: Draft) -> Iterator[Finding]:
+    if draft.spec.train.learning_rate == 0:
+        yield RATE_ABOVE_ZERO.fail("The learning rate is 0, so no weight can move.", field="train.learning_rate")
+
+
+@check
+def warmup_ends(draft: Draft) -> Iterator[Finding]:
+    train, steps = draft.spec.train, draft.steps
+    field = "train.warmup_steps" if train.warmup_steps else "train.warmup_ratio"
+    if train.warmup_steps and train.warmup_ratio:
+        yield WARMUP_ENDS.fail("Both `warmup_steps` and `warmup_ratio` are set.", fix="Keep one.", field=field)
+    elif steps == 1 and warmup_steps(draft.spec, steps):
+        yield WARMUP_ENDS.fail("The only step is the first of the warm-up, whose learning rate is 0.", field=field)
+    elif steps and (warmup := warmup_steps(draft.spec, steps)) >= steps:
+        peak = train.learning_rate * (steps - 1) / warmup
+        message = f"All {steps} steps are warm-up; the rate reaches {peak:.3g}, not {train.learning_rate:g}."
+        yield WARMUP_ENDS.warn(message, field=field)
+
+
+@check
+def groups_can_differ(draft: Draft) -> Iterator[Finding]:
+    if (grpo := draft.spec.grpo) is None:
+        return
+    if grpo.group_size == 1:
+        yield GROUP_COMPARES.fail("A group of 1 has nothing to compare with.", field="grpo.group_size", observed=1)
+    if grpo.top_k == 1:
+        yield SAMPLING_VARIES.fail("With `top_k: 1` all completions of a prompt are equal.", field="grpo.top_k")
+    if (draft.spec.trl.get("generation_kwargs") or {}).get("do_sample") is False:
+        message = "With `do_sample: false` all completions of a prompt are equal."
+        yield SAMPLING_VARIES.fail(message, field="trl.generation_kwargs.do_sample")
+
+
+@check
+def adapter_can_learn(draft: Draft) -> Iterator[Finding]:
+    if (lora := draft.spec.lora) and lora.alpha == 0:
+        yield ADAPTER_ACTS.fail("With `alpha: 0` the adapter has no effect.", field="lora.alpha")
+    if lora and lora.dropout == 1:
+        yield ADAPTER_ACTS.fail("With `dropout: 1` the adapter never sees its input.", field="lora.dropout")
+
+
+@check
+def min_updates_reachable(draft: Draft) -> Iterator[Finding]:
+    expect, steps = draft.spec.expect, draft.steps
+    if not steps:
+        return
+    possible = steps - bool(warmup_steps(draft.spec, steps))
+    why = f"the run takes {count(steps, 'step')}" + (", the first of them at rate 0" if possible < steps else "")
+    if possible and expect.min_updates > possible:
+        message = f"`min_updates` is {expect.min_updates}, and {why}."
+        yield MIN_UPDATES_REACHABLE.fail(
+            message, field="expect.min_updates", expected=expect.min_updates, observed=possible
+        )
+    if possible and (expect.min_effective_share or 0) > possible / steps:
+        message = f"`min_effective_share` is {expect.min_effective_share:g}, and {why}."
+        yield MIN_UPDATES_REACHABLE.fail(message, field="expect.min_effective_share")
+    for name in ("patience", "max_stall"):
+        if 0 < possible < steps and getattr(expect, name) == 1:
+            message = f"`{name}` is 1, so the run would stop at its first step, which the warm-up takes at rate 0."
+            yield MIN_UPDATES_REACHABLE.fail(message, fix="Use 2 or more.", field=f"expect.{name}")

@@ -1,0 +1,70 @@
+"""How many steps the trainer will take, and the learning rate of each."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from expspec.plan.batch import Batch
+from expspec.sources.inputs import Inputs
+from expspec.spec.fields import item_path
+from expspec.spec.model import Spec
+
+
+def training_fields(spec: Spec) -> list[str]:
+    """The field of each training source."""
+    return [item_path("data.train", index, len(spec.data.train)) for index in range(len(spec.data.train))]
+
+
+def training_rows(spec: Spec, inputs: Inputs) -> int | None:
+    """Rows in one epoch, as counted or else as pinned."""
+    sources = zip(training_fields(spec), spec.data.train, strict=True)
+    counts = [inputs.data[name].rows if name in inputs.data else source.rows for name, source in sources]
+    return None if None in counts else sum(rows or 0 for rows in counts)
+
+
+def steps_per_epoch(spec: Spec, batch: Batch, rows: int) -> int:
+    """For SFT, `rows` are the sequences after tokenizing. GRPO leaves out the prompts that fill no last rollout."""
+    if spec.grpo is not None:
+        return rows // (spec.grpo.prompts_per_rollout or 1) * batch.updates_per_rollout * spec.grpo.iterations
+    per_pass = batch.micro * batch.replicas
+    passes = rows // per_pass if spec.trl.get("dataloader_drop_last") else -(-rows // per_pass)
+    return -(-passes // batch.accumulation)
+
+
+def count_steps(spec: Spec, batch: Batch, rows: int | None) -> int | None:
+    if spec.train.steps is not None:
+        return spec.train.steps
+    return None if rows is None else math.ceil((spec.train.epochs or 0) * steps_per_epoch(spec, batch, rows))
+
+
+def warmup_steps(spec: Spec, steps: int) -> int:
+    return spec.train.warmup_steps or math.ceil(steps * spec.train.warmup_ratio)
+
+
+def learning_rate(spec: Spec, step: int, steps: int) -> float | None:
+    """The rate of the update numbered `step`, from 1. None for a schedule that is not modelled here."""
+    peak, warmup, done = spec.train.learning_rate, warmup_steps(spec, steps), step - 1
+    options: Mapping[str, Any] = spec.trl.get("lr_scheduler_kwargs") or {}
+    if spec.train.schedule == "warmup_stable_decay":
+        return None
+    if done < warmup:
+        return peak * done / warmup
+    progress = (done - warmup) / max(1, steps - warmup)
+    wave = 0.5 * (1 + math.cos(2 * math.pi * options.get("num_cycles", 0.5) * progress))
+    match spec.train.schedule:
+        case "linear":
+            return peak * (1 - progress)
+        case "cosine":
+            return peak * wave
+        case "cosine_with_min_lr":
+            floor = options.get("min_lr", peak * options.get("min_lr_rate", 0))
+            return float(floor + (peak - floor) * wave)
+        case "cosine_with_restarts":
+            return peak * 0.5 * (1 + math.cos(math.pi * (options.get("num_cycles", 1) * progress % 1)))
+        case "polynomial":
+            end = options.get("lr_end", 1e-7)
+            return float((peak - end) * (1 - progress) ** options.get("power", 1.0) + end)
+        case "inverse_sqrt":
+            scale = options.get("timescale") or warmup or 10_000
+            return peak / math.sqrt((done + scale - warmup) / scale)
+    return peak

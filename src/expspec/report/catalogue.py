@@ -1,0 +1,15 @@
+"""Every rule that expspec has."""
+
+import pkgutil
+
+import expspec
+from expspec.core.discovery import modules_of
+from expspec.core.rules import RULES, Rule
+
+
+def all_rules() -> dict[str, Rule]:
+    """By id. The runtime declares none, since it cannot be imported without torch; its rules live in `plan`."""
+    for package in pkgutil.iter_modules(expspec.__path__):
+        if package.ispkg and package.name not in ("runtime", "cli"):
+            modules_of(f"expspec.{package.name}")
+    return dict(sorted(RULES.items()))

@@ -1,0 +1,178 @@
+"""Resolving every pin of a contract. `validate` and the job's start run the same code."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from expspec.core.errors import Refusal
+from expspec.core.findings import Finding
+from expspec.core.hashing import hash_files, sha256_listing, sha256_path
+from expspec.core.secrets import holds_secret
+from expspec.core.text import count, decode, listed, shown
+from expspec.sources import code, data
+from expspec.sources.data import DataFacts
+from expspec.sources.fetch import altered_in_cache, broken_pin, fetch, missing_pins
+from expspec.sources.model import ModelFacts, model_facts, read_config
+from expspec.sources.problems import AVAILABLE, PIN_HOLDS, NotHere
+from expspec.spec.data import DataSource
+from expspec.spec.faults import NO_SECRET
+from expspec.spec.loader import Contract
+from expspec.spec.pins import Function, ModelSource, Source, TextSource
+
+
+@dataclass
+class Inputs:
+    """What is known of each source and function, by its field. One that could not be reached is in none of these.
+
+    `hashes` has the SHA-256 of what was found; a Hub model has one only once its weights are here.
+    `code_files` are those of `code.paths`, below `code_top`.
+    """
+
+    paths: dict[str, Path] = field(default_factory=dict)
+    hashes: dict[str, str] = field(default_factory=dict)
+    models: dict[str, ModelFacts] = field(default_factory=dict)
+    data: dict[str, DataFacts] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    functions: dict[str, code.FunctionFacts] = field(default_factory=dict)
+    code_top: Path | None = None
+    code_files: list[Path] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def resolve(
+    contract: Contract, *, offline: bool = False, weights: bool = False, carried: Inputs | None = None
+) -> Inputs:
+    """Fetch and check every pin. `carried` has what a bundle brought along, which is used instead of the originals."""
+    resolver = _Resolver(contract, offline, weights, carried or Inputs())
+    for name, pinned in contract.pinned.items():
+        if isinstance(pinned, Source):
+            with resolver.checking(name):
+                resolver.source(name, pinned)
+    resolver.functions({n: p for n, p in contract.pinned.items() if isinstance(p, Function) and p.function})
+    return resolver.inputs
+
+
+def is_held_out(name: str) -> bool:
+    return name.split(".")[:2] == ["data", "eval"]
+
+
+def content_hash(source: Source, path: Path, held_out: bool) -> str:
+    """A remote dataset is hashed over the files of its split, since a cache may hold any of the others."""
+    if isinstance(source, DataSource) and source.path is None and path.is_dir():
+        names = [file.relative_to(path).as_posix() for file in data.data_files(path, source, held_out)]
+        return sha256_listing(hash_files(path, names))
+    return sha256_path(path)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode(path.read_bytes())
+    except UnicodeError:
+        raise Refusal(AVAILABLE.fail(f"{shown(path)} is not UTF-8 text.", fix="Save it as UTF-8.")) from None
+
+
+@dataclass
+class _Resolver:
+    contract: Contract
+    offline: bool
+    weights: bool
+    carried: Inputs
+    inputs: Inputs = field(default_factory=Inputs)
+
+    @contextlib.contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """Turn whatever goes wrong with one source into findings on its field, and go on to the next."""
+        findings = self.inputs.findings
+        before = len(findings)
+        try:
+            yield
+        except Refusal as refusal:
+            if isinstance(refusal, NotHere) and self.offline and not self.weights:
+                findings.append(AVAILABLE.deferred(f"{refusal} The job checks it at its start.", field=name))
+            else:
+                findings.extend(replace(finding, field=finding.field or name) for finding in refusal.findings)
+        except OSError as error:
+            findings.append(
+                AVAILABLE.fail(f"Cannot read {shown(error.filename or name)}: {error.strerror}.", field=name)
+            )
+        if len(findings) == before:
+            findings.append(PIN_HOLDS.ok(f"`{name}` matches its pin.", field=name))
+
+    def source(self, name: str, source: Source) -> None:
+        inputs, local = self.inputs, source.path is not None
+        if isinstance(source, ModelSource) and source.config and self.contract.local(source.config).is_file():
+            inputs.models[name] = ModelFacts(read_config(self.contract.local(source.config)))
+        unpinned = list(missing_pins(name, source.revision, source.sha256, needs="sha256" if local else "revision"))
+        inputs.findings += unpinned
+        if unpinned and not (local and self.contract.local(source.location).exists()):
+            return
+        path = self.carried.paths.get(name) or fetch(
+            source, self.contract.root, offline=self.offline, weights=self.weights, held_out=is_held_out(name)
+        )
+        inputs.paths[name] = path
+        whole = self.weights or source.repo is None or not isinstance(source, ModelSource)
+        if whole and not unpinned:
+            inputs.hashes[name] = content_hash(source, path, is_held_out(name))
+        broken = source.sha256 is not None and inputs.hashes.get(name, source.sha256) != source.sha256
+        if broken:
+            inputs.findings.append(broken_pin(f"{name}.sha256", path, source.sha256 or "", inputs.hashes[name]))
+        if isinstance(source, ModelSource):
+            self.model(name, source, path, whole)
+        elif isinstance(source, DataSource):
+            inputs.data[name] = data.survey(data.data_files(path, source, is_held_out(name)), source)
+            self.size(f"{name}.rows", path, None if broken else source.rows, inputs.data[name].rows, "row")
+        elif isinstance(source, TextSource):
+            inputs.texts[name] = read_text(path)
+            self.size(f"{name}.bytes", path, None if broken else source.bytes, path.stat().st_size, "byte")
+            self.no_secret(name, {path: inputs.texts[name]})
+
+    def model(self, name: str, source: ModelSource, path: Path, whole: bool) -> None:
+        if source.repo and whole and (altered := altered_in_cache(path)):
+            message = f"{listed(altered, 'and')} of {source.repo} changed in the Hub's cache after the download."
+            raise Refusal(PIN_HOLDS.fail(message, fix=f"Delete {path.parents[1]} and launch again."))
+        self.inputs.models[name] = model_facts(path, weights=whole)
+
+    def size(self, name: str, path: Path, expected: int | None, observed: int, unit: str) -> None:
+        if expected is not None and expected != observed:
+            message = f"{shown(path)} has {count(observed, unit)}, and the pin says {expected:,}."
+            self.inputs.findings.append(PIN_HOLDS.fail(message, field=name, expected=expected, observed=observed))
+
+    def no_secret(self, name: str, texts: Mapping[Path, str]) -> None:
+        for path, text in texts.items():
+            if holds_secret(text):
+                line = next((n for n, line in enumerate(text.splitlines(), 1) if holds_secret(line)), None)
+                message = "This looks like a credential, and the file would be copied into the bundle and the run."
+                self.inputs.findings.append(NO_SECRET.fail(message, field=name, file=shown(path), line=line))
+
+    def functions(self, functions: dict[str, Function]) -> None:
+        pin, inputs = self.contract.spec.code, self.inputs
+        by_commit = {name: f for name, f in functions.items() if pin is not None and f.sha256 is None}
+        for name in (name for name in functions if name not in by_commit):
+            with self.checking(name):
+                inputs.findings += missing_pins(name, sha256=functions[name].sha256, needs="sha256")
+                if functions[name].sha256 or self.contract.local(functions[name].source_file).is_file():
+                    facts = self.function(name, functions[name], None)
+                    inputs.findings += code.hash_findings(name, functions[name], facts)
+        if pin is None:
+            return
+        with self.checking("code"):
+            if unpinned := list(missing_pins("code", pin.revision, needs="revision")):
+                raise Refusal(*unpinned)
+            top = self.carried.code_top or code.code_top(pin, self.contract, self.offline)
+            inputs.code_files = code.listed_files(pin, top)
+            for name, function in by_commit.items():
+                with self.checking(name):
+                    self.function(name, function, top)
+            if self.carried.code_top is None:
+                files = [file for facts in inputs.functions.values() for file in facts.files]
+                inside = [file for file in (*files, *inputs.code_files) if file.is_relative_to(top)]
+                inputs.findings += code.commit_findings(pin, self.contract, inside)
+            inputs.code_top = top
+
+    def function(self, name: str, function: Function, top: Path | None) -> code.FunctionFacts:
+        facts = self.carried.functions.get(name) or code.function_facts(function, self.contract, top)
+        self.inputs.functions[name], self.inputs.paths[name] = facts, facts.file
+        self.inputs.hashes[name] = sha256_path(facts.file)
+        self.no_secret(name, {file: file.read_text(errors="replace") for file in facts.files})
+        return facts

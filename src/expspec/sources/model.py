@@ -1,0 +1,52 @@
+"""What planning needs to know about a model folder."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from expspec.core.errors import Refusal
+from expspec.core.text import decode, listed, shown
+from expspec.sources.problems import MODEL_WHOLE
+from expspec.weights import read_headers
+
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """`has_chat_template` is None where only a copy of `config.json` was at hand."""
+
+    config: dict[str, Any]
+    has_chat_template: bool | None = None
+
+
+def model_facts(folder: Path, *, weights: bool) -> ModelFacts:
+    """Raises Refusal for a folder that transformers could not load. Weights are checked where they should be here."""
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        message = f"{shown(folder)} holds an adapter, not a whole model."
+        raise Refusal(MODEL_WHOLE.fail(message, fix="Merge it into its base first, with `expspec merge`."))
+    lacking = [] if (folder / "config.json").is_file() else ["config.json"]
+    lacking += [] if any((folder / name).is_file() for name in _TOKENIZERS) else ["tokenizer"]
+    lacking += ["safetensors weights"] if weights and not any(folder.glob("*.safetensors")) else []
+    if lacking:
+        raise Refusal(MODEL_WHOLE.fail(f"{shown(folder)} has no {listed(lacking)}."))
+    if weights:
+        read_headers(folder)
+    tokenizer = folder / "tokenizer_config.json"
+    inline = tokenizer.is_file() and bool(read_config(tokenizer).get("chat_template"))
+    return ModelFacts(read_config(folder / "config.json"), inline or any(folder.glob("chat_template*")))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(decode(path.read_bytes()))
+    except (OSError, ValueError, RecursionError) as error:
+        cause = getattr(error, "strerror", None) or getattr(error, "msg", "not text")
+        place = {"file": shown(path), "line": getattr(error, "lineno", None)}
+        raise Refusal(
+            MODEL_WHOLE.fail(f"Cannot read {path.name}: {cause}.", fix="Restore the file.", **place)
+        ) from None
+    if not isinstance(config, dict):
+        raise Refusal(MODEL_WHOLE.fail(f"{path.name} is not a JSON object.", fix="Restore it.", file=shown(path)))
+    return config

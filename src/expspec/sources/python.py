@@ -1,0 +1,95 @@
+"""Reading Python source without running it: what a file defines, and which local modules it imports."""
+
+import ast
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from expspec.core.errors import Refusal
+from expspec.core.text import closest, listed, shown
+from expspec.sources.problems import FUNCTION_EXISTS
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The parameters of a plain, undecorated function."""
+
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    takes_any_keyword: bool
+
+
+def find(path: Path, name: str) -> Signature | None:
+    """The signature of what the file defines as `name`, or None where only running it could tell."""
+    definitions = dict(_definitions(_parse(path).body))
+    if name not in definitions and "*" not in definitions:
+        own = [key for key, node in definitions.items() if isinstance(node, _CALLABLES)]
+        match = closest(name, own)
+        fix = f"Did you mean `{match}`?" if match else f"It defines {listed(own, 'and') or 'no function or class'}."
+        raise Refusal(FUNCTION_EXISTS.fail(f"{shown(path)} does not define `{name}`.", fix=fix))
+    node = definitions.get(name)
+    if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
+        raise Refusal(FUNCTION_EXISTS.fail(f"`{name}` in {shown(path)} is a constant, not a function."))
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.decorator_list:
+        return None
+    positional = [*node.args.posonlyargs, *node.args.args]
+    required = positional[: len(positional) - len(node.args.defaults)]
+    required += [arg for arg, default in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True) if not default]
+    names = tuple(arg.arg for arg in (*positional, *node.args.kwonlyargs))
+    return Signature(names, tuple(arg.arg for arg in required), node.args.kwarg is not None)
+
+
+def closure(path: Path, top: Path) -> list[Path]:
+    """The file and every module below `top` that it imports, directly or not, from its own folder or from `top`."""
+    seen, waiting = {path}, [path]
+    while waiting:
+        for module in _imported(waiting.pop(), [path.parent, top]):
+            if module not in seen and module.is_relative_to(top):
+                seen.add(module)
+                waiting.append(module)
+    return sorted(seen)
+
+
+_CALLABLES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def _parse(path: Path) -> ast.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(path.read_bytes(), filename=str(path))
+    except (SyntaxError, ValueError, RecursionError) as error:
+        message = f"Not valid Python: {getattr(error, 'msg', error)}."
+        line = getattr(error, "lineno", None)
+        raise Refusal(FUNCTION_EXISTS.fail(message, fix="Correct the file.", file=shown(path), line=line)) from None
+
+
+def _definitions(body: Sequence[ast.AST]) -> Iterator[tuple[str, ast.AST]]:
+    for node in body:
+        if isinstance(node, _CALLABLES):
+            yield node.name, node
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            yield from ((alias.asname or alias.name, node) for alias in node.names)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            stored = (n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+            yield from ((name.id, node) for name in stored)
+        elif isinstance(node, ast.If | ast.Try | ast.With | ast.ExceptHandler):
+            yield from _definitions(list(ast.iter_child_nodes(node)))
+
+
+def _imported(path: Path, roots: list[Path]) -> Iterator[Path]:
+    for node in ast.walk(_parse(path)):
+        if isinstance(node, ast.Import):
+            names, folders = [alias.name for alias in node.names], roots
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module or ''}.{alias.name}" for alias in node.names]
+            folders = list(path.parents)[node.level - 1 : node.level] if node.level else roots
+        else:
+            continue
+        for folder in folders:
+            for name in names:
+                parts = [part for part in name.split(".") if part]
+                for length in range(1, len(parts) + 1):
+                    stem = folder.joinpath(*parts[:length])
+                    yield from (f for f in (stem.with_suffix(".py"), stem / "__init__.py") if f.is_file())

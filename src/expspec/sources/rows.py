@@ -1,0 +1,125 @@
+"""Reading rows from JSONL, JSON, CSV and Parquet files, as people save them. Validation and the job share this."""
+
+import csv
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from expspec.core.errors import Refusal
+from expspec.core.text import LFS_POINTER, listed, open_text, shown
+from expspec.sources.problems import DATA_READS
+
+Row = dict[str, Any]
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+
+def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
+    """Each row with its line, or its number where the format has no lines. Raises Refusal at the first bad one."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise _bad(path, None, f"The name does not end in {listed(SUFFIXES)}.", "Rename or convert the file.")
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise _bad(path, 1, "This is a Git LFS pointer, not the data.", "Run `git lfs pull`, and pin it by `path`.")
+    reader = _parquet if suffix == ".parquet" else _table if suffix in (".csv", ".tsv") else _json
+    try:
+        yield from reader(path)
+    except UnicodeError:
+        raise _bad(path, _first_undecodable(path), "The text is not UTF-8 or UTF-16.", "Save it as UTF-8.") from None
+
+
+def _json(path: Path) -> Iterator[tuple[int, Row]]:
+    """One object a line, or one document, whatever the file's name says."""
+    with open_text(path) as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        head = list(itertools.islice(lines, 2))
+        if head and _is_document(path, [line for _, line in head]):
+            file.seek(0)
+            yield from _document(path, _parse(path, file.read(), 1))
+            return
+        for number, line in itertools.chain(head, lines):
+            yield number, _row(path, number, _parse(path, line.lstrip("\ufeff").rstrip(), number))
+
+
+def _is_document(path: Path, head: list[str]) -> bool:
+    first = head[0].strip()
+    if first.startswith("[") or first == "{":
+        return True
+    return path.suffix.lower() == ".json" and not (first.endswith("}") and len(head) > 1)
+
+
+def _document(path: Path, content: Any) -> Iterator[tuple[int, Row]]:
+    if isinstance(content, dict):
+        lists = [value for value in content.values() if isinstance(value, list)]
+        if len(lists) == 1 and lists[0] and all(isinstance(row, dict) and "role" not in row for row in lists[0]):
+            content = lists[0]
+        else:
+            content = [content]
+    if not isinstance(content, list):
+        raise _bad(path, 1, "The file holds no list of rows.", "Write a list of objects, or one object a line.")
+    for number, row in enumerate(content, 1):
+        yield number, _row(path, None, row, f"Item {number}")
+
+
+def _parse(path: Path, text: str, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise _bad(path, first_line + error.lineno - 1, f"Not valid JSON: {error.msg}, column {error.colno}.") from None
+    except (RecursionError, ValueError):
+        raise _bad(path, first_line, "The JSON is nested too deeply, or holds an absurdly long number.") from None
+
+
+def _row(path: Path, line: int | None, value: Any, what: str = "The line") -> Row:
+    if not isinstance(value, dict):
+        raise _bad(path, line, f"{what} is not a JSON object.", 'Write each row as `{"prompt": …}`.')
+    return value
+
+
+def _table(path: Path) -> Iterator[tuple[int, Row]]:
+    """Every cell stays text, so that `007` is not read as 7."""
+    csv.field_size_limit(1 << 30)
+    with open_text(path) as file:
+        skipped, line = 0, file.readline()
+        while line and (not line.strip(",;\t \n") or line.lower().startswith("sep=")):
+            skipped, line = skipped + 1, file.readline()
+        outside_quotes = "".join(line.split('"')[::2])
+        delimiter = max(",;\t", key=outside_quotes.count)
+        reader = csv.reader(itertools.chain([line], file), delimiter=delimiter, strict=True)
+        try:
+            header = [name.strip() for name in next(reader, [])]
+            if repeated := sorted({name for name in header if name and header.count(name) > 1}):
+                raise _bad(path, skipped + 1, f"The header repeats {listed(repeated, 'and')}.", "Rename one column.")
+            width = max((index + 1 for index, name in enumerate(header) if name), default=0)
+            for cells in reader:
+                if not any(cell.strip() for cell in cells):
+                    continue
+                if len(cells) < width or any(cells[len(header) :]):
+                    message = f"The row has {len(cells)} cells, and the header on line {skipped + 1} has {width}."
+                    fix = f"Start the file with its header, and quote each cell that holds {delimiter!r}."
+                    raise _bad(path, skipped + reader.line_num, message, fix)
+                yield skipped + reader.line_num, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        except csv.Error as error:
+            raise _bad(path, skipped + reader.line_num, f"Not valid CSV: {error}.") from None
+
+
+def _parquet(path: Path) -> Iterator[tuple[int, Row]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise _bad(path, None, f"Not valid Parquet: {error}", "Copy or write the file again.") from None
+
+
+def _first_undecodable(path: Path) -> int | None:
+    with path.open("rb") as file:
+        return next((n for n, line in enumerate(file, 1) if line.decode(errors="ignore").encode() != line), None)
+
+
+def _bad(path: Path, line: int | None, message: str, fix: str = DATA_READS.fix) -> Refusal:
+    return Refusal(DATA_READS.fail(message, fix=fix, file=shown(path), line=line))
