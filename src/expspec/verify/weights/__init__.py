@@ -6,10 +6,11 @@ from expspec.core.errors import Refusal
 from expspec.verify.weights.adapter import judge_adapter
 from expspec.verify.weights.checksums import check_export, check_sums
 from expspec.verify.weights.evidence import WeightEvidence, progress_bar
+from expspec.verify.weights.merged import judge_merge
 from expspec.verify.weights.model import judge_model
 from expspec.weights.folder import is_adapter
 
-__all__ = ["WeightEvidence", "check_export", "check_sums", "judge_weights"]
+__all__ = ["WeightEvidence", "check_export", "check_sums", "judge_merge", "judge_weights"]
 
 
 def judge_weights(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from expspec.core.findings import Finding
+from expspec.core.hashing import sha256_file
 from expspec.core.rules import Rule
 from expspec.core.text import count, decode, listed, shown
 from expspec.weights.stream import in_threads
@@ -25,13 +26,10 @@ _WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "adapter_config.json")
 
 def check_export(folder: Path, files: Mapping[str, str], source: str = "the run") -> list[Finding]:
     """Hold `folder` to {relative name: sha256}. An added file matters only where a loader could take it for weights."""
-    from expspec.core.hashing import sha256_file
-
     if outside := [name for name in files if not _lies_inside(name)]:
         return [UNCHANGED.fail(f"{outside[0]!r}, listed by {source}, is not a file of the folder.", file=shown(folder))]
     present = [name for name in files if (folder / name).is_file()]
-    sizes = [(folder / name).stat().st_size for name in present]
-    digests = in_threads(lambda name: sha256_file(folder / name), present, sizes)
+    digests = _hashes(folder, present)
     findings = [
         UNCHANGED.fail(
             f"{name} was changed after {source} recorded its hash.",
@@ -74,6 +72,18 @@ def check_sums(folder: Path) -> list[Finding]:
         if name != SUMS:
             files[name] = (entry["digest"] or entry["bsd_digest"]).lower()
     return check_export(folder, files, SUMS)
+
+
+def write_sums(folder: Path) -> None:
+    """List every file of the folder, in the form that `sha256sum --check` reads."""
+    names = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+    lines = (f"{digest}  {name}\n" for name, digest in zip(names, _hashes(folder, names), strict=True))
+    (folder / SUMS).write_text("".join(lines), encoding="utf-8")
+
+
+def _hashes(folder: Path, names: list[str]) -> list[str]:
+    sizes = [(folder / name).stat().st_size for name in names]
+    return in_threads(lambda name: sha256_file(folder / name), names, sizes)
 
 
 def _lies_inside(name: str) -> bool:

@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from expspec.cli.output import Json, Verbose, finish
+
+
+def command(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A run, checkpoint, model or adapter folder, or a log.")],
+    base: Annotated[
+        str | None, typer.Option(metavar="DIR|REPO@REVISION", help="The model that training started from.")
+    ] = None,
+    adapter: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Prove that PATH is this adapter merged into the base. Where PATH is an adapter: the one it began as.",
+        ),
+    ] = None,
+    log_only: Annotated[bool, typer.Option("--log-only", help="Judge the log alone; it can then pass.")] = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Tell whether any run trained, from its log and weights. Needs no spec.
+
+    \b
+    Examples:
+      expspec audit outputs/checkpoint-500 --base models/base
+      expspec audit trainer_state.json --log-only
+      expspec audit merged --base models/base --adapter outputs/checkpoint-500
+    """
+    from expspec.verify.audit import audit
+
+    finish(audit(path, base, adapter=adapter, log_only=log_only, progress=True), as_json, verbose)

@@ -1,0 +1,99 @@
+"""Finding the weights and the log that belong together, in the folders that trainers leave."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.record import MODEL, RECORD, Record, read_record
+from expspec.core.text import listed, shown
+from expspec.weights.folder import ADAPTER_CONFIG, CONFIG, INDEX, holds_weights, is_adapter, read_json
+
+# The trainer's own log first, then those of ms-swift and LLaMA-Factory.
+LOG_NAMES = ("trainer_state.json", "logging.jsonl", "trainer_log.jsonl")
+
+_EXPORTS = (MODEL, "final", "final_model", "final-model", "final_checkpoint", "final-checkpoint")
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`step` is the checkpoint's where the weights are one. `record` is there for a run that expspec launched."""
+
+    root: Path
+    weights: Path | None = None
+    log: Path | None = None
+    record: Record | None = None
+    step: int | None = None
+
+
+def locate(path: Path) -> Layout:
+    """The parts of a run folder, a model or adapter folder, a checkpoint, or a log file."""
+    if not path.exists():
+        raise ExpspecError(f"There is no file or folder {shown(path)}.", fix="Check the path.")
+    if not path.is_dir():
+        if not (path.suffix in _WEIGHT_SUFFIXES or path.name in (RECORD, INDEX, CONFIG, ADAPTER_CONFIG)):
+            return Layout(path.parent, log=path)
+        path = path.parent
+    path = path.resolve()
+    step = _step_of(path)
+    for folder in (path, *path.parents[: 2 if step is not None else int(path.name == MODEL)]):
+        if record := read_record(folder):
+            return _recorded(path, folder, record)
+    weights = _weights_in(path)
+    inside_run = weights is not None and (_step_of(weights) is not None or weights.name in _EXPORTS)
+    run = weights.parent if weights and inside_run else path
+    places = [weights or path, run]
+    if weights is None or _step_of(weights) is None:
+        places += reversed(_checkpoints(run))
+    log = next((folder / name for folder in places for name in LOG_NAMES if (folder / name).is_file()), None)
+    return Layout(path, weights, log, step=_step_of(weights) if weights else None)
+
+
+def known_base(layout: Layout) -> Path | None:
+    """The base that the record names or, for an adapter, the local folder that its config names."""
+    if layout.record:
+        return recorded_input(layout.record, "model")
+    if layout.weights is None or not is_adapter(layout.weights):
+        return None
+    try:
+        name = read_json(layout.weights / ADAPTER_CONFIG).get("base_model_name_or_path")
+        return Path(name) if isinstance(name, str) and name and holds_weights(Path(name)) else None
+    except (Refusal, OSError, ValueError):
+        return None
+
+
+def recorded_input(record: Record, name: str) -> Path | None:
+    """The folder of one of the run's inputs, if it is on this machine."""
+    paths = (record.last("inputs") or {}).get("paths")
+    path = paths.get(name) if isinstance(paths, dict) else None
+    return Path(path) if isinstance(path, str) and Path(path).is_dir() else None
+
+
+def _recorded(path: Path, run: Path, record: Record) -> Layout:
+    if path != run:
+        return Layout(path, path, record=record, step=_step_of(path))
+    export = run / MODEL
+    return Layout(path, export if record.finished or holds_weights(export) else None, record=record)
+
+
+def _weights_in(path: Path) -> Path | None:
+    folders = [path, *(path / name for name in _EXPORTS), *reversed(_checkpoints(path))]
+    return next((folder for folder in folders if holds_weights(folder)), None)
+
+
+def _checkpoints(run: Path) -> list[Path]:
+    """In order of step. ms-swift keeps them one folder further down, in a folder for each run."""
+    for pattern in ("checkpoint-*", "*/checkpoint-*"):
+        found = [folder for folder in run.glob(pattern) if _step_of(folder) is not None and folder.is_dir()]
+        if len(runs := sorted({folder.parent.name for folder in found})) > 1:
+            raise ExpspecError(f"{shown(run)} holds several runs: {listed(runs, 'and')}.", fix="Name one of them.")
+        if found:
+            return sorted(found, key=lambda folder: _step_of(folder) or 0)
+    return []
+
+
+def _step_of(folder: Path) -> int | None:
+    found = _CHECKPOINT.fullmatch(folder.name)
+    return int(found[1]) if found else None

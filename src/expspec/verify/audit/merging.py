@@ -1,0 +1,81 @@
+"""Merging an adapter into its base, and proving the result before it gets its name."""
+
+import os
+import shutil
+from pathlib import Path
+
+from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.findings import Finding, Report, first_problem
+from expspec.core.text import count, shown
+from expspec.verify.audit.judgement import find_adapter, find_base, unchanged_files
+from expspec.verify.audit.layout import known_base
+from expspec.verify.weights.checksums import write_sums
+from expspec.verify.weights.evidence import progress_bar
+from expspec.verify.weights.merged import Parts, judge_merge, read_parts
+from expspec.verify.weights.model import KEEPS_UPDATE
+from expspec.weights.dtypes import NAMES
+from expspec.weights.merge import copy_companions, update_config, write_weights
+
+
+def merge(
+    path: Path | str,
+    out: Path | str,
+    base: Path | str | None = None,
+    *,
+    dtype: str | None = None,
+    progress: bool = False,
+) -> Report:
+    """Write base + adapter to the new folder `out`, which appears only once it has passed the merge audit.
+
+    `path` is an adapter or a run that saved one; `dtype` is fp32, bf16 or fp16, by default the base's own.
+    """
+    out, layout = Path(out), find_adapter(Path(path))
+    stored = {name: code for code, name in NAMES.items()}.get(str(dtype).lower())
+    if dtype is not None and stored is None:
+        raise ExpspecError(f"{dtype!r} is not a precision to merge into.", fix="Use fp32, bf16 or fp16.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ExpspecError(f"{shown(out)} already exists and is not an empty folder.", fix="Name a new folder.")
+    folder = find_base(base) or known_base(layout)
+    if folder is None or layout.weights is None:
+        fix = "Pass the model that the adapter was trained on as --base DIR or --base REPO@REVISION."
+        raise ExpspecError("The adapter's base is not on this machine.", fix=fix)
+    out = out.resolve()
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        _require_sound(unchanged_files(layout))
+        parts = read_parts(folder, layout.weights)
+        partial.mkdir(parents=True)
+        try:
+            _write(partial, folder, parts, stored, progress)
+            proof = judge_merge(partial, folder, layout.weights, progress=progress)
+            _require_sound(proof.findings)
+            write_sums(partial)
+            partial.replace(out)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    except Refusal as refusal:
+        problem = first_problem(refusal.findings) or refusal.findings[0]
+        return Report(refusal.findings, f"Nothing was written. {problem.message}")
+    findings = [
+        KEEPS_UPDATE.warn(f.message, fix="Merge with --dtype fp32, or serve the adapter unmerged.")
+        if (f.rule, f.status) == (KEEPS_UPDATE.id, "warn")
+        else f
+        for f in proof.findings
+    ]
+    summary = f"Merged {count(len(parts.adapter.modules), 'module')} into {shown(out)}, and proved the result."
+    if parts.untied:
+        summary += " The head is no longer tied to the embeddings, as the adapter changes them differently."
+    details = {"out": out, "evidence": {"base": folder, "adapter": layout.weights}, **proof.details}
+    return Report(findings, summary, weights=proof.totals, tables=proof.tables, details=details)
+
+
+def _write(out: Path, base: Path, parts: Parts, dtype: str | None, progress: bool) -> None:
+    copy_companions(out, base, parts.adapter.folder)
+    update_config(out, parts.recipes, parts.base, untied=parts.untied, dtype=dtype)
+    with progress_bar("Merging", progress) as bar:
+        write_weights(out, parts.recipes, parts.base, dtype, bar)
+
+
+def _require_sound(findings: list[Finding]) -> None:
+    if first_problem(findings):
+        raise Refusal(*findings)

@@ -1,0 +1,190 @@
+"""Anyone's merge against its base and adapter."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from expspec.core.errors import Refusal
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import count, listed
+from expspec.verify.weights.adapter import fit_finding
+from expspec.verify.weights.evidence import (
+    BASE_MATCHES,
+    CHANGED,
+    Changes,
+    WeightEvidence,
+    by_component,
+    evidence_of,
+    finite_finding,
+    progress_bar,
+    read_base,
+)
+from expspec.verify.weights.model import TENSORS_KEPT, measure, mismatches, rounding, unpaired
+from expspec.weights.folder import read_headers, ties_head
+from expspec.weights.header import TensorInfo
+from expspec.weights.lora import Adapter, is_lora_tensor, read_adapter
+from expspec.weights.merge import TOKENIZER_FILES, chat_template
+from expspec.weights.names import head_of, token_embeddings_of
+from expspec.weights.pairing import Pairing, Tensors, counterparts, pair_up
+from expspec.weights.proof import count_wrong
+from expspec.weights.recipe import MERGEABLE, Recipe, recipes_of
+from expspec.weights.stream import Progress, in_threads
+
+_AGAIN = "Merge again with `expspec merge`."
+TARGETS = Rule(
+    "merge-adds-adapter",
+    reason="A merge that matched no module, or used the wrong scale, loads and runs without a complaint.",
+    fix=_AGAIN,
+)
+REST = Rule(
+    "merge-keeps-rest",
+    reason="A weight that the adapter does not touch and that differs from the base points to another base.",
+    fix="Check --base. A base that was quantised for training must be merged in its original precision.",
+)
+NO_LORA = Rule(
+    "merge-leaves-no-lora",
+    reason="LoRA tensors in a full model were saved, not merged, and a server ignores them.",
+    fix=_AGAIN,
+)
+TOKENIZER = Rule(
+    "merge-keeps-tokenizer",
+    reason="A model served without the tokenizer and chat template of its training gets prompts that it never saw.",
+    fix="Copy the tokenizer's files and the chat template beside the merged weights.",
+)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A base, an adapter that fits it, and what their merge must be."""
+
+    base: Tensors
+    adapter: Adapter
+    recipes: Mapping[str, Recipe]
+    tied: bool
+    untied: bool
+    fit: Finding
+
+
+def read_parts(base: Path, adapter_folder: Path) -> Parts:
+    """Raises `Refusal` unless both are whole, every module matches, and the adapter is of a kind that can be merged."""
+    tensors, problems = read_base(base)
+    if problems:
+        raise Refusal(*problems)
+    adapter = read_adapter(adapter_folder)
+    fit = fit_finding(adapter, tensors)
+    if fit.status != "pass":
+        raise Refusal(fit)
+    says = ties_head(base)
+    was_tied = head_of(tensors) is None if says is None else says
+    recipes, tied = recipes_of(adapter, tensors, tied=was_tied)
+    return Parts(tensors, adapter, recipes, tied, not tied and (was_tied or head_of(tensors) != head_of(recipes)), fit)
+
+
+def judge_merge(merged: Path, base: Path, adapter: Path, *, progress: bool = False) -> WeightEvidence:
+    """Prove that each target is base + scale·B·A within rounding, and that the rest is the base's, all of it."""
+    try:
+        with progress_bar("Proving the merge", progress) as bar:
+            return _judge(merged, base, read_parts(base, adapter), bar)
+    except Refusal as refusal:
+        # A kind of adapter that cannot be merged here may well have been merged rightly elsewhere.
+        return WeightEvidence(
+            [replace(f, status="unverified") if f.rule == MERGEABLE.id else f for f in refusal.findings]
+        )
+
+
+def _judge(merged: Path, base: Path, parts: Parts, progress: Progress | None) -> WeightEvidence:
+    saved, tied = read_headers(merged), ties_head(merged)
+    pairing = pair_up(saved, parts.base, tied=tied is not False)
+    changes = measure(saved, pairing, progress)
+    findings = [parts.fit, finite_finding(changes), *_no_lora(saved)]
+    if wrong_base := [f for f in mismatches(saved, pairing) if (f.rule, f.status) == (BASE_MATCHES.id, "fail")]:
+        return evidence_of([*findings, *wrong_base], changes, "Change from the base")
+    found = counterparts(parts.recipes, saved)
+    head, tokens = head_of(parts.recipes), token_embeddings_of(saved)
+    if tied and head and tokens:
+        found[head] = saved[tokens]  # what a server uses, whether or not a head was saved
+    findings += [
+        _targets(parts, found, changes, progress),
+        _rest(parts, found, pairing, changes),
+        _kept(parts, pairing),
+    ]
+    if not any(change.updated for change in changes.values()):
+        findings.append(CHANGED.fail("The merged model equals the base.", observed=0, fix=None))
+    findings += [*rounding(pairing, changes), *_tokenizer(merged, base, parts.adapter.folder)]
+    return evidence_of(findings, changes, "Change from the base", **unpaired(pairing))
+
+
+def _targets(parts: Parts, found: Tensors, changes: Changes, progress: Progress | None) -> Finding:
+    head = head_of(parts.recipes)
+    targets = [recipe for recipe in parts.recipes.values() if recipe.touched or (parts.untied and recipe.name == head)]
+
+    def is_wrong(recipe: Recipe) -> bool:
+        saved = found.get(recipe.name)
+        return saved is None or saved.shape != recipe.source.shape or count_wrong(recipe, saved) > 0
+
+    verdicts = in_threads(is_wrong, targets, [recipe.source.elements for recipe in targets], progress)
+    wrong = [recipe.name for recipe, verdict in zip(targets, verdicts, strict=True) if verdict]
+    if not wrong:
+        return TARGETS.ok(f"All {count(len(targets), 'target')} equal base + scale·B·A within rounding.")
+    right = len(targets) - len(wrong)
+    if all(name in found and not changes[found[name].name].updated for name in wrong):
+        cause = f"{len(wrong):,} still equal the base, as when the adapter's names match no module"
+    elif parts.untied and set(wrong) <= {head, token_embeddings_of(parts.recipes)}:
+        cause = "the adapter changes the embeddings and the head differently, and the merge left them tied"
+    else:
+        cause = f"{wrong[0]} is {'something else' if wrong[0] in found else 'missing'}"
+    message = f"The adapter is merged into {right:,} of {count(len(targets), 'target')}: {cause}."
+    return TARGETS.fail(message, expected=len(targets), observed=right)
+
+
+def _rest(parts: Parts, found: Tensors, pairing: Pairing, changes: Changes) -> Finding:
+    targets = {found[name] for name, recipe in parts.recipes.items() if recipe.touched and name in found}
+    if parts.tied and (tokens := token_embeddings_of(parts.recipes)) and parts.recipes[tokens].touched:
+        targets |= {new for new, _ in pairing.pairs if head_of([new.name])}
+    rest: list[TensorInfo] = [new for new, _ in pairing.pairs if new not in targets]
+    differing = [new.name for new in rest if changes[new.name].updated]
+    differing += [new.name for new, old in pairing.pairs if new not in targets and new.shape != old.shape]
+    differing += [new.name for new, _ in pairing.quantised]
+    if differing:
+        names = listed(dict.fromkeys(differing), "and", 2)
+        return REST.fail(f"{count(len(set(differing)), 'tensor')} outside the adapter's targets changed: {names}.")
+    return REST.ok(f"The other {count(len(rest), 'tensor')} equal the base.")
+
+
+def _kept(parts: Parts, pairing: Pairing) -> Finding:
+    if missing := pairing.missing:
+        return TENSORS_KEPT.fail(
+            f"The merge dropped {len(missing):,} of the base's {count(len(parts.base), 'tensor')} "
+            f"({by_component(missing)}): {listed((tensor.name for tensor in missing), 'and', 2)}.",
+            fix=_AGAIN,
+        )
+    expected = counterparts((new.name for new in pairing.extra), {n: r.source for n, r in parts.recipes.items()})
+    if extra := [new.name for new in pairing.extra if new.name not in expected and not is_lora_tensor(new.name)]:
+        message = (
+            f"The merge has {count(len(extra), 'tensor')} from neither base nor adapter: {listed(extra, 'and', 2)}."
+        )
+        return TENSORS_KEPT.fail(message, fix=_AGAIN)
+    return TENSORS_KEPT.ok("The merge has every tensor of the base.")
+
+
+def _no_lora(saved: Tensors) -> Iterator[Finding]:
+    if left := [name for name in saved if is_lora_tensor(name) or ".base_layer." in name]:
+        yield NO_LORA.fail(f"The model still has {count(len(left), 'tensor')} of LoRA layers, such as {left[0]}.")
+    else:
+        yield NO_LORA.ok("No LoRA tensor is left.")
+
+
+def _tokenizer(merged: Path, base: Path, adapter: Path) -> Iterator[Finding]:
+    def has_tokenizer(folder: Path) -> bool:
+        return any((folder / name).is_file() for name in TOKENIZER_FILES)
+
+    wanted, template = chat_template(adapter) or chat_template(base), chat_template(merged)
+    if (has_tokenizer(base) or has_tokenizer(adapter)) and not has_tokenizer(merged):
+        yield TOKENIZER.warn(
+            f"The merged model has no tokenizer{'' if template or not wanted else ' or chat template'}."
+        )
+    elif wanted and template != wanted:
+        yield TOKENIZER.warn(f"The merged model has {'another' if template else 'no'} chat template.")
+    elif has_tokenizer(merged):
+        yield TOKENIZER.ok("The tokenizer and the chat template were kept.")
