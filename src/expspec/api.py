@@ -1,24 +1,29 @@
-"""The functions that `expspec` exports. Each does what the command of its name does, and returns a typed result.
+"""The Python API. Each does what the command of its name does, and returns a typed result.
 
 Where the command would exit with 2, the function raises ExpspecError.
 """
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from expspec.core.errors import SpecError
 from expspec.core.findings import Report
 from expspec.core.text import count, shown
 from expspec.plan import validation
+from expspec.plan.plan import contract_at
 from expspec.spec import loader
 from expspec.spec.loader import Contract
+
+if TYPE_CHECKING:
+    from expspec.diff.changes import Diff
 
 PathLike = str | os.PathLike[str]
 
 
 def load(spec: PathLike, *, target: PathLike | None = None) -> Contract:
     """Read a spec and its parents. Raises SpecError, with every fault, where it is malformed."""
-    return loader.load(Path(spec), target=None if target is None else Path(target))
+    return loader.load(Path(spec), target=_path(target))
 
 
 def pin(spec: PathLike, *, update: bool = False) -> Report:
@@ -37,6 +42,47 @@ def validate(spec: PathLike | Contract, *, offline: bool = False, target: PathLi
         return validation.validate(_contract(spec, target), offline=offline)[1]
     except SpecError as error:
         return _malformed(spec, error)
+
+
+def compile(
+    spec: PathLike | Contract,
+    out: PathLike | None = None,
+    *,
+    offline: bool = False,
+    check: bool = False,
+    target: PathLike | None = None,
+) -> Report:
+    """Validate, then write a bundle to `out` (default `generated/NAME`); with `check`, only compare with it."""
+    from expspec.render.bundle import compile_bundle
+
+    try:
+        return compile_bundle(_contract(spec, target), _path(out), offline=offline, check=check)
+    except SpecError as error:
+        return _malformed(spec, error)
+
+
+def diff(a: PathLike | Contract, b: PathLike | Contract) -> "Diff":
+    """Compare two specs, bundles or runs by meaning."""
+    from expspec.diff import changes
+
+    return changes.diff(_stored_or_written(a), _stored_or_written(b))
+
+
+def verify(
+    spec: PathLike | Contract, run_dir: PathLike, *, base: PathLike | None = None, progress: bool = False
+) -> Report:
+    """Hold a run to a spec or bundle. `base` is a copy of the starting model, where the original is not at hand."""
+    from expspec.verify import run
+
+    return run.verify(_stored_or_written(spec), Path(run_dir), base=_path(base), progress=progress)
+
+
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def _stored_or_written(spec: PathLike | Contract) -> Contract:
+    return spec if isinstance(spec, Contract) else contract_at(Path(spec))
 
 
 def _contract(spec: PathLike | Contract, target: PathLike | None = None) -> Contract:

@@ -1,5 +1,6 @@
 """The run record: `record.jsonl`, one event a line, appended by the job and read by everything after it."""
 
+import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ RECORD = "record.jsonl"
 BUNDLE = "bundle"
 MODEL = "model"
 STOP_REQUEST = "stop-requested"
+ALREADY_FINISHED = 10
+"""The exit code with which the job's preparation tells a launcher to go straight to the verdict."""
 
 Event = dict[str, Any]
 
@@ -119,6 +122,10 @@ class RecordWriter:
     def write_step(self, step: Step) -> None:
         self._append({"event": "step", **{name: getattr(step, name) for name in _STEP_FIELDS}})
 
+    def claim(self) -> bool:
+        """Mark the run as running for as long as this process lives. False if another process already has."""
+        return _lock(self._fd, fcntl.LOCK_EX)
+
     def close(self) -> None:
         os.close(self._fd)
 
@@ -134,6 +141,21 @@ class RecordWriter:
 
 
 _STEP_FIELDS = tuple(f.name for f in fields(Step))
+
+
+def is_running(run_dir: Path) -> bool:
+    with (run_dir / RECORD).open("rb") as file:
+        return not _lock(file.fileno(), fcntl.LOCK_SH)
+
+
+def _lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:  # some network file systems have no locks
+        return True
+    return True
 
 
 def read_record(run_dir: Path) -> Record | None:

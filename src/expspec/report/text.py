@@ -80,6 +80,8 @@ def cell(value: Any) -> str:
         return f"{value:,}"
     if isinstance(value, float):
         return f"{value:.6g}"
+    if isinstance(value, dict) and value.keys() & {"sha256", "revision", "builtin", "file"}:  # a source or function
+        value = " ".join(part for part in value.values() if isinstance(part, str)) or value
     text = re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,52}\b", r"\1", value if isinstance(value, str) else dumps(value))
     text = safe(text).replace("\n", "\\n")
     return text if len(text) <= _CELL_WIDTH or isinstance(value, str) else text[: _CELL_WIDTH - 1] + "…"

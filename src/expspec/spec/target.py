@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from expspec.spec.base import Count, Section, setting
+from expspec.spec.gpu import GpuFacts
 
 
 class Vllm(Section):
@@ -29,6 +30,7 @@ class Target(Section):
     device: Annotated[str, AfterValidator(lambda name: "cpu" if name.lower() == "cpu" else name.upper())] = setting(
         doc="`cpu`, or a GPU's name, such as `H100` or `A100-80GB`.", trl="use_cpu"
     )
+    gpu: GpuFacts | None = setting(None, doc="Describes `device`, where the table of GPUs lacks it or has it wrong.")
     nodes: Count = setting(1, doc="The number of machines.", le=4096)
     devices_per_node: Count = setting(1, doc="GPUs, or CPU processes, on each machine.", le=1024)
     strategy: Literal["ddp", "fsdp2", "zero2", "zero3"] = setting(

@@ -1,0 +1,31 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from expspec.cli.output import Json
+from expspec.core.jsonio import dumps
+
+
+def command(
+    a: Annotated[Path, typer.Argument(help="A spec, a bundle or a run.")],
+    b: Annotated[Path, typer.Argument(help="Another.")],
+    as_json: Json = False,
+) -> None:
+    """Show how two specs or runs differ in meaning. Exits with 1 if they do.
+
+    \b
+    Examples:
+      expspec diff old.yaml new.yaml
+      expspec diff runs/first spec.yaml
+    """
+    from expspec import api
+    from expspec.report.changes import print_diff
+
+    result = api.diff(a, b)
+    if as_json:
+        print(dumps(result.to_json(), indent=2))
+    else:
+        print_diff(result, sys.stdout)
+    raise typer.Exit(result.exit_code)

@@ -1,0 +1,26 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from expspec.cli.output import Json, Verbose, finish
+
+
+def command(
+    spec: Annotated[Path, typer.Argument(help="The spec file, or a bundle.")],
+    run_dir: Annotated[Path, typer.Argument(help="The run's folder.")],
+    base: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A copy of the starting model, if it is not where it was.")
+    ] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Check a run against its contract: each setting, the updates, and the weights.
+
+    \b
+    Example:
+      expspec verify spec.yaml runs/first
+    """
+    from expspec import api
+
+    finish(api.verify(spec, run_dir, base=base, progress=True), as_json, verbose)

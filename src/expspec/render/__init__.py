@@ -1,0 +1,1 @@
+"""A plan, turned into the files of a bundle."""

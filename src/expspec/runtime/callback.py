@@ -1,0 +1,42 @@
+"""The recorder and the early stop, for a training script of the user's own."""
+
+from pathlib import Path
+from typing import Any
+
+from expspec.core.errors import Refusal
+from expspec.core.record import read_record
+from expspec.runtime.journal import Journal
+from expspec.runtime.provenance import opening
+from expspec.runtime.recorder import Recorder
+from expspec.spec.expect import Expect
+
+
+class ExpspecCallback(Recorder):
+    """Add it with `trainer.add_callback(ExpspecCallback(trainer))`, to a TRL SFT or GRPO trainer.
+
+    It writes `record.jsonl` into the trainer's `output_dir`, for `expspec audit`. When it stops a dead run,
+    `trainer.train()` raises ExpspecError with the cause, so that the script does not exit with 0.
+    """
+
+    def __init__(self, trainer: Any, *, patience: int = 20, max_stall: int | None = None) -> None:
+        run_dir = Path(trainer.args.output_dir)
+        super().__init__(trainer, Journal(run_dir, is_main=False), Expect(patience=patience, max_stall=max_stall))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        run_dir = self.journal.run_dir
+        run_dir.mkdir(parents=True, exist_ok=True)
+        self.earlier = record.steps if (record := read_record(run_dir)) else []
+        self.watch, self.stopped = type(self.watch)(self.watch.expect), None
+        self.journal.close()
+        self.journal = Journal(run_dir, is_main=state.is_world_process_zero)
+        self.journal.write("start", **opening())
+        base = Path(getattr(self.trainer.model.config, "_name_or_path", "") or "")
+        if base.name and base.is_dir():
+            self.journal.write("inputs", paths={"model": base.resolve()})
+        self.journal.write("begin", resumed_from=state.global_step, steps=state.max_steps)
+        super().on_train_begin(args, state, control)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.journal.close()
+        if self.stopped:
+            raise Refusal(self.stopped)

@@ -1,0 +1,66 @@
+"""Checkpoints: recording each one, keeping the newest, and saving one when the job is asked to stop."""
+
+import os
+import shutil
+import signal
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
+
+from expspec.core.record import STOP_REQUEST
+from expspec.plan.resume import manifest
+from expspec.runtime.job import Job
+
+
+class StopRequest:
+    """SIGTERM or SIGUSR1 to any rank, or a file in the run folder, which reaches the ranks of every node."""
+
+    def __init__(self, job: Job) -> None:
+        self._file = job.run_dir / STOP_REQUEST
+        self._signalled = False
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, self._on_signal)
+        signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+
+    def _on_signal(self, *_: Any) -> None:
+        self._signalled = True
+
+    def made(self) -> bool:
+        if self._launcher not in (None, os.getppid()):
+            os._exit(1)  # torchrun was killed, and its workers, in sessions of their own, were not
+        return any(gather_object([self._signalled or self._file.exists()]))
+
+
+class Checkpoints(TrainerCallback):
+    """A checkpoint counts once its event is in the record, and older ones are removed only after that."""
+
+    def __init__(self, job: Job, trainer: Any, request: StopRequest) -> None:
+        self.job, self.trainer, self.request = job, trainer, request
+        self.keep = job.spec.train.keep_checkpoints
+        self.saved = [event["step"] for event in job.record.events("checkpoint") if event["step"] <= job.resume_from]
+        self.paused = False
+        iterations = job.spec.grpo.iterations if job.spec.grpo else 1
+        self._rollout = job.plan.batch.updates_per_rollout * iterations
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A checkpoint does not hold the rollout in progress, so a pause waits for the end of it."""
+        if self.request.made() and not control.should_training_stop and state.global_step % self._rollout == 0:
+            self.paused = control.should_save = control.should_training_stop = True
+        if control.should_save:
+            if self.job.journal.is_main:  # what a killed launch left of this checkpoint
+                shutil.rmtree(self.job.run_dir / f"checkpoint-{state.global_step}", ignore_errors=True)
+            self.trainer.accelerator.wait_for_everyone()
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.trainer.accelerator.wait_for_everyone()
+        journal, run_dir, step = self.job.journal, self.job.run_dir, state.global_step
+        if not journal.is_main:
+            return
+        journal.write("checkpoint", step=step, files=manifest(run_dir / f"checkpoint-{step}"))
+        self.saved.append(step)
+        while self.keep and len(self.saved) > self.keep:
+            shutil.rmtree(run_dir / f"checkpoint-{self.saved.pop(0)}", ignore_errors=True)
+        if self.paused:
+            journal.write("pause", step=step)

@@ -1,0 +1,121 @@
+"""The model: its snapshot, tokenizer, chat template, precision and adapter."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
+
+from expspec.plan.arguments import lora_targets
+from expspec.runtime.engine import engine_of
+from expspec.runtime.job import Build, Feature
+from expspec.sources.inputs import read_text
+
+_PRECISIONS = {(torch.float32, "no"): "fp32", (torch.float32, "bf16"): "bf16-mixed"}
+_PRECISIONS |= {(torch.float32, "fp16"): "fp16-mixed", (torch.bfloat16, "bf16"): "bf16"}
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+
+
+def tokenizer_of(trainer: Any) -> Any:
+    return getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+
+
+def load_processor(folder: Path, *, for_generation: bool, trust_remote_code: bool = False) -> Any:
+    """The tokenizer, or the processor of a model with a vision tower, as TRL would load it."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    loader = AutoProcessor if getattr(config, "vision_config", None) is not None else AutoTokenizer
+    sides = {"truncation_side": "left", "padding_side": "left"} if for_generation else {}
+    return loader.from_pretrained(folder, trust_remote_code=trust_remote_code, **sides)
+
+
+class Model(Feature):
+    order = 10
+
+    def configure(self, build: Build) -> None:
+        folder, spec = self.job.path("model"), self.spec
+        build.keywords["model"] = str(folder)
+        if spec.chat_template:
+            trusted = bool(spec.trl.get("trust_remote_code"))
+            processor = load_processor(folder, for_generation=bool(spec.grpo), trust_remote_code=trusted)
+            processor.chat_template = read_text(self.job.path("chat_template"))
+            build.keywords["processing_class"] = processor
+        if self.job.plan.lora:
+            build.keywords["peft_config"] = LoraConfig(**self.job.plan.lora)
+
+    def attach(self, trainer: Any) -> None:
+        """PEFT leaves whole trained modules in 16 bits, and TRL puts a quantised model's adapter into bf16."""
+        wanted = torch.bfloat16 if self.spec.train.precision == "bf16" else torch.float32
+        for parameter in trainer.model.parameters():
+            if parameter.requires_grad and parameter.dtype != wanted and not trainer.is_deepspeed_enabled:
+                parameter.data = parameter.data.to(wanted)
+        _make_savable(getattr(trainer.model, "generation_config", None))
+
+    def observe(self, trainer: Any) -> Mapping[str, Any]:
+        config = trainer.model.config
+        dtypes, mixed = engine_of(trainer).dtypes(), trainer.accelerator.mixed_precision
+        precisions = {_PRECISIONS.get((dtype, mixed), f"{dtype} with {mixed} autocast") for dtype in dtypes}
+        observed = {
+            "train.precision": " and ".join(sorted(precisions)) or self.spec.train.precision,
+            "train.activation_checkpointing": _recomputes(trainer.model),
+            "target.attention": config.get_text_config()._attn_implementation,
+        }
+        if os.path.realpath(config._name_or_path) != os.path.realpath(self.job.path("model")):
+            observed["model"] = {"loaded from": config._name_or_path}
+        if self.spec.chat_template and trainer.processing_class.chat_template != read_text(
+            self.job.path("chat_template")
+        ):
+            observed["chat_template"] = "another template"
+        return observed | self._adapter(trainer.model)
+
+    def _adapter(self, model: Any) -> dict[str, Any]:
+        adapter = getattr(model, "peft_config", {}).get("default")
+        if adapter is None:
+            return {"lora": None} if self.spec.lora else {}
+        layers = [module for module in model.modules() if isinstance(module, LoraLayer) and "default" in module.r]
+        asked = self.spec.lora and lora_targets(self.spec.lora)
+        targets = adapter.target_modules
+        if asked == "all-linear" and layers:  # PEFT has replaced the word with the modules that it found
+            targets = asked
+        quantization = getattr(model.config, "quantization_config", None)
+        four_bits = getattr(model, "is_loaded_in_4bit", False)
+        return {
+            "lora": bool(layers),
+            "lora.rank": max((layer.r["default"] for layer in layers), default=adapter.r),
+            "lora.alpha": max((layer.lora_alpha["default"] for layer in layers), default=adapter.lora_alpha),
+            "lora.dropout": adapter.lora_dropout,
+            "lora.targets": [targets] if isinstance(targets, str) else self._target_list(targets),
+            "lora.train_fully": sorted(adapter.modules_to_save or ()),
+            "lora.rslora": adapter.use_rslora,
+            "lora.quantize": getattr(quantization, "bnb_4bit_quant_type", None) if four_bits else None,
+            "lora.double_quantize": bool(four_bits and getattr(quantization, "bnb_4bit_use_double_quant", False)),
+        }
+
+    def _target_list(self, live: Any) -> list[str]:
+        """PEFT shortens a long list to common endings, and turns fused experts into `target_parameters`."""
+        asked = list(self.spec.lora.targets) if self.spec.lora else []
+        return asked if all(any(name.endswith(end) for name in asked) for end in live) else sorted(live)
+
+
+def _recomputes(model: Any) -> bool:
+    """transformers renamed the flag between supported releases; FSDP wraps layers instead of setting it."""
+    flags = ("activation_checkpointing", "gradient_checkpointing")
+    return any(
+        type(module).__name__ == "CheckpointWrapper" or any(vars(module).get(flag) for flag in flags)
+        for module in model.modules()
+    )
+
+
+def _make_savable(config: GenerationConfig | None) -> None:
+    """A base that sets a temperature without `do_sample` loads, trains, and then raises at its first save."""
+    if config is None:
+        return
+    try:
+        config.validate(strict=True)
+    except ValueError:
+        if any(getattr(config, name, None) is not None for name in _SAMPLING):
+            config.do_sample = True
+        config.validate(strict=True)

@@ -1,0 +1,53 @@
+"""The record, as one rank of a job writes to it."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.findings import Finding
+from expspec.core.record import RecordWriter, Step
+from expspec.core.text import shown
+
+
+class Journal:
+    """Every rank may call every method; only the first rank's calls reach the file."""
+
+    def __init__(self, run_dir: Path, is_main: bool | None = None) -> None:
+        self.run_dir = run_dir
+        self.is_main = os.environ.get("RANK", "0") == "0" if is_main is None else is_main
+        self._writer = RecordWriter(run_dir) if self.is_main else None
+        if self._writer and not self._writer.claim():
+            raise ExpspecError(f"Another job is writing to {shown(run_dir)}.", fix="Wait for it, or stop it first.")
+
+    def write(self, kind: str, /, **values: Any) -> None:
+        """Append an event. One with a `step` is forgotten when a resume goes back behind that step."""
+        if self._writer:
+            self._writer.write(kind, **values)
+
+    def write_step(self, step: Step) -> None:
+        if self._writer:
+            self._writer.write_step(step)
+
+    def report(self, *findings: Finding) -> None:
+        """Keep findings for `verify`. A failure ends the job, so all ranks must report it alike."""
+        if failures := [finding for finding in findings if finding.status == "fail"]:
+            raise Refusal(*failures)
+        for finding in findings:
+            self.write("finding", finding=finding.to_json())
+            if finding.status == "warn":
+                self.say(f"warning  {finding.rule}: {finding.message}")
+
+    def say(self, text: str) -> None:
+        if self.is_main:
+            print(text, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+
+def stop_event(finding: Finding) -> dict[str, Any]:
+    return {"rule": finding.rule, "message": finding.message, "finding": finding.to_json()}

@@ -1,0 +1,158 @@
+"""The job's first act, once per launch and without torch: check every pin, claim the run folder, open the record.
+
+    python -m expspec.runtime.prepare BUNDLE RUN_DIR [--resume]
+
+A launch that is refused here leaves the folder as it was.
+"""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.findings import Finding
+from expspec.core.jsonio import dumps, write_atomic
+from expspec.core.record import ALREADY_FINISHED, BUNDLE, RECORD, STOP_REQUEST, RecordWriter
+from expspec.core.text import listed, shown
+from expspec.plan import resume as resuming
+from expspec.plan.carried import unpack
+from expspec.plan.draft import Draft, apply_rules
+from expspec.plan.plan import PLAN, Plan, read_plan
+from expspec.plan.rules.settings import STACK_SUPPORTED
+from expspec.runtime.provenance import installed, opening
+from expspec.sources.inputs import Inputs, resolve
+from expspec.spec.loader import Contract
+from expspec.spec.pins import Source
+
+
+def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
+    plan = read_plan(bundle)
+    record = resuming.earlier_launches(run_dir, resume)
+    step, findings = 0, list[Finding]()
+    if record is not None:
+        resuming.require_same(record, plan.contract, plan.batch)
+        if record.finished:
+            print(f"The run in {shown(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
+            return ALREADY_FINISHED
+        step, findings = resuming.last_whole_checkpoint(record)
+    plan = replace(plan, contract=_rooted(plan.contract))
+    inputs = resolve(plan.contract, weights=True, carried=unpack(plan.carried, bundle, plan.contract))
+    findings += [*apply_rules(Draft(plan.contract, inputs))[0], *_stack_findings(plan)]
+    if failures := [finding for finding in findings if finding.status == "fail"]:
+        raise Refusal(*failures)
+    warnings = [finding for finding in findings if finding.status == "warn"]
+    say(*(warning for warning in warnings if warning.rule in (resuming.RESUMABLE.id, STACK_SUPPORTED.id)))
+
+    _claim(run_dir, fresh=record is None)
+    _keep_bundle(bundle, run_dir / BUNDLE, plan)
+    writer = RecordWriter(run_dir)
+    writer.write("start", **opening(plan.requirements), plan=plan.to_json(run_dir), resume_from=step)
+    writer.write("inputs", **_described(plan.contract, inputs, bundle, run_dir / BUNDLE))
+    for warning in warnings:
+        writer.write("finding", finding=replace(warning, snippet=None).to_json())
+    writer.close()
+    return 0
+
+
+def say(*findings: Finding) -> None:
+    for finding in findings:
+        place = ":".join(str(part) for part in (finding.file, finding.line) if part is not None)
+        label = "error" if finding.status == "fail" else "warning"
+        lines = ["  ".join(filter(None, [place, label, finding.rule])), finding.message, finding.fix]
+        print("\n".join(filter(None, lines)), file=sys.stderr)
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        return prepare(Path(arguments[0]).resolve(), Path(arguments[1]).resolve(), "--resume" in arguments[2:])
+    except ExpspecError as error:
+        say(*error.findings)
+        return 1 if isinstance(error, Refusal) else 2
+    except OSError as error:
+        say(*ExpspecError(f"{error.strerror}.", file=error.filename).findings)
+        return 2
+
+
+def _rooted(contract: Contract) -> Contract:
+    """A bundle that was moved finds its local sources below EXPSPEC_ROOT, or else the working directory."""
+    if chosen := os.environ.get("EXPSPEC_ROOT"):
+        return replace(contract, root=Path(chosen).resolve())
+    local = [p.path for p in contract.pinned.values() if isinstance(p, Source) and p.path and not p.carried]
+    candidates = (contract, replace(contract, root=Path.cwd()))
+    return next((c for c in candidates if all(c.local(path).exists() for path in local)), contract)
+
+
+def _stack_findings(plan: Plan) -> Iterator[Finding]:
+    versions = installed(plan.requirements)
+    if lacking := [package for package, version in versions.items() if version is None]:
+        fix = "Install the bundle's requirements.txt or, in a clone of expspec, `pip install '.[train]'`."
+        raise ExpspecError(f"Training needs {listed(lacking, 'and')}, which {sys.executable} lacks.", fix=fix)
+    for package, wanted in plan.spec.stack.items():
+        if not same_version(wanted, found := versions[package] or ""):
+            message = f"The spec asks for {package} {wanted}, and {found} is installed."
+            yield STACK_SUPPORTED.fail(message, fix="Install the bundle's requirements.txt.", field=f"stack.{package}")
+    if "trl" not in plan.spec.stack and not same_version(
+        wanted := plan.requirements["trl"] or "", versions["trl"] or ""
+    ):
+        message = f"The bundle was compiled for TRL {wanted}, and {versions['trl']} is installed."
+        yield STACK_SUPPORTED.warn(message, fix="Install the bundle's requirements.txt.")
+
+
+def same_version(wanted: str, found: str) -> bool:
+    """`2.13.0` is met by `2.13.0+cpu`."""
+    from packaging.specifiers import Specifier
+
+    return Specifier(f"=={wanted}").contains(found, prereleases=True)
+
+
+def _claim(run_dir: Path, fresh: bool) -> None:
+    run_dir.mkdir(parents=True, exist_ok=True)
+    if fresh:
+        try:
+            (run_dir / RECORD).touch(exist_ok=False)
+        except FileExistsError:
+            raise ExpspecError(
+                f"Another launch has just taken {shown(run_dir)}.", fix="Choose another folder."
+            ) from None
+    (run_dir / STOP_REQUEST).unlink(missing_ok=True)
+
+
+def _keep_bundle(bundle: Path, copy: Path, plan: Plan) -> None:
+    """The run gets a bundle of its own, so that a later compile cannot change the code under it."""
+    if copy.resolve() == bundle:
+        return
+    content = json.loads((bundle / PLAN).read_bytes())
+    shutil.rmtree(copy, ignore_errors=True)
+    for name in content["files"]:
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(bundle / name, copy / name)
+    write_atomic(copy / PLAN, dumps(content | plan.to_json(copy), indent=2) + "\n")
+
+
+def _described(contract: Contract, inputs: Inputs, bundle: Path, copy: Path) -> dict[str, Any]:
+    """Where each input is, and what it was found to be."""
+
+    def kept(path: Path) -> str:
+        return str(copy / path.relative_to(bundle) if path.is_relative_to(bundle) else path)
+
+    identities = {name: pinned.identity(contract.context) for name, pinned in contract.pinned.items()}
+    for name, identity in identities.items():
+        if "sha256" in identity:
+            identity["sha256"] = inputs.hashes.get(name)
+    return {
+        "paths": {name: kept(path) for name, path in inputs.paths.items()},
+        "tops": {name: kept(facts.top) for name, facts in inputs.functions.items()},
+        "files": {name: [str(file) for file in facts.files] for name, facts in inputs.data.items()},
+        "rows": {name: facts.rows for name, facts in inputs.data.items()},
+        "hashes": inputs.hashes,
+        "identities": identities,
+    }
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

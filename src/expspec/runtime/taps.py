@@ -1,0 +1,147 @@
+"""Listening to the batches of a live trainer: which tokens could teach something, and which rows they came from."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from expspec.runtime.wrapping import listen
+
+SIGNAL = "expspec_signal"
+"""The key, in a GRPO rollout, of a flag for each row that has signal. A trainer with other sources sets it itself."""
+
+ROUNDING = 4 * torch.finfo(torch.float32).eps
+NEGLIGIBLE = 1e-7
+
+
+@dataclass
+class Tally:
+    """One rank's share of one step. `cause` says why there was no signal, should there be none."""
+
+    signal: int = 0
+    tokens: int = 0
+    loss: float = 0.0
+    data: int = 0
+    cause: str | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+
+class Tap:
+    """For SFT: every supervised token is signal."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer = trainer
+        self.tally = Tally()
+        listen(trainer, "training_step", self._on_pass)
+        listen(trainer, "compute_loss", self._on_loss)
+
+    def take(self) -> Tally:
+        tally, self.tally = self.tally, Tally()
+        return tally
+
+    def _on_pass(self, loss: torch.Tensor, model: Any, batch: Any, *_: Any) -> None:
+        self.tally.loss += float(loss)
+        content = hashlib.blake2b(self._content(batch), digest_size=8).digest()
+        self.tally.data = (self.tally.data + int.from_bytes(content)) % 2**64
+
+    def _content(self, batch: Any) -> bytes:
+        return batch["input_ids"].cpu().numpy().tobytes() if "input_ids" in batch else b""
+
+    def _on_loss(self, loss: Any, model: Any, batch: Any, *_: Any) -> None:
+        if self.trainer.model.training:
+            self._count(batch)
+
+    def _count(self, batch: Any) -> None:
+        labels = batch["shift_labels"] if "shift_labels" in batch else batch["labels"][..., 1:]
+        supervised = int((labels != -100).sum())
+        self.tally.signal += supervised
+        self.tally.tokens += supervised
+        self.tally.cause = "the batch had no supervised token"
+
+
+class GrpoTap(Tap):
+    """For GRPO: a token is signal if it is unmasked and its group's raw rewards differ by more than rounding."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._rewards: torch.Tensor | None = None
+        self._cause = "no completion had signal"
+        self._metrics: dict[str, Any] = {}
+        listen(trainer, "_calculate_rewards", self._on_rewards)
+        listen(trainer, "_generate_and_score_completions", self._on_rollout)
+
+    def _content(self, batch: Any) -> bytes:
+        return ascii([_stable(row) for row in batch]).encode()
+
+    def _on_rewards(self, rewards: torch.Tensor, *_: Any) -> None:
+        self._rewards = rewards
+
+    def _on_rollout(self, rollout: dict[str, Any], *_: Any) -> None:
+        trainer, rewards = self.trainer, self._rewards
+        if not trainer.model.training or rewards is None:
+            return
+        each = trainer.multi_objective_aggregation == "normalize_then_sum"
+        spread = groups_with_spread(rewards, trainer.reward_weights, trainer.num_generations, each=each)
+        totals = weighted(rewards, trainer.reward_weights)
+        self._metrics = {
+            "reward": float(totals.nanmean()),
+            "groups": len(spread),
+            "groups_with_signal": int(spread.sum()),
+        }
+        self._cause = _no_signal(totals, bool(spread.any()))
+        if SIGNAL not in rollout:
+            rows = len(rollout["advantages"])
+            own = spread.repeat_interleave(trainer.num_generations)[trainer.accelerator.process_index * rows :][:rows]
+            rollout[SIGNAL] = own.to(rollout["advantages"].device)
+
+    def _count(self, batch: Any) -> None:
+        mask = batch["completion_mask"] * batch.get("tool_mask", 1)
+        self.tally.tokens += int(mask.sum())
+        self.tally.signal += int(mask[batch[SIGNAL].bool()].sum())
+        self.tally.cause, self.tally.metrics = self._cause, self._metrics
+
+
+def tap_of(trainer: Any) -> Tap:
+    return GrpoTap(trainer) if hasattr(trainer, "_calculate_rewards") else Tap(trainer)
+
+
+def weighted(rewards: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each completion's summed reward, from one column per function; NaN where every function abstained."""
+    parts = rewards.detach().cpu().double() * weights.cpu().double()
+    return parts.nansum(dim=1).masked_fill(parts.isnan().all(dim=1), torch.nan)
+
+
+def groups_with_spread(rewards: torch.Tensor, weights: torch.Tensor, size: int, *, each: bool = False) -> torch.Tensor:
+    """For each group, whether its rewards differ by more than fp32's rounding; with `each`, those of any one function.
+
+    TRL's own test is on the standard deviation, which for a constant such as 0.35 is not 0.
+    """
+    if each:
+        alone = [groups_with_spread(rewards[:, [i]], weights[[i]], size) for i in range(len(weights))]
+        return torch.stack(alone).any(dim=0)
+    totals = weighted(rewards, weights).view(-1, size)
+    scale = weighted(rewards.abs(), weights.abs()).view(-1, size).nan_to_num(0.0).amax(dim=1)
+    highest = totals.masked_fill(totals.isnan(), -torch.inf).amax(dim=1)
+    lowest = totals.masked_fill(totals.isnan(), torch.inf).amin(dim=1)
+    return (highest - lowest > (ROUNDING * scale).clamp(min=NEGLIGIBLE)) & ~totals.isinf().any(dim=1)
+
+
+def _no_signal(totals: torch.Tensor, any_spread: bool) -> str:
+    if any_spread:
+        return "the completions whose rewards differed were masked, as truncated ones are, or in another batch"
+    scored = totals[totals.isfinite()]
+    if not len(scored):
+        return "every reward was None, NaN or infinite"
+    if float(scored.max() - scored.min()) <= ROUNDING * float(scored.abs().max()):
+        return f"every completion got the same reward, {float(scored[0]):.6g}"
+    return "the rewards were equal within every group, and differed only between prompts"
+
+
+def _stable(value: Any) -> Any:
+    """A row without the objects, such as images, whose printed form holds an address."""
+    if isinstance(value, dict):
+        return {key: _stable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_stable(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else type(value).__name__

@@ -1,0 +1,87 @@
+"""One run from start to end, whatever number of launches it took: schedule, data order and checkpoints."""
+
+import math
+from collections.abc import Iterator
+
+from expspec.core.findings import Finding
+from expspec.core.record import Step
+from expspec.core.rules import Rule
+from expspec.core.text import count, listed
+from expspec.plan.expectations import RESUMABLE
+from expspec.plan.steps import learning_rate
+from expspec.verify.case import Case, Result, check
+
+SCHEDULE = Rule(
+    "schedule-followed",
+    reason="Each step's rate is compared with the contract's schedule. A resume that restarts the schedule, or an "
+    "engine that replaces it, leaves the config looking right.",
+    fix="Launch the run again, and resume only through expspec.",
+)
+DATA_ORDER = Rule(
+    "data-order-kept",
+    reason="A resumed run must go on through the data as an unbroken one would, or it sees some rows twice.",
+    fix="Launch the run again, and resume it with the same package versions.",
+)
+CHECKPOINTS = Rule(
+    "checkpoints-on-interval",
+    reason="The contract's `save_every` says which steps can be resumed from and evaluated later.",
+    fix="Check the disk that the job wrote to.",
+)
+
+
+@check(order=40)
+def schedule_followed(case: Case) -> Iterator[Finding]:
+    """The schedule stands still on a step that a loss scaler skipped, except under DeepSpeed, so either is accepted."""
+    if case.begin is None:
+        return
+    spec, skipped = case.launched.spec, 0
+    for step in case.steps:
+        rates = [learning_rate(spec, step.step - behind, case.begin["steps"]) for behind in range(skipped + 1)]
+        skipped += not step.applied
+        if rates[0] is None or step.learning_rate is None:
+            return
+        slack = 1e-9 * spec.train.learning_rate
+        if not any(math.isclose(rate or 0, step.learning_rate, rel_tol=1e-5, abs_tol=slack) for rate in rates):
+            message = f"Step {step.step} had learning rate {step.learning_rate:.6g}; the schedule gives {rates[0]:.6g}."
+            yield SCHEDULE.fail(message, field="train.schedule", expected=rates[0], observed=step.learning_rate)
+            return
+    yield SCHEDULE.ok(f"All {count(len(case.steps), 'step')} had the schedule's rate.", field="train.schedule")
+
+
+@check(order=40)
+def segments_join(case: Case) -> Iterator[Result]:
+    trained = [segment for segment in case.record.segments if segment.resumed_from is not None]
+    yield {"segments": [{"resumed_from": s.resumed_from, "steps": len(s.steps)} for s in trained]}
+    if len({segment.start.get("plan", {}).get("digest") for segment in trained}) > 1:
+        yield RESUMABLE.fail("The launches in this record belong to different experiments.")
+    if len(trained) < 2:
+        return
+    orders: dict[str, str] = {}
+    first_seen: dict[int, Step] = {}
+    for segment in trained:
+        if segment.resumed_from == 0:  # a start from nothing may split its batches anew
+            orders, first_seen = {}, {}
+        for epoch, order in (segment.last("begin") or {}).get("orders", {}).items():
+            if orders.setdefault(epoch, order) != order:
+                yield DATA_ORDER.fail(f"The resume at step {segment.resumed_from} reordered epoch {int(epoch) + 1}.")
+                return
+        for step in segment.steps:
+            if first_seen.setdefault(step.step, step).data != step.data:
+                yield DATA_ORDER.fail(f"After the resume, step {step.step} took other rows than the first time.")
+                return
+    yield DATA_ORDER.ok(f"The data kept its order over {len(trained)} launches.")
+
+
+@check(order=45)
+def checkpoints_on_interval(case: Case) -> Iterator[Finding]:
+    saved = {event["step"] for event in case.record.events("checkpoint")}
+    kept = {step.step for step in case.steps[: None if case.record.finished else -1]}
+    due: set[int] = set()
+    for segment in case.record.segments:
+        every = (segment.last("begin") or {}).get("observed", {}).get("train.save_every")
+        due -= {step.step for step in segment.steps}
+        due |= {step.step for step in segment.steps if every and step.step % every == 0 and step.step in kept}
+    if missing := sorted(due - saved):
+        yield CHECKPOINTS.fail(f"No checkpoint was saved at step {listed(missing, 'and')}.", field="train.save_every")
+    elif due:
+        yield CHECKPOINTS.ok(f"All {count(len(due), 'checkpoint')} were saved.", field="train.save_every")

@@ -1,0 +1,69 @@
+"""Asked against observed, field by field."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from expspec.core.findings import Finding, Table
+from expspec.core.jsonio import canonical
+from expspec.core.text import listed
+from expspec.plan.expectations import AS_ASKED, agrees, inside_missing_section, mismatch
+from expspec.spec.fields import Entry
+from expspec.verify.case import Case, Result, check
+
+# Of the fields that say how a run is executed, these are promises about the run's result, and so cannot just warn.
+_BINDING = ("train.save_every", "stack.")
+_MARKS = {"pass": "ok", "fail": "DIFFERS", "warn": "differs", "unverified": "no evidence"}
+_ALWAYS_SHOWN = ("seed", "train.precision", "train.optimizer", "train.schedule", "grpo.temperature", "grpo.kl_beta")
+
+
+@check(order=30)
+def settings_took_effect(case: Case) -> Iterator[Result]:
+    asked, launched = case.contract.entries, case.launched.contract.entries
+    observed = case.begin["observed"] if case.begin else {}
+    findings, rows, unseen = [], [], []
+    for path in dict.fromkeys([*asked, *launched]):
+        entry = asked.get(path) or replace(launched[path], value=None, is_default=False)
+        if entry.kind == "label" or inside_missing_section(path, asked, launched):
+            continue
+        finding = _compare(case, path, entry, launched.get(path), observed)
+        if finding is None:
+            continue
+        if finding.status == "unverified":
+            unseen.append(path)
+        else:
+            findings.append(finding)
+        if finding.status in ("fail", "warn") or (case.begin and (not entry.is_default or path in _ALWAYS_SHOWN)):
+            rows.append((path, finding.expected, finding.observed, _MARKS[finding.status]))
+    stopped_for = {event["message"] for event in case.record.events("stop")}
+    yield from (finding for finding in findings if finding.message not in stopped_for)
+    if unseen and (case.begin or not stopped_for):
+        message = f"The record says nothing of {listed(unseen, 'and')}."
+        yield AS_ASKED.unverified(message, fix="Launch the run again.", field=unseen[0] if len(unseen) == 1 else None)
+    if rows:
+        rest = len(findings) + len(unseen) - len(rows)
+        yield Table(f"Contract (and {rest} fields at their defaults)", ("field", "asked", "observed", ""), rows)
+
+
+def _compare(case: Case, path: str, entry: Entry, at_launch: Entry | None, observed: dict[str, Any]) -> Finding | None:
+    was = at_launch.value if at_launch else None
+    if path in observed and at_launch and not agrees(at_launch, observed[path]):
+        return mismatch(path, was, observed[path])
+    if canonical(entry.value) != canonical(was):
+        return _changed_since(path, entry, was, observed)
+    if path in observed:
+        return AS_ASKED.ok(f"`{path}` is as asked.", field=path, expected=entry.value, observed=observed[path])
+    newer_than_the_run = entry.is_default and case.begin is not None and path not in case.begin["fields"]
+    if entry.kind == "execution" or newer_than_the_run:
+        return None
+    return AS_ASKED.unverified("", expected=entry.value)
+
+
+def _changed_since(path: str, entry: Entry, was: Any, observed: dict[str, Any]) -> Finding:
+    """The spec is not the one that was launched."""
+    seen = observed.get(path, was) if was is not None else None
+    finding = mismatch(path, entry.value, seen)
+    if entry.kind == "experiment" or (path.startswith(_BINDING) and entry.value is not None):
+        return finding
+    judged = "by this spec's" if path.startswith("expect.") else "by the one that it was launched with"
+    return replace(finding, status="warn", fix=f"The run is judged {judged}.")

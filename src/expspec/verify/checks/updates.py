@@ -1,0 +1,113 @@
+"""Did updates happen, and did the job reach its end?"""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from expspec.core.findings import Finding
+from expspec.core.record import is_running
+from expspec.core.rules import Rule
+from expspec.core.text import count, listed, shown
+from expspec.plan.expectations import EFFECTIVE, JOB_RUNS, NO_STALL, Watch, main_cause
+from expspec.verify.audit import log_statistics, loss_findings
+from expspec.verify.case import Case, Result, check, recorded
+
+ENOUGH_EFFECTIVE = Rule(
+    "effective-share",
+    reason="When most steps teach nothing, the run is in effect much shorter than its contract says.",
+    fix="Use data or a reward on which completions differ more often, or train for fewer steps.",
+)
+RECORD_WHOLE = Rule(
+    "record-whole",
+    reason="The record is the run's evidence. A last line torn by a crash is harmless; any other gap hides steps.",
+    fix="Restore record.jsonl from where the job wrote it.",
+)
+
+
+@check(order=0)
+def stops(case: Case) -> Iterator[Finding]:
+    """The cause for which the last launch was stopped. Several ranks may have written the same one."""
+    events = [event for event in case.record.segments[-1].events if event["event"] == "stop"]
+    yield from {event["message"]: recorded(event) for event in events}.values()
+
+
+@check(order=10)
+def updates_effective(case: Case) -> Iterator[Result]:
+    steps, expect = case.steps, case.spec.expect
+    stop = case.record.segments[-1].last("stop")
+    if not steps or (stop and stop["rule"] == EFFECTIVE.id):
+        return
+    effective = sum(step.effective for step in steps)
+    cause = main_cause(step.cause for step in steps)
+    counts = {"field": "expect.min_updates", "expected": expect.min_updates, "observed": effective}
+    of_steps = f"{effective:,} of {count(len(steps), 'step')} {'was' if effective == 1 else 'were'} effective"
+    if effective >= expect.min_updates:
+        yield EFFECTIVE.ok(f"{of_steps}.", **counts)
+    elif case.record.finished and effective:
+        yield EFFECTIVE.fail(f"{of_steps}, and the contract asks for {expect.min_updates:,}.", **counts)
+    elif case.record.finished:
+        yield EFFECTIVE.fail(f"No update happened in {count(len(steps), 'step')}: {cause}.", **counts)
+    share, least = effective / len(steps), expect.min_effective_share
+    if case.record.finished and effective and least and share < least:
+        message = f"{of_steps}, under the {least:.0%} that the contract asks for. In most others, {cause}."
+        yield ENOUGH_EFFECTIVE.fail(message, field="expect.min_effective_share", expected=least, observed=share)
+    elif 0 < share < 0.5:
+        yield ENOUGH_EFFECTIVE.warn(f"Only {of_steps}. In most others, {cause}.", observed=share)
+    if effective and not stop:
+        yield from _stalls(case)
+
+
+def _stalls(case: Case) -> Iterator[Finding]:
+    """The contract's `max_stall` holds even where the run was launched without it."""
+    expect = case.spec.expect
+    watch = Watch(expect.model_copy(update={"patience": len(case.steps) + 1}))
+    if stalled := next(filter(None, map(watch.see, case.steps)), None):
+        yield stalled
+        return
+    idle = list(takewhile(lambda step: not step.effective, reversed(case.steps)))
+    if len(idle) >= expect.patience:
+        message = f"No update happened after step {idle[-1].step - 1}: {main_cause(step.cause for step in idle)}."
+        yield NO_STALL.warn(message, fix="Train for fewer steps, or set `expect.max_stall` to stop such a run.")
+
+
+@check(order=20)
+def job_completes(case: Case) -> Iterator[Finding]:
+    record, last = case.record, case.record.segments[-1]
+    done = case.steps[-1].step if case.steps else 0
+    planned = case.begin["steps"] if case.begin else case.launched.steps
+    where = f"step {done:,} of {planned:,}" if planned else f"step {done:,}"
+    resume = f"Continue it with `expspec run SPEC --run-dir {shown(case.run_dir)} --resume`."
+    if export := record.last("export"):
+        if export["step"] == done == planned:
+            yield JOB_RUNS.ok(f"The model is that of the final step, {done:,}.", expected=planned, observed=done)
+        else:
+            message = f"The exported model is that of step {export['step']:,}, and the record ends at {where}."
+            yield JOB_RUNS.fail(message, fix="Launch the run again.", expected=planned, observed=export["step"])
+    elif last.last("pause"):
+        yield JOB_RUNS.unverified(f"The run was asked to stop, and saved {where}.", fix=resume)
+    elif is_running(case.run_dir):
+        yield JOB_RUNS.unverified(f"The run is still going, at {where}.", fix="Verify it when it has ended.")
+    elif not last.last("stop"):
+        message = f"The job ended at {where} without saving its model, as when it is killed or runs out of memory."
+        yield JOB_RUNS.fail(message, fix=resume, expected=planned, observed=done)
+
+
+@check(order=25)
+def record_whole(case: Case) -> Iterator[Finding]:
+    record, numbers = case.record, [step.step for step in case.steps]
+    if record.damaged:
+        message = f"{count(len(record.damaged), 'line')} of the record cannot be read."
+        yield RECORD_WHOLE.unverified(message, file=shown(record.path), line=record.damaged[0])
+    elif numbers != list(range(1, len(numbers) + 1)):
+        gaps = sorted(set(range(1, min(max(numbers), 2 * len(numbers) + 10))) - set(numbers))
+        fault = f"lacks step {listed(gaps, 'and')}" if gaps else "has steps twice or out of order"
+        yield RECORD_WHOLE.unverified(f"The record {fault}.", file=shown(record.path))
+
+
+@check(order=60)
+def noted_by_the_job(case: Case) -> Iterator[Result]:
+    yield from {(f.rule, f.message): f for f in map(recorded, case.record.events("finding"))}.values()
+    if case.steps:
+        yield from loss_findings(case.steps)
+        table, details = log_statistics(case.steps, case.launched.spec.train.max_grad_norm)
+        yield table
+        yield details

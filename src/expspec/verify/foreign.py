@@ -1,0 +1,60 @@
+"""A run that expspec did not launch, against a contract: what its log and weights prove, and the rest unverified."""
+
+import contextlib
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from expspec.core.errors import ExpspecError
+from expspec.core.findings import Finding, Report, Table, first_problem
+from expspec.core.hashing import sha256_path
+from expspec.core.text import count, listed
+from expspec.plan.expectations import AS_ASKED, EFFECTIVE, agrees, mismatch
+from expspec.sources.fetch import fetch
+from expspec.spec.loader import Contract
+from expspec.verify.audit import judge_folder, logged_settings
+
+
+def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Report:
+    report = judge_folder(run_dir, base or _pinned_base(contract))
+    settings, entries = dict(logged_settings(run_dir)), contract.entries
+    peak = settings.pop("peak_learning_rate", None)
+    # A log states both steps and epochs, where a contract fixes one of them.
+    known = {path: value for path, value in settings.items() if path in entries and entries[path].value is not None}
+    findings = [*report.findings, *_counts(contract, report)]
+    if "lora.rank" in settings and contract.spec.lora is None:
+        findings.append(mismatch("lora", None, True))
+    rows = []
+    for path, value in known.items():
+        same = agrees(entries[path], value)
+        rows.append((path, entries[path].value, value, "ok" if same else "DIFFERS"))
+        findings += [] if same else [mismatch(path, entries[path].value, value)]
+    rate = contract.spec.train.learning_rate
+    if peak is not None and peak > rate and not math.isclose(peak, rate, rel_tol=1e-3):
+        findings.append(mismatch("train.learning_rate", rate, peak))
+    unseen = [path for path, entry in entries.items() if entry.kind == "experiment" and path not in known]
+    message = f"expspec did not launch this run, and its files say nothing certain of {listed(unseen, 'and')}."
+    fix = "`expspec audit` asks only whether it trained. For the whole contract, launch it with `expspec run`."
+    findings = contract.located([*findings, AS_ASKED.unverified(message, fix=fix, observed=unseen)])
+    problem = first_problem(findings)
+    tables = [Table("Contract", ("field", "asked", "observed", ""), rows)] if rows else []
+    summary = report.summary if report.verdict == "fail" or problem is None else problem.message
+    return replace(report, findings=findings, summary=summary, digest=contract.digest, tables=[*tables, *report.tables])
+
+
+def _counts(contract: Contract, report: Report) -> list[Finding]:
+    least = contract.spec.expect.min_updates
+    if report.updates is None or not 0 < report.updates.steps < least:
+        return []
+    message = f"The run took {count(report.updates.steps, 'step')}, and the contract asks for {least:,} updates."
+    return [EFFECTIVE.fail(message, field="expect.min_updates", expected=least, observed=report.updates.steps)]
+
+
+def _pinned_base(contract: Contract) -> Path | None:
+    """The contract's model, where this machine has it and its pin holds."""
+    source = contract.spec.model
+    with contextlib.suppress(ExpspecError):
+        folder = fetch(source, contract.root, offline=True)
+        if source.path is None or source.sha256 in (None, sha256_path(folder)):
+            return folder
+    return None
