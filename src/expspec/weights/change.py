@@ -10,8 +10,9 @@ from expspec.weights.dtypes import HALVES, count_nonfinite, decode, is_plain_flo
 from expspec.weights.header import BITS, TensorInfo
 from expspec.weights.stream import BLOCK, Progress, blocks, in_threads, scratch
 
-_PIECE = 128 * BLOCK
-_BATCH = 2**15
+_PIECE = 32 * BLOCK
+_BATCH = 2**17
+_SAMPLE = 4096
 
 
 @dataclass(slots=True)
@@ -49,7 +50,10 @@ class Change:
 
     def add(self, differences: np.ndarray) -> None:
         """Count a flat block of differences."""
-        self.changed += int(np.count_nonzero(differences != 0))
+        changed = int(np.count_nonzero(differences != 0))
+        if not changed:
+            return
+        self.changed += changed
         largest = max(float(differences.max(initial=0)), -float(differences.min(initial=0)))
         if not 1e-15 < largest < 1e15:  # float32 cannot hold the squares, or a difference is not finite
             differences = differences[np.isfinite(differences)].astype(np.float64)
@@ -113,11 +117,9 @@ class _Tally:
         positions = _sparse_differences(after, before) if self.new == self.old else None
         if positions is None:
             for start in range(0, after.size, _BATCH):
-                self._add(
-                    decode(after[start : start + _BATCH], self.new), decode(before[start : start + _BATCH], self.old)
-                )
+                self._add_bits(after[start : start + _BATCH], before[start : start + _BATCH])
         elif positions.size:
-            self.waiting.append((after.take(positions), before.take(positions)))
+            self.waiting.append((after.take(positions, mode="clip"), before.take(positions, mode="clip")))
             self.waiting_size += positions.size
             if self.waiting_size >= _BATCH:
                 self._flush()
@@ -138,11 +140,19 @@ class _Tally:
         if self.waiting:
             after, before = (np.concatenate(side) for side in zip(*self.waiting, strict=True))
             self.waiting, self.waiting_size = [], 0
-            self._add(decode(after, self.new), decode(before, self.old))
+            self._add_bits(after, before)
+
+    def _add_bits(self, after: np.ndarray, before: np.ndarray) -> None:
+        self._add(
+            decode(after, self.new, scratch("after", np.uint32, after.size)),
+            decode(before, self.old, scratch("before", np.uint32, after.size)),
+        )
 
     def _add(self, after: np.ndarray, before: np.ndarray) -> None:
         changed = self.change.changed
-        self.change.add(after - before)
+        self.change.add(
+            np.subtract(after, before, out=scratch("difference", np.result_type(after, before), after.size))
+        )
         if self.change.changed == changed:
             return
         if self.narrowed:
@@ -150,6 +160,8 @@ class _Tally:
         self.detours = [dtype for dtype in self.detours if self._explains(dtype, after, before)]
 
     def _explains(self, detour: str, after: np.ndarray, before: np.ndarray) -> bool:
+        if after.size > _SAMPLE and not self._explains(detour, after[:_SAMPLE], before[:_SAMPLE]):
+            return False
         differs = after != before
         return np.array_equal(after[differs], rounded(rounded(before[differs], detour), self.new))
 
@@ -157,6 +169,18 @@ class _Tally:
 def _sparse_differences(after: np.ndarray, before: np.ndarray) -> np.ndarray | None:
     """Where the bits differ, or None where so many do that picking them out would be slower than taking all."""
     differs = np.not_equal(after, before, out=scratch("differs", np.bool_, after.size))
-    if np.count_nonzero(differs[:4096]) > 1024:
+    sample = np.count_nonzero(differs[:_SAMPLE]) / min(_SAMPLE, after.size)
+    if sample > 0.25:
         return None
-    return differs.nonzero()[0]
+    if after.size % 8 or not 0.005 < sample < 0.1:
+        return differs.nonzero()[0]
+    # Below a density of a tenth, numpy searches with branches that the processor mispredicts. Two rounds, first for
+    # groups of eight and then within those, are each dense enough for its branch-free search.
+    groups = differs.view(np.uint64)
+    hit = (groups != 0).nonzero()[0]
+    within = groups.take(hit, mode="clip").view(np.bool_).nonzero()[0]
+    positions = hit.take(within >> 3, mode="clip")
+    positions <<= 3
+    within &= 7
+    positions += within
+    return positions

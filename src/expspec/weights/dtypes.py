@@ -29,16 +29,20 @@ def storage(dtype: str) -> np.dtype:
     return np.dtype(f"<u{max(1, BITS[dtype] // 8)}")
 
 
-def decode(bits: np.ndarray, dtype: str) -> np.ndarray:
-    """The values of stored elements: float32 where that is exact, else float64. May share memory with `bits`."""
+def decode(bits: np.ndarray, dtype: str, spare: np.ndarray | None = None) -> np.ndarray:
+    """The values of stored elements: float32 where that is exact, else float64.
+
+    The result may share memory with `bits`, or with `spare`, a uint32 array of their shape.
+    """
+    wide = np.empty(bits.shape, np.uint32) if spare is None else spare
     if dtype == "BF16":
-        wide = bits.astype(np.uint32)
+        wide[...] = bits
         wide <<= 16
         return wide.view(np.float32)
     if dtype == "F32":
         return bits.view(np.float32)
     if dtype in FLOAT_BITS and BITS[dtype] <= 16:
-        return _table(dtype).take(bits)
+        return _table(dtype).take(bits, mode="clip", out=wide.view(np.float32))
     return bits.view(_NATIVE.get(dtype, bits.dtype)).astype(np.float64, copy=False)
 
 

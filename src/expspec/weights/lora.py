@@ -201,5 +201,5 @@ def _module_change(new: Module, start: Module | None) -> Change:
 
 
 def row_blocks(rows: int, columns: int) -> Iterator[slice]:
-    step = max(1, BLOCK // 2 // max(1, columns))
+    step = max(1, BLOCK // 8 // max(1, columns))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))

@@ -10,7 +10,7 @@ import numpy as np
 from expspec.weights.dtypes import decode, storage
 from expspec.weights.header import BITS, TensorInfo, damage
 
-BLOCK = 2**18
+BLOCK = 2**20
 MAX_THREADS = 8
 
 # Called with the elements done so far and the elements in all.
@@ -66,7 +66,7 @@ def in_threads(
 
 def _mapped(work: Callable[[Task], Result], tasks: Sequence[Task], elements: int) -> Iterator[Result]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(MAX_THREADS, cores, elements // (16 * BLOCK))
+    threads = min(MAX_THREADS, cores, elements // (4 * BLOCK))
     if threads <= 1:
         yield from map(work, tasks)
         return
@@ -83,9 +83,9 @@ def _read(descriptor: int, tensor: TensorInfo, start: int, out: np.ndarray) -> n
     width = BITS[tensor.dtype]
     first_byte, first_bit = divmod(start * width, 8)
     target = out if width >= 8 else np.empty((first_bit + out.size * width + 7) // 8, np.uint8)
-    done = os.preadv(descriptor, [target], tensor.offset + first_byte)
+    done = os.preadv(descriptor, [target.data], tensor.offset + first_byte)
     while done < target.nbytes:
-        more = os.preadv(descriptor, [target.view(np.uint8)[done:]], tensor.offset + first_byte + done)
+        more = os.preadv(descriptor, [target.view(np.uint8)[done:].data], tensor.offset + first_byte + done)
         if not more:
             raise damage(tensor.file, f"{tensor.file.name} was truncated while it was being read.")
         done += more

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,7 @@ def command(
       expspec audit trainer_state.json --log-only
       expspec audit merged --base models/base --adapter outputs/checkpoint-500
     """
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the work is already spread over threads
     from expspec.verify.audit import audit
 
     finish(audit(path, base, adapter=adapter, log_only=log_only, progress=True), as_json, verbose)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,7 @@ def command(
       expspec merge runs/my-experiment --out merged
       expspec merge outputs/checkpoint-500 --base models/base --out merged
     """
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the work is already spread over threads
     from expspec.verify.audit import merge
 
     finish(merge(path, out, base, dtype=dtype, progress=True), as_json, verbose)

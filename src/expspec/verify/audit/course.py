@@ -71,7 +71,7 @@ def judge_log(log: Log, *, moved: bool, max_grad_norm: float | None) -> Course:
     certain = not (signal.plausible or signal.doubt) and (every_step or (signal.causes and not signal.effective))
     table, details = log_statistics(log.entries, max_grad_norm)
     updates = Updates(log.steps, None if log.steps else 0, signal.effective if certain else None)
-    return Course(findings, phrase, updates, [table] if table.rows else [], details)
+    return Course(findings, phrase, updates if log.numbered else None, [table] if table.rows else [], details)
 
 
 def judge_record(record: Record, until: int | None) -> Course:

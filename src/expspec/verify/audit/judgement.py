@@ -1,7 +1,7 @@
 """Log and weights, judged together."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -48,7 +48,7 @@ def audit(
     folder = find_base(base) or known_base(layout)
     if source and not (layout.weights and is_adapter(layout.weights)):
         return _merge_report(layout, folder or known_base(source), source, progress)
-    start = source.weights if source else layout.record and recorded_input(layout.record, "adapter")
+    start = source.weights if source else recorded_input(layout, "adapter")
     weights = _weights(layout, folder, start, progress)
     moved = any(finding.rule == CHANGED.id and finding.status == "pass" for finding in weights.findings)
     return _report(layout, folder, _course(layout, moved, named=layout.log == Path(path)), weights)
@@ -148,7 +148,7 @@ def _merge_report(layout: Layout, base: Path | None, source: Layout, progress: b
     return Report(findings, summary, weights=proof.totals, tables=tables, details=details)
 
 
-def _evidence_table(evidence: dict[str, Path | None]) -> Table:
+def _evidence_table(evidence: Mapping[str, Path | None]) -> Table:
     return Table("Evidence", ("", ""), [(name, shown(path)) for name, path in evidence.items() if path])
 
 

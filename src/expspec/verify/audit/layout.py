@@ -54,7 +54,7 @@ def locate(path: Path) -> Layout:
 def known_base(layout: Layout) -> Path | None:
     """The base that the record names or, for an adapter, the local folder that its config names."""
     if layout.record:
-        return recorded_input(layout.record, "model")
+        return recorded_input(layout, "model")
     if layout.weights is None or not is_adapter(layout.weights):
         return None
     try:
@@ -64,9 +64,9 @@ def known_base(layout: Layout) -> Path | None:
         return None
 
 
-def recorded_input(record: Record, name: str) -> Path | None:
+def recorded_input(layout: Layout, name: str) -> Path | None:
     """The folder of one of the run's inputs, if it is on this machine."""
-    paths = (record.last("inputs") or {}).get("paths")
+    paths = (layout.record.last("inputs") or {}).get("paths") if layout.record else None
     path = paths.get(name) if isinstance(paths, dict) else None
     return Path(path) if isinstance(path, str) and Path(path).is_dir() else None
 

@@ -23,7 +23,8 @@ def logged_settings(run_dir: Path) -> dict[str, Any]:
     `train.steps` is the number of steps that the trainer planned, whether it was set or followed from epochs.
     `train.epochs` is the number of epochs that a finished run went through, whichever of the two was set.
     """
-    layout, settings = locate(run_dir), {}
+    layout = locate(run_dir)
+    settings: dict[str, Any] = {}
     if layout.log:
         with suppress(Refusal):
             settings |= _from_log(read_log(layout.log, layout.step))

@@ -70,7 +70,8 @@ def read_signal(log: Log) -> Signal:
     rate_seen = any(entry.learning_rate for entry in entries)
     gradient_seen = any(entry.grad_norm for entry in entries)
     # Some DeepSpeed versions log a norm of 0 throughout a run that learns.
-    blind = not gradient_seen and not rewarded and _loss_fell(entries, by=0.3)
+    only_zeros = not gradient_seen and any(entry.grad_norm == 0 for entry in entries)
+    blind = only_zeros and not rewarded and _loss_fell(entries, by=0.3)
     by_chance = rewarded and (gradient_seen or _chance_of_missing_signal(entries) > 1e-3)
     rollout = None
     for entry in entries:
@@ -116,6 +117,11 @@ def _reward_cause(entry: Entry) -> Cause | None:
     return ROUND_OFF if spread and entry.flat_groups != 1 else FLAT
 
 
+def _reward_size(entry: Entry) -> float:
+    """About the largest reward of the batch."""
+    return abs(entry.reward or 0) + 2 * (entry.reward_std or 0)
+
+
 def _rate_cause(entry: Entry, log: Log, rate_seen: bool) -> Cause | None:
     if entry.learning_rate != 0:
         return None
@@ -132,7 +138,8 @@ def _gradient_cause(entry: Entry, rollout: Entry | None, blind: bool) -> Cause |
         if entry.loss == 0 and not norm:
             return NO_TOKENS
         return NO_GRADIENT if norm == 0 and not blind else None
-    if norm is None or norm > _ROUNDING:
+    # Where advantages are not scaled by group, rounding error reaches the gradient as it is.
+    if norm is None or norm > _ROUNDING * min(100.0, max(1.0, _reward_size(rollout))):
         return None
     if norm:
         return ROUND_OFF
@@ -165,7 +172,7 @@ def _weigh_round_off(entries: list[Entry], signal: Signal) -> None:
     an advantage of about 1e-4 in place of 1: a loss of that size, never 0, with a gradient to match, at every step.
     """
     spread = [entry for entry in entries if entry.flat_groups is not None and not _reward_cause(entry)]
-    size = min(4.0, max(finite(abs(e.reward or 0) + 2 * (e.reward_std or 0) for e in spread), default=0))
+    size = min(4.0, max(finite(map(_reward_size, spread)), default=0))
     bare = [entry for entry in spread if not entry.kl and entry.grad_norm]
     ceiling = _ROUNDING_ADVANTAGE * size
     if not bare or not all(abs(e.loss or 0) <= ceiling and (e.grad_norm or 0) <= 2 * ceiling for e in bare):

@@ -116,8 +116,8 @@ def _judge(merged: Path, base: Path, parts: Parts, progress: Progress | None) ->
 
 
 def _targets(parts: Parts, found: Tensors, changes: Changes, progress: Progress | None) -> Finding:
-    head = head_of(parts.recipes)
-    targets = [recipe for recipe in parts.recipes.values() if recipe.touched or (parts.untied and recipe.name == head)]
+    parted = {head_of(parts.recipes), token_embeddings_of(parts.recipes)} if parts.untied else set()
+    targets = [recipe for recipe in parts.recipes.values() if recipe.touched or recipe.name in parted]
 
     def is_wrong(recipe: Recipe) -> bool:
         saved = found.get(recipe.name)
@@ -130,8 +130,8 @@ def _targets(parts: Parts, found: Tensors, changes: Changes, progress: Progress 
     right = len(targets) - len(wrong)
     if all(name in found and not changes[found[name].name].updated for name in wrong):
         cause = f"{len(wrong):,} still equal the base, as when the adapter's names match no module"
-    elif parts.untied and set(wrong) <= {head, token_embeddings_of(parts.recipes)}:
-        cause = "the adapter changes the embeddings and the head differently, and the merge left them tied"
+    elif set(wrong) <= parted:
+        cause = "the adapter changes the embeddings and the head differently, but they were merged as one"
     else:
         cause = f"{wrong[0]} is {'something else' if wrong[0] in found else 'missing'}"
     message = f"The adapter is merged into {right:,} of {count(len(targets), 'target')}: {cause}."

@@ -44,11 +44,10 @@ def judge_model(folder: Path, base: Path | None, progress: Progress | None) -> W
     saved = read_headers(folder)
     start, problems = read_base(base) if base else ({}, [])
     if not start:
-        changes = dict(zip(saved, compare([(tensor, None) for tensor in saved.values()], progress), strict=True))
         no_base = CHANGED.unverified(
             "There is no base to compare the weights with.", fix="Pass the model that training started from as --base."
         )
-        return WeightEvidence([finite_finding(changes), *(problems or [no_base])])
+        return WeightEvidence([finite_finding(measure(saved, Pairing(), progress)), *(problems or [no_base])])
     pairing = pair_up(saved, start, tied=ties_head(folder) is not False)
     changes = measure(saved, pairing, progress)
     findings = [finite_finding(changes), *mismatches(saved, pairing)]

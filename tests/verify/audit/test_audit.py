@@ -1,0 +1,225 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from expspec.core.hashing import sha256_file
+from expspec.core.record import FORMAT, RecordWriter, Step
+from expspec.verify.audit import audit, judge_folder, logged_settings, merge
+from support.cli import SHARED, expspec, needs_shared
+from support.tensors import (
+    grpo_entries,
+    language_model,
+    messages,
+    sft_entries,
+    statuses,
+    trained,
+    write_adapter,
+    write_log,
+    write_model,
+)
+
+BASE = language_model()
+CODES = {"pass": {0}, "fail": {1}, "unverified": {3}, "flag": {0, 1}}
+
+
+@pytest.fixture
+def base(tmp_path):
+    return write_model(tmp_path / "base", BASE, "BF16")
+
+
+@pytest.fixture
+def run(tmp_path):
+    write_log(tmp_path / "run", sft_entries())
+    return write_model(tmp_path / "run", trained(BASE))
+
+
+def test_a_pass_needs_log_weights_and_base(run, base):
+    result = expspec("audit", run, "--base", base)
+    assert result.code == 0
+    assert result.out.startswith("PASS  The run trained: 20 of 20 steps had signal, and the weights changed.")
+    assert all(words in result.out for words in ("mean loss, last 50 steps", "median gradient norm", "clipping rate"))
+    assert expspec("audit", run).code == 3
+    assert expspec("audit", run / "trainer_state.json", "--base", base).code == 3
+    (run / "trainer_state.json").unlink()
+    assert statuses(audit(run, base)) == {"log-readable": "unverified"}
+
+
+def test_log_only_says_so_and_ignores_the_weights(run):
+    (run / "model.safetensors").write_bytes(b"")
+    result = expspec("audit", run, "--log-only", "--json")
+    assert (result.code, result.json["log_only"], "weights" in result.json) == (0, True, False)
+    assert result.json["summary"].startswith("Log only")
+
+
+def test_changed_weights_without_signal_are_drift(run, base):
+    write_log(run, grpo_entries(reward_std=0.0))
+    assert statuses(audit(run, base)) == {"log-shows-signal": "fail", "change-comes-from-signal": "fail"}
+
+
+def test_a_healthy_log_beside_unchanged_weights_fails(run, base):
+    report = audit(write_model(run, BASE), base)
+    assert statuses(report) == {"weights-changed": "fail"}
+    assert "never reached the saved weights" in messages(report)
+
+
+def test_changed_weights_confirm_a_log_without_gradients(run, base):
+    write_log(run, sft_entries(loss=2.0, grad_norm=...))
+    assert audit(run, base).verdict == "pass"
+
+
+def test_a_damaged_log_beside_good_weights_never_passes(run, base):
+    (run / "trainer_state.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert statuses(audit(run, base)) == {"log-readable": "unverified"}
+    assert expspec("audit", run / "trainer_state.json").code == 2
+
+
+@pytest.mark.parametrize(
+    ("weights", "log", "audited"),
+    [
+        ("", "checkpoint-20", ""),
+        ("checkpoint-20", "checkpoint-20", ""),
+        ("v0-2026/checkpoint-20", "v0-2026", ""),
+        ("final", "checkpoint-20", "final"),
+        ("model", "", ""),
+        ("", "", "model.safetensors"),
+    ],
+)
+def test_weights_and_log_are_found_where_trainers_leave_them(tmp_path, base, weights, log, audited):
+    run = tmp_path / "run"
+    early = run / ("v0-2026" if "v0" in log else "") / "checkpoint-3"
+    write_log(write_model(early, BASE), sft_entries(3))
+    write_model(run / weights, trained(BASE))
+    write_log(run / log, sft_entries())
+    report = audit(run / audited, base)
+    assert (report.verdict, report.updates.steps) == ("pass", 20)
+
+
+def test_a_checkpoint_is_judged_by_the_steps_before_it(tmp_path, base):
+    write_log(tmp_path, sft_entries(learning_rate=lambda step: 0.0 if step <= 5 else 1e-4))
+    report = audit(write_model(tmp_path / "checkpoint-5", trained(BASE)), base)
+    assert "No effective update in 5 steps" in report.summary
+
+
+def test_a_hub_base_is_fetched_at_its_revision(run, base, monkeypatch):
+    asked = []
+    monkeypatch.setattr("expspec.sources.hub.snapshot", lambda *pin, offline: asked.append(pin) or base)
+    assert audit(run, "org/name@" + "a" * 40).verdict == "pass"
+    assert asked == [("org/name", "a" * 40)]
+
+
+def test_audit_cannot_start(tmp_path, run, base):
+    (tmp_path / "empty").mkdir()
+    for name in "ab":
+        write_model(tmp_path / "many" / name / "checkpoint-1", BASE)
+    adapter = write_adapter(tmp_path / "adapter")
+    for arguments, words in (
+        ((tmp_path / "typo",), "no file or folder"),
+        ((tmp_path / "empty",), "neither weights nor a log"),
+        ((tmp_path / "many",), "several runs: a and b"),
+        ((run, "--base", "org/name"), "REPO@REVISION"),
+        ((run, "--adapter", adapter), "without its base"),
+        ((run, "--adapter", base), "no LoRA adapter"),
+        ((run, "--adapter", adapter, "--log-only"), "--log-only"),
+    ):
+        result = expspec("audit", *arguments)
+        assert (result.code, words in result.err) == (2, True), result.text
+    assert judge_folder(tmp_path / "empty", base).verdict == "unverified"
+
+
+def test_audit_imports_nothing_that_it_does_not_need(run, base):
+    heavy = "{'torch', 'pydantic', 'jinja2', 'huggingface_hub', 'yaml', 'rich'}"
+    code = (
+        f"import sys; from expspec.verify.audit import audit; audit(*sys.argv[1:]); print({heavy} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, run, base], text=True).strip() == "set()"
+
+
+def test_logged_settings(tmp_path):
+    write_log(tmp_path, grpo_entries(learning_rate=lambda step: 1e-5 / step), save_steps=10, epoch=2.0)
+    assert logged_settings(write_adapter(tmp_path)) == {
+        "method": "grpo",
+        "train.steps": 20,
+        "train.epochs": 2,
+        "train.save_every": 10,
+        "peak_learning_rate": 1e-5,
+        "lora.rank": 4,
+        "lora.alpha": 8,
+    }
+    write_log(tmp_path / "vague", sft_entries(learning_rate=...), epoch=0.63)
+    assert logged_settings(tmp_path / "vague") == {"train.steps": 20}
+
+
+def record(folder, base, effective=(True,) * 4, end="export"):
+    """A run as expspec leaves it, with whatever is in model/ as its export."""
+    folder.mkdir(exist_ok=True)
+    writer = RecordWriter(folder)
+    writer.write("start", format=FORMAT)
+    writer.write("inputs", paths={"model": str(base)})
+    writer.write("begin", resumed_from=0)
+    for step, good in enumerate(effective, 1):
+        writer.write_step(
+            Step(step, True, good, True, 8, 8, 1e-4, 0.5, 2.0, None if good else "the rewards were equal")
+        )
+    if end == "export":
+        writer.write(
+            "export", step=len(effective), files={f.name: sha256_file(f) for f in (folder / "model").iterdir()}
+        )
+    elif end == "stop":
+        writer.write("stop", rule="some-rule", message="No update in 4 steps.")
+    writer.close()
+    return folder
+
+
+def test_a_recorded_run_brings_its_log_and_base_and_notices_edits(tmp_path, base):
+    write_model(tmp_path / "run/model", trained(BASE))
+    write_model(tmp_path / "run/checkpoint-2", trained(BASE))
+    run = record(tmp_path / "run", base, (False, False, True, True))
+    for path in (run, run / "model", run / "record.jsonl"):
+        report = audit(path)
+        assert (statuses(report), report.updates.applied, report.updates.effective) == ({}, 4, 2)
+    assert audit(run / "checkpoint-2").summary == "No effective update in 2 steps: the rewards were equal."
+    write_model(run / "model", trained(BASE, 0.1))
+    assert statuses(audit(run)) == statuses(audit(run / "model")) == {"files-unchanged": "fail"}
+    shutil.rmtree(run / "model")
+    assert audit(run).verdict == "fail"
+
+
+@pytest.mark.parametrize(("end", "status"), [("stop", "fail"), (None, "unverified")])
+def test_a_recorded_run_that_did_not_finish(tmp_path, base, end, status):
+    run = record(tmp_path / "run", base, end=end)
+    assert statuses(audit(run)) == {"record-shows-end": status, "weights-changed": "unverified"}
+    assert audit(write_model(run / "checkpoint-2", trained(BASE))).verdict == "pass"
+
+
+def test_a_recorded_run_merges_without_a_base_being_named(tmp_path, base):
+    write_adapter(tmp_path / "run/model")
+    run = record(tmp_path / "run", base)
+    assert merge(run, tmp_path / "merged").verdict == "pass"
+    assert audit(tmp_path / "merged", adapter=run).verdict == "pass"
+    write_adapter(run / "model", lora_alpha=16)
+    assert statuses(merge(run, tmp_path / "again")) == {"files-unchanged": "fail"}
+
+
+def assert_verdict(result, expected, name):
+    assert result.code in CODES[expected], name
+    if expected in ("pass", "flag"):
+        assert bool(result.rules("warn") | result.rules("fail")) == (expected == "flag"), name
+
+
+@needs_shared("runs")
+def test_every_sample_run_gets_its_verdict():
+    runs = SHARED / "runs"
+    for case in json.loads((runs / "index.json").read_text()):
+        result = expspec("audit", runs / case["run"], "--base", runs / case["base"], "--json")
+        assert_verdict(result, case["expect"], case["run"])
+
+
+@needs_shared("public")
+def test_every_public_log_gets_its_verdict():
+    for case in json.loads((SHARED / "public/index.json").read_text()):
+        if "expect" in case:
+            result = expspec("audit", SHARED / "public" / case["file"], "--log-only", "--json")
+            assert_verdict(result, case["expect"], case["file"])
