@@ -6,7 +6,6 @@ import os
 import re
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from expspec.core.jsonio import write_atomic
@@ -51,6 +50,10 @@ def files_below(folder: Path) -> list[str]:
 
 def hash_files(folder: Path, names: list[str] | None = None) -> dict[str, str]:
     names = files_below(folder) if names is None else names
+    if sum((folder / name).stat().st_size for name in names) < CACHED_FROM_BYTES:
+        return {name: sha256_file(folder / name) for name in names}
+    from concurrent.futures import ThreadPoolExecutor
+
     with ThreadPoolExecutor(max_workers=min(8, os.cpu_count() or 1)) as pool:
         return dict(zip(names, pool.map(lambda name: sha256_file(folder / name), names), strict=True))
 

@@ -1,8 +1,9 @@
 """Recognising credentials, so that none is written to a bundle, a record or a report."""
 
+import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 MASK = "[redacted]"
@@ -17,24 +18,32 @@ _VALUE = re.compile(
     r"|\bsk-(?=[\w-]{0,80}\d)[\w-]{20,}|\bwandb_v1_\w{30,}|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\bAIza[\w-]{35}"
     r"|\bxox[abprs]-[\w-]{10,}|\bBearer (?=[\w.~+/-]{0,80}\d)[\w.~+/-]{20,}|-----BEGIN [A-Z ]*PRIVATE KEY-----"
     r"|(?<=://)[^/\s:@]{1,200}:[^/\s@]{1,400}(?=@)"
+    r"|(?:(?<=[?&]token=)|(?<=_token=)|(?<=[?&]api_key=)|(?<=[?&]sig=)|(?<=Signature=))"
+    r"(?=[\w%.~+/-]{0,80}\d)[\w%~+/-]{20,}"
 )
 
 
+@functools.lru_cache(maxsize=1024)
 def is_secret_name(name: str) -> bool:
     """Whether a key of this name holds a credential. `eos_token` and `max_tokens` do not."""
     return bool(_NAME.search(name))
 
 
-def redact_text(text: str) -> str:
-    """Mask whatever looks like a credential, and the value of every environment variable that is named like one."""
-    for name in os.environ:
-        if (is_secret_name(name) or name.endswith("_TOKEN")) and _worth_hiding(value := os.environ[name]):
-            text = text.replace(value, MASK)
+def environment_secrets() -> list[str]:
+    """The value of every environment variable that is named like a credential, the longest first."""
+    values = (os.environ[name] for name in os.environ if is_secret_name(name) or name.endswith("_TOKEN"))
+    return sorted(filter(_worth_hiding, values), key=len, reverse=True)
+
+
+def redact_text(text: str, hidden: Sequence[str] | None = None) -> str:
+    """Mask whatever looks like a credential, and the environment's. A caller with many texts passes those in."""
+    for value in environment_secrets() if hidden is None else hidden:
+        text = text.replace(value, MASK)
     return _VALUE.sub(MASK, text)
 
 
-def holds_secret(text: str) -> bool:
-    return redact_text(text) != text
+def holds_secret(text: str, hidden: Sequence[str] | None = None) -> bool:
+    return redact_text(text, hidden) != text
 
 
 def redact(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Decoding files as people save them, and small helpers for messages."""
 
 import codecs
-import difflib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -40,8 +39,10 @@ def open_text(path: Path, *, newline: str | None = None) -> TextIO:
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
+    import difflib
+
     by_lower = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.65)
+    matches = difflib.get_close_matches(word[:200].lower(), by_lower, n=1, cutoff=0.65)
     return by_lower[matches[0]] if matches else None
 
 

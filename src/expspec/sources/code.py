@@ -1,6 +1,6 @@
 """The experiment's code: where each function's files are, and whether they are the pinned ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,23 +78,33 @@ def listed_files(code: Code, top: Path) -> list[Path]:
     return files
 
 
-def commit_findings(code: Code, contract: Contract, files: list[Path]) -> Iterator[Finding]:
+def commit_findings(
+    code: Code, contract: Contract, functions: Sequence[FunctionFacts], others: Sequence[Path]
+) -> Iterator[Finding]:
     """Which of the code's files differ from the pinned commit. A URL's checkout has been compared already."""
     if is_url(code.git):
         return
     top = clone_top(contract.local(code.git))
+    present = {*others, *(file for facts in functions for file in facts.files)}
+    names = {path.relative_to(top).as_posix() for path in present}
+    # A module that was deleted since the commit is found only there.
+    wanted = {path for facts in functions for path in python.candidates(facts.file, facts.files, top)}
+    looked_up = {*names, *code.paths, *(path.relative_to(top).as_posix() for path in wanted)}
     with git.repository(code.git, contract.root, wanted=code.revision) as repo:
         commit = git.commit_of(repo, code.revision)
-        names = {path.relative_to(top).as_posix() for path in files}
-        blobs = {name: blob for inner in (*names, *code.paths) for name, blob in git.files_at(commit, inner).items()}
-        changed = sorted(n for n in {*names, *blobs} if n not in blobs or not git.holds(top / n, blobs[n]))
-        only_line_ends = all(n in blobs and _same_lines(top / n, blobs[n].data_stream.read()) for n in changed)
+        blobs = {name: blob for inner in looked_up for name, blob in git.files_at(commit, inner).items()}
+        changed = sorted(name for name, blob in blobs.items() if not git.holds(top / name, blob))
+        only_line_ends = all(_same_lines(top / name, blobs[name].data_stream.read()) for name in changed)
+    fix = "Commit the change and run `expspec pin --update`, or restore the files of that commit."
+    details = {"fix": fix, "field": "code.revision", "expected": code.revision}
     if changed:
         verb = "differs" if len(changed) == 1 else "differ"
         how = " only in line ends" if only_line_ends else ""
         message = f"{listed(changed, 'and')} {verb} from commit {commit.hexsha[:12]}{how}."
-        fix = "Commit the change and run `expspec pin --update`, or restore the files of that commit."
-        yield PIN_HOLDS.fail(message, fix=fix, field="code.revision", expected=code.revision, observed=changed)
+        yield PIN_HOLDS.fail(message, observed=changed, **details)
+    if new := sorted(names - blobs.keys()):
+        message = f"Commit {commit.hexsha[:12]} does not have {listed(new)}."
+        yield PIN_HOLDS.fail(message, observed=new, **details)
 
 
 def _same_lines(path: Path, content: bytes) -> bool:

@@ -1,29 +1,24 @@
-"""Which files of a data source make up a split, and what its rows look like."""
+"""The rows of a data source, what they look like, and the image files that they name."""
 
-import re
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from expspec.core.errors import Refusal
 from expspec.core.hashing import files_below
 from expspec.core.text import listed, shown
 from expspec.sources.problems import AVAILABLE, DATA_READS
-from expspec.sources.rows import SUFFIXES, Row, read_rows
+from expspec.sources.rows import Row, read_rows
+from expspec.sources.splits import choose
 from expspec.spec.data import DataSource
+from expspec.spec.pins import is_url
 
-_SPLITS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "config.json", "state.json")
 _CONVERSATIONS = ("prompt", "completion", "messages")
+_TRAINED_ON = (*_CONVERSATIONS, "text", "input_ids")
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 
 
 @dataclass
@@ -31,7 +26,7 @@ class DataFacts:
     """What one pass over the rows found, after `columns` renamed them.
 
     `shapes` has the first place of each kind of row, such as ("prompt", "completion") or ("messages",), with a flag
-    for conversations. `columns` counts the rows that have a value in each.
+    for conversations. `columns` counts the rows that have a value in each. `images` are the files that rows name.
     """
 
     files: list[Path]
@@ -39,6 +34,7 @@ class DataFacts:
     columns: Counter[str] = field(default_factory=Counter)
     shapes: dict[tuple[tuple[str, ...], bool], tuple[Path, int]] = field(default_factory=dict)
     first_system_message: tuple[Path, int] | None = None
+    images: set[Path] = field(default_factory=set)
 
 
 def data_files(path: Path, source: DataSource, held_out: bool) -> list[Path]:
@@ -50,60 +46,110 @@ def data_files(path: Path, source: DataSource, held_out: bool) -> list[Path]:
     return [path / name for name in choose(files_below(path), source, held_out, path / "README.md")]
 
 
-def choose(names: Sequence[str], source: DataSource, held_out: bool, card: Path | None = None) -> list[str]:
-    """The files of the source's split: as a dataset card declares them, or else by the words in their paths."""
-    names = [name for name in names if name.lower().endswith(SUFFIXES) and Path(name).name not in _NOT_DATA]
-    splits = _declared(card, source.subset, names) if card is not None and card.is_file() else {}
-    if not splits:
-        inside = [name for name in names if source.subset is None or source.subset in Path(name).parts[:-1]]
-        keywords = _SPLITS | ({source.split: (source.split,)} if source.split and source.split not in _SPLITS else {})
-        splits = {split: [name for name in inside if _mentions(name, words)] for split, words in keywords.items()}
-        if not any(splits.values()) and source.split in (None, "train"):
-            splits = {"validation" if held_out and not source.split else "train": inside}
-    wanted = [source.split] if source.split else ["validation", "test"] if held_out else ["train"]
-    if chosen := next((splits[split] for split in wanted if splits.get(split)), None):
-        return chosen
-    subset = f" in the subset {source.subset}" if source.subset else ""
-    message = (
-        f"{source.location} has no {listed(wanted)} files{subset}. Its data files: {listed(names, 'and') or 'none'}."
-    )
-    raise Refusal(AVAILABLE.fail(message, fix="Set `split` and `subset`, or name one file."))
-
-
 def rows_of(files: Sequence[Path], columns: Mapping[str, str]) -> Iterator[tuple[Path, int, Row]]:
     """Every row with its place, its columns under TRL's names."""
     for path in files:
         for line, row in read_rows(path):
             if columns:
-                if absent := [name for name in columns.values() if name not in row]:
-                    message = f"`columns` names {listed(absent, 'and')}, and this row has only {listed(row, 'and')}."
-                    raise Refusal(DATA_READS.fail(message, fix="Correct `columns`.", file=shown(path), line=line))
-                kept = {name: value for name, value in row.items() if name not in columns.values()}
-                row = kept | {ours: row[theirs] for ours, theirs in columns.items()}
+                row = _renamed(row, columns, path, line)
             yield path, line, _from_sharegpt(row) if "conversations" in row else row
 
 
+def image_paths(data_file: Path, row: Row) -> list[Path]:
+    """The files that a row names in `image` and `images`, in order, as paths from the data file's folder.
+
+    An image that the row itself holds (Parquet's bytes, a `data:` URL) is no file. Nor is other text in such a
+    column, a container's name for one: a name counts if it ends like an image's, or if the file exists.
+    """
+    paths = []
+    for name in _image_names(row):
+        path = Path(os.path.normpath(data_file.parent / name.replace("\\", "/")))
+        if not is_url(name) and (name.lower().endswith(_IMAGE_SUFFIXES) or os.path.isfile(path)):
+            paths.append(path)
+    return paths
+
+
 def survey(files: list[Path], source: DataSource) -> DataFacts:
+    """Read every row once. Raises Refusal at the first that could not be trained on."""
     facts = DataFacts(files)
+    layouts: Counter[tuple[str, ...]] = Counter()
+    shapes: dict[tuple[str, ...], tuple[str, ...]] = {}
     for path, line, row in rows_of(files, source.columns):
-        facts.rows += 1
-        present = [name for name, value in row.items() if value is not None]
-        facts.columns.update(present)
-        shape = tuple(name for name in (*_CONVERSATIONS, "text", "input_ids") if name in present)
-        conversations = [row[name] for name in _CONVERSATIONS if name in shape and not isinstance(row[name], str)]
-        if conversations and not all(map(_is_conversation, conversations)):
-            message = (
-                "`prompt`, `completion` and `messages` hold text, or a list of messages with `role` and `content`."
-            )
-            raise Refusal(DATA_READS.fail(message, file=shown(path), line=line))
-        facts.shapes.setdefault((shape, bool(conversations)), (path, line))
-        if conversations and conversations[0][0]["role"] == "system" and facts.first_system_message is None:
+        present = tuple(name for name in row if row[name] is not None) if None in row.values() else tuple(row)
+        layouts[present] += 1
+        if present not in shapes:
+            shapes[present] = tuple(name for name in _TRAINED_ON if name in present)
+        conversation = _first_conversation(row, path, line)
+        facts.shapes.setdefault((shapes[present], conversation is not None), (path, line))
+        if conversation and conversation[0]["role"] == "system" and facts.first_system_message is None:
             facts.first_system_message = (path, line)
+        if "image" in row or "images" in row:
+            _note_images(facts, source, row, path, line)
+    for present, rows in layouts.items():
+        facts.rows += rows
+        facts.columns.update(dict.fromkeys(present, rows))
     return facts
+
+
+def tally(files: list[Path], source: DataSource) -> DataFacts:
+    """Only `rows` and `images`, which is all that a pin needs; whether the rows can be trained on is left open."""
+    facts = DataFacts(files)
+    columns = {ours: theirs for ours, theirs in source.columns.items() if {ours, theirs} & {"image", "images"}}
+    for path, line, row in rows_of(files, columns):
+        facts.rows += 1
+        if "image" in row or "images" in row:
+            _note_images(facts, source, row, path, line)
+    return facts
+
+
+def _renamed(row: Row, columns: Mapping[str, str], path: Path, line: int) -> Row:
+    if absent := [name for name in columns.values() if name not in row]:
+        message = f"`columns` names {listed(absent, 'and')}, and this row has only {listed(row, 'and')}."
+        raise Refusal(DATA_READS.fail(message, fix="Correct `columns`.", file=shown(path), line=line))
+    kept = {name: value for name, value in row.items() if name not in columns.values()}
+    return kept | {ours: row[theirs] for ours, theirs in columns.items()}
+
+
+def _first_conversation(row: Row, path: Path, line: int) -> list[dict[str, Any]] | None:
+    first = None
+    for name in _CONVERSATIONS:
+        value = row.get(name)
+        if value is None or (isinstance(value, str) and name != "messages"):
+            continue
+        if not _is_conversation(value):
+            text = "" if name == "messages" else "text, or "
+            message = f"`{name}` must hold {text}a list of messages with `role` and `content`."
+            raise Refusal(DATA_READS.fail(message, file=shown(path), line=line))
+        first = first or value
+    return first
 
 
 def _is_conversation(value: Any) -> bool:
     return bool(value) and isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
+
+
+def _image_names(row: Row) -> Iterator[str]:
+    for value in (row.get("image"), row.get("images")):
+        for item in value if isinstance(value, list) else [value]:
+            name = item.get("path") if isinstance(item, dict) and not item.get("bytes") else item
+            if isinstance(name, str) and name and not name.startswith("data:"):
+                yield name
+
+
+def _note_images(facts: DataFacts, source: DataSource, row: Row, path: Path, line: int) -> None:
+    def refusal(message: str, fix: str) -> Refusal:
+        return Refusal(AVAILABLE.fail(message, fix=fix, file=shown(path), line=line))
+
+    for name in _image_names(row):
+        if is_url(name) and name.partition("?")[0].lower().endswith(_IMAGE_SUFFIXES):
+            raise refusal("This row names an image by its URL, which no pin covers.", "Download it, and name the file.")
+    for image in image_paths(path, row):
+        if image not in facts.images and not os.path.isfile(image):
+            fix = "Name each image by its path from the data file's folder."
+            if source.path is None:
+                fix = "Only the rows of a repository are fetched. Download it with its images, and pin it by `path`."
+            raise refusal(f"This row names the image {shown(image)}, which does not exist.", fix)
+        facts.images.add(image)
 
 
 def _from_sharegpt(row: Row) -> Row:
@@ -116,25 +162,3 @@ def _from_sharegpt(row: Row) -> Row:
         for turn in turns
     ]
     return {name: value for name, value in row.items() if name != "conversations"} | {"messages": messages}
-
-
-def _mentions(name: str, words: Sequence[str]) -> bool:
-    return any(re.search(rf"(^|[/._ -]){re.escape(word)}($|[/._ \d-])", name, re.IGNORECASE) for word in words)
-
-
-def _declared(card: Path, subset: str | None, names: Sequence[str]) -> dict[str, list[str]]:
-    """The splits that a dataset card's front matter lists; nothing where it has none that can be read."""
-    front = re.match(r"---\s*\n(.*?)\n---", card.read_text(encoding="utf-8-sig", errors="replace"), re.DOTALL)
-    try:
-        configs = {c["config_name"]: c for c in yaml.load(front[1] if front else "", yaml.BaseLoader)["configs"]}
-        default = [name for name, c in configs.items() if name == "default" or c.get("default") or len(configs) == 1]
-        if (subset or "".join(default[:1])) not in configs:
-            message = f"The dataset has the subsets {listed(configs, 'and')}."
-            raise Refusal(AVAILABLE.fail(message, fix="Set `subset` to one of them."))
-        entries = configs[subset or default[0]]["data_files"]
-        if isinstance(entries, str) or isinstance(entries[0], str):
-            entries = [{"split": "train", "path": entries}]
-        patterns = {e["split"]: [e["path"]] if isinstance(e["path"], str) else e["path"] for e in entries}
-        return {split: [n for n in names if any(fnmatchcase(n, p) for p in globs)] for split, globs in patterns.items()}
-    except (yaml.YAMLError, KeyError, TypeError, IndexError, AttributeError):
-        return {}

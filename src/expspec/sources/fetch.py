@@ -1,6 +1,7 @@
 """From a source to a local path, and from that path to the check of its pin."""
 
 import codecs
+import contextlib
 import hashlib
 import os
 from collections.abc import Iterator
@@ -10,12 +11,10 @@ from expspec.core.errors import Refusal
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, sha256_file
 from expspec.core.text import decode, shown
-from expspec.sources import data, git, hub
+from expspec.sources import git, snapshots
 from expspec.sources.problems import AVAILABLE, PIN_HOLDS, PINNED, NotHere
-from expspec.spec.data import DataSource
-from expspec.spec.pins import REVISION, SHA256, ModelSource, Source, locate
+from expspec.spec.pins import REVISION, SHA256, Source, locate
 
-_PLANNING_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template")
 _EXPLAINED_UP_TO = 256 << 20
 
 
@@ -29,19 +28,21 @@ def fetch(source: Source, root: Path, *, offline: bool, weights: bool = True, he
         path = locate(root, source.path)
         if not path.exists():
             raise NotHere(AVAILABLE.fail(f"{shown(path)} does not exist."))
+        if not (path.is_file() or path.is_dir()):
+            raise Refusal(AVAILABLE.fail(f"{shown(path)} is a pipe or a device, which cannot be read twice."))
         return path
     if source.git is not None:
         with git.repository(source.git, root, wanted=source.revision, offline=offline) as repo:
             return git.checkout(git.commit_of(repo, source.revision), source.file) / (source.file or "")
-    if not (offline or hub_is_off()):
+    if offline or hub_is_off():
+        return snapshots.cached(source, weights, held_out)
+    try:
+        return snapshots.downloaded(source, weights, held_out)
+    except NotHere as unreachable:
         try:
-            return _downloaded(source, weights, held_out)
-        except NotHere as unreachable:
-            try:
-                return _cached(source, weights, held_out)
-            except Refusal:
-                raise unreachable from None
-    return _cached(source, weights, held_out)
+            return snapshots.cached(source, weights, held_out)
+        except NotHere:
+            raise unreachable from None
 
 
 def missing_pins(
@@ -77,72 +78,24 @@ def altered_in_cache(folder: Path) -> list[str]:
     return [name for name, blob in stored.items() if SHA256.fullmatch(blob) and sha256_file(folder / name) != blob]
 
 
-def _downloaded(source: Source, weights: bool, held_out: bool) -> Path:
-    repo, revision = source.repo or "", source.revision or ""
-    if source.file and not isinstance(source, ModelSource):
-        try:
-            if (path := hub.cached(repo, revision, source.repo_type) / source.file).is_file():
-                return path
-        except NotHere:
-            pass
-    if isinstance(source, ModelSource) and not weights:
-        try:
-            return _cached(source, True, held_out)
-        except NotHere:
-            pass
-    names = hub.list_files(repo, revision, source.repo_type)
-    prefix = f"{source.file}/" if source.file else ""
-    inner = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-    if isinstance(source, ModelSource):
-        wanted = hub.model_files(names, source.file)
-        if not any(name.endswith(".safetensors") for name in wanted):
-            message = f"{repo} has no safetensors weights at {revision[:12]}."
-            raise Refusal(AVAILABLE.fail(message, fix="Pin a revision that has them; pickles are never loaded."))
-        wanted = [name for name in wanted if weights or Path(name).name.startswith(_PLANNING_FILES)]
-    elif source.file in names:
-        wanted = [source.file or ""]
-    elif isinstance(source, DataSource) and inner:
-        cards = [f"{prefix}README.md"] if "README.md" in inner else []
-        card = hub.download(repo, revision, source.repo_type, cards) / f"{prefix}README.md"
-        wanted = [prefix + name for name in data.choose(inner, source, held_out, card)]
-    else:
-        message = f"{repo} has no file {source.file} at {revision[:12]}." if source.file else f"{repo} is many files."
-        raise Refusal(AVAILABLE.fail(message, fix="Set `file` to one of the repository's files."))
-    return hub.download(repo, revision, source.repo_type, wanted) / (source.file or "")
-
-
-def _cached(source: Source, weights: bool, held_out: bool) -> Path:
-    repo, revision = source.repo or "", source.revision or ""
-    path = hub.cached(repo, revision, source.repo_type) / (source.file or "")
-    whole = path.exists()
-    if isinstance(source, ModelSource):
-        needed = ["config.json", "tokenizer_config.json", *(["*.safetensors"] if weights else [])]
-        whole = all(any(path.glob(pattern)) for pattern in needed)
-    elif isinstance(source, DataSource) and path.is_dir():
-        try:
-            data.data_files(path, source, held_out)
-        except Refusal:
-            whole = False
-    if not whole:
-        raise hub.not_cached(repo, revision)
-    return path
-
-
 def _cosmetic_change(path: Path, expected: str) -> str | None:
     if not path.is_file() or path.stat().st_size > _EXPLAINED_UP_TO:
         return None
     content = path.read_bytes()
+    variants = _saved_otherwise(content)
+    return next((cause for variant, cause in variants if hashlib.sha256(variant).hexdigest() == expected), None)
+
+
+def _saved_otherwise(content: bytes) -> Iterator[tuple[bytes, str]]:
+    """What the pinned file might have been, each with how `content` would differ from it."""
     unix = content.replace(b"\r\n", b"\n")
-    candidates = [
-        (unix, "its line ends: it has CRLF, and the pinned file has LF"),
-        (unix.replace(b"\n", b"\r\n"), "its line ends: it has LF, and the pinned file has CRLF"),
-        (content.rstrip(b"\r\n"), "a line end after its last line"),
-        (content.removesuffix(b"\n"), "a line end after its last line"),
-        (content + b"\n", "the missing line end after its last line"),
-        (content.removeprefix(codecs.BOM_UTF8), "a byte order mark at its start"),
-    ]
-    try:
-        candidates.append((decode(content).encode(), "its encoding or line ends: the pinned file is UTF-8 with LF"))
-    except UnicodeError:
-        return None
-    return next((cause for variant, cause in candidates if hashlib.sha256(variant).hexdigest() == expected), None)
+    yield unix, "its line ends: it has CRLF, and the pinned file has LF"
+    yield unix.replace(b"\n", b"\r\n"), "its line ends: it has LF, and the pinned file has CRLF"
+    yield unix.replace(b"\r", b"\n"), "its line ends: it has CR, and the pinned file has LF"
+    yield content.rstrip(b"\r\n"), "a line end after its last line"
+    yield content.removesuffix(b"\n"), "a line end after its last line"
+    yield content + b"\n", "the missing line end after its last line"
+    yield content.removeprefix(codecs.BOM_UTF8), "a byte order mark at its start"
+    yield codecs.BOM_UTF8 + content, "the missing byte order mark at its start"
+    with contextlib.suppress(UnicodeError):
+        yield decode(content).encode(), "its encoding or line ends: the pinned file is UTF-8 with LF"

@@ -2,16 +2,25 @@
 
 import contextlib
 import glob
+import json
 import os
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from expspec.core.errors import Refusal
+from expspec.core.hashing import cache_dir
+from expspec.core.jsonio import write_atomic
 from expspec.core.secrets import redact_text
 from expspec.sources.problems import AVAILABLE, NotHere
 
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 _OTHER_FORMATS = ("onnx/*", "original/*", "runs/*", "checkpoint-*", "consolidated*")
+_ALWAYS_LOADED = (
+    *("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
+    *("preprocessor_config.json", "processor_config.json", "model.safetensors", "model.safetensors.index.json"),
+)
+_TIMEOUT_SECONDS = 30
 
 
 def resolve_revision(repo: str, revision: str | None, repo_type: str = "model") -> str:
@@ -19,36 +28,71 @@ def resolve_revision(repo: str, revision: str | None, repo_type: str = "model") 
     from huggingface_hub import HfApi
 
     with _explained(repo, revision or "main"):
-        return str(HfApi().repo_info(repo, revision=revision, repo_type=repo_type).sha)
+        return str(HfApi().repo_info(repo, revision=revision, repo_type=repo_type, timeout=_TIMEOUT_SECONDS).sha)
 
 
 def list_files(repo: str, revision: str, repo_type: str = "model") -> list[str]:
+    """The files of a commit. They never change, so the Hub is asked once."""
+    if (names := known_files(repo, revision, repo_type)) is not None:
+        return names
     from huggingface_hub import HfApi
 
     with _explained(repo, revision):
-        info = HfApi().repo_info(repo, revision=revision, repo_type=repo_type)
-    return sorted(sibling.rfilename for sibling in info.siblings or ())
+        info = HfApi().repo_info(repo, revision=revision, repo_type=repo_type, timeout=_TIMEOUT_SECONDS)
+    names = sorted(sibling.rfilename for sibling in info.siblings or ())
+    if info.sha == revision:
+        listing = _own_listing(repo, revision, repo_type)
+        with contextlib.suppress(OSError):
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            write_atomic(listing, json.dumps({"files": names}))
+    return names
+
+
+def known_files(repo: str, revision: str, repo_type: str = "model") -> list[str] | None:
+    """The files of a commit as last listed here, by expspec or by the Hub's library; None if they never were."""
+    theirs = _snapshot_folder(repo, revision, repo_type).parents[1] / "trees" / f"{revision}.json"
+    for listing in (_own_listing(repo, revision, repo_type), theirs):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return sorted(map(str, json.loads(listing.read_bytes())["files"]))
+    return None
 
 
 def snapshot(repo: str, revision: str, offline: bool = False) -> Path:
     """A model's folder in the Hub's cache, with its weights, tokenizer and chat template."""
-    if offline:
-        folder = cached(repo, revision)
-        if not any(folder.glob("*.safetensors")):
-            raise not_cached(repo, revision)
-        return folder
-    return download(repo, revision, "model", model_files(list_files(repo, revision)))
+    if not offline:
+        return download(repo, revision, "model", model_files(list_files(repo, revision)))
+    folder = cached(repo, revision)
+    if not holds_weights(folder):
+        raise not_cached(repo, revision)
+    return folder
+
+
+def holds_model(folder: Path, names: Sequence[str] | None) -> bool:
+    """Whether a snapshot has all that loading reads. `names` is the repository's listing, where it is known."""
+    needed = {"config.json", "tokenizer_config.json"} if names is None else set(names) & set(_ALWAYS_LOADED)
+    return all((folder / name).is_file() for name in needed) and holds_weights(folder)
+
+
+def holds_weights(folder: Path) -> bool:
+    """Whether a snapshot has its weights, and of sharded ones every shard."""
+    try:
+        shards = set(json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values())
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return any(path.is_file() and "-of-" not in path.name for path in folder.glob("*.safetensors"))
+    return all((folder / shard).is_file() for shard in shards)
+
+
+def below(names: Sequence[str], folder: str | None) -> list[str]:
+    """The names inside a folder of the repository, from that folder."""
+    prefix = f"{folder}/" if folder else ""
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
 def model_files(names: Sequence[str], folder: str | None = None) -> list[str]:
     """The files of a repository that transformers loads a model from."""
-    from fnmatch import fnmatchcase
-
-    prefix = f"{folder}/" if folder else ""
-    inner = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
     return [
-        prefix + name
-        for name in inner
+        f"{folder}/{name}" if folder else name
+        for name in below(names, folder)
         if any(fnmatchcase(name, wanted) for wanted in MODEL_FILES)
         and not any(fnmatchcase(name, other) for other in _OTHER_FORMATS)
     ]
@@ -56,15 +100,20 @@ def model_files(names: Sequence[str], folder: str | None = None) -> list[str]:
 
 def download(repo: str, revision: str, repo_type: str, names: Sequence[str]) -> Path:
     """The snapshot's folder, once it holds these files."""
-    from huggingface_hub import snapshot_download
-
     folder = _snapshot_folder(repo, revision, repo_type)
     missing = [name for name in names if not (folder / name).is_file()]
     if not missing:
         return folder
+    from huggingface_hub import snapshot_download
+
     with _explained(repo, revision):
         patterns = [glob.escape(name) for name in missing]
-        return Path(str(snapshot_download(repo, revision=revision, repo_type=repo_type, allow_patterns=patterns)))
+        folder = Path(str(snapshot_download(repo, revision=revision, repo_type=repo_type, allow_patterns=patterns)))
+    # Where the Hub stops answering, its library hands back whatever the cache has.
+    if lacking := [name for name in missing if not (folder / name).is_file()]:
+        message = f"The Hub did not deliver {lacking[0]} of {repo}."
+        raise NotHere(AVAILABLE.fail(message, fix="Check your access to it, or try again later."))
+    return folder
 
 
 def cached(repo: str, revision: str, repo_type: str = "model") -> Path:
@@ -76,7 +125,7 @@ def cached(repo: str, revision: str, repo_type: str = "model") -> Path:
 
 
 def not_cached(repo: str, revision: str) -> NotHere:
-    message = f"{repo} at {revision[:12]} is not in this machine's Hub cache."
+    message = f"{repo} at {revision[:12]} is not, or only partly, in this machine's Hub cache."
     return NotHere(AVAILABLE.fail(message, fix="Fetch it on a machine with a network, or allow the network here."))
 
 
@@ -88,6 +137,10 @@ def _snapshot_folder(repo: str, revision: str, repo_type: str) -> Path:
     return hub / f"{repo_type}s--{repo.replace('/', '--')}" / "snapshots" / revision
 
 
+def _own_listing(repo: str, revision: str, repo_type: str) -> Path:
+    return cache_dir() / "listings" / f"{repo_type}s--{repo.replace('/', '--')}" / f"{revision}.json"
+
+
 @contextlib.contextmanager
 def _explained(repo: str, revision: str) -> Iterator[None]:
     from huggingface_hub import errors
@@ -95,33 +148,47 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
     try:
         yield
     except Exception as raised:
-        error = raised.__cause__ if isinstance(raised.__cause__, errors.HfHubHTTPError) else raised
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        login = "then log in with `hf auth login` or set HF_TOKEN."
-        if isinstance(error, errors.GatedRepoError):
-            message, fix = f"{repo} is gated.", f"Accept its terms on the Hub, {login}"
-        elif isinstance(error, errors.RevisionNotFoundError):
-            message, fix = f"{repo} has no revision {revision}.", "Correct it, or run `expspec pin --update`."
-        elif isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
-            message = f"The Hub has no repository {repo} that this account may read."
-            fix = f"Check the name. If it is private, ask for access, {login}"
-        elif isinstance(error, errors.HFValidationError):
-            message, fix = f"`{repo}` is not the name of a Hub repository.", "Write `owner/name`, or use `path`."
-        elif status == 429:
-            message, fix = "The Hub is rate-limiting this address.", "Wait some minutes; HF_TOKEN raises the limit."
-        elif status is not None or _is_network_error(error):
-            cause = (
-                f"HTTP {status}" if status else redact_text(str(error).splitlines()[0] if str(error) else "no answer")
-            )
-            message = f"The Hub is down or out of reach, so {repo} could not be read ({cause})."
-            raise NotHere(AVAILABLE.fail(message, fix="Try again later, or pass `--offline`.")) from None
-        else:
+        cause = raised.__cause__
+        refusal = _refusal(cause if isinstance(cause, errors.HfHubHTTPError) else raised, repo, revision)
+        if refusal is None:
             raise
-        raise Refusal(AVAILABLE.fail(message, fix=fix)) from None
+        raise refusal from None
+
+
+def _refusal(error: BaseException, repo: str, revision: str) -> Refusal | None:
+    """NotHere where a later try may succeed, and None for an error that is not the Hub's."""
+    from huggingface_hub import errors
+
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    login = "then log in with `hf auth login` or set HF_TOKEN."
+    if isinstance(error, errors.GatedRepoError):
+        return Refusal(AVAILABLE.fail(f"{repo} is gated.", fix=f"Accept its terms on the Hub, {login}"))
+    if isinstance(error, errors.RevisionNotFoundError):
+        fix = "Correct it, or remove it and run `expspec pin`."
+        return Refusal(AVAILABLE.fail(f"{repo} has no revision {revision}.", fix=fix))
+    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        message = f"The Hub has no repository {repo} that this account may read."
+        return Refusal(AVAILABLE.fail(message, fix=f"Check the name. If it is private, ask for access, {login}"))
+    if isinstance(error, errors.HFValidationError):
+        message = f"`{repo}` is not the name of a Hub repository."
+        return Refusal(AVAILABLE.fail(message, fix="Write `owner/name`, or use `path`."))
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return NotHere(AVAILABLE.fail(f"HF_HUB_OFFLINE is set, so {repo} could not be read.", fix="Unset it."))
+    if status == 429:
+        message = f"The Hub is rate-limiting this address, so {repo} could not be read."
+        return NotHere(AVAILABLE.fail(message, fix="Wait some minutes; HF_TOKEN raises the limit."))
+    if status is None and not _is_network_error(error):
+        return None
+    cause = f"HTTP {status}" if status else redact_text(str(error).partition("\n")[0]) or "no answer"
+    if isinstance(error, json.JSONDecodeError):
+        cause = "the answer is not the Hub's; a proxy may be in the way"
+    message = f"The Hub is down or out of reach, so {repo} could not be read ({cause})."
+    return NotHere(AVAILABLE.fail(message, fix="Try again later, or pass `--offline`."))
 
 
 def _is_network_error(error: BaseException) -> bool:
     from huggingface_hub import errors
 
     transport = any(base.__name__ == "TransportError" for base in type(error).__mro__)
-    return transport or isinstance(error, ConnectionError | TimeoutError | errors.LocalEntryNotFoundError)
+    others = ConnectionError | TimeoutError | json.JSONDecodeError | errors.LocalEntryNotFoundError
+    return transport or isinstance(error, others)

@@ -1,16 +1,17 @@
 """Resolving every pin of a contract. `validate` and the job's start run the same code."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from expspec.core.errors import Refusal
 from expspec.core.findings import Finding
-from expspec.core.hashing import hash_files, sha256_listing, sha256_path
+from expspec.core.hashing import files_below, hash_files, sha256_listing, sha256_path
 from expspec.core.secrets import holds_secret
 from expspec.core.text import count, decode, listed, shown
-from expspec.sources import code, data
+from expspec.sources import code, data, hub
 from expspec.sources.data import DataFacts
 from expspec.sources.fetch import altered_in_cache, broken_pin, fetch, missing_pins
 from expspec.sources.model import ModelFacts, model_facts, read_config
@@ -57,15 +58,48 @@ def is_held_out(name: str) -> bool:
     return name.split(".")[:2] == ["data", "eval"]
 
 
-def content_hash(source: Source, path: Path, held_out: bool) -> str:
-    """A remote dataset is hashed over the files of its split, since a cache may hold any of the others."""
-    if isinstance(source, DataSource) and source.path is None and path.is_dir():
-        names = [file.relative_to(path).as_posix() for file in data.data_files(path, source, held_out)]
-        return sha256_listing(hash_files(path, names))
+def content_hash(source: Source, path: Path, held_out: bool, images: Collection[Path] | None = None) -> str:
+    """What the source's `sha256` must be. `images` saves a pass over rows that have been surveyed.
+
+    A Hub model is hashed over the files that load it and a remote dataset over those of its split, since a cache may
+    hold any of the others. Local data is hashed with the image files that its rows name.
+    """
+    if isinstance(source, ModelSource) and source.repo is not None:
+        return sha256_listing(hash_files(path, hub.model_files(files_below(path))))
+    if not isinstance(source, DataSource):
+        return sha256_path(path)
+    files = data.data_files(path, source, held_out)
+    if source.path is not None:
+        return _with_images(path, data.tally(files, source).images if images is None else images)
+    if path.is_dir():
+        return sha256_listing(hash_files(path, [file.relative_to(path).as_posix() for file in files]))
     return sha256_path(path)
 
 
+def _with_images(path: Path, images: Collection[Path]) -> str:
+    folder = path if path.is_dir() else path.parent
+    names = {os.path.relpath(image, folder) for image in images}
+    if names and path.is_dir():
+        names -= set(files_below(path))
+    own = sha256_path(path)
+    return sha256_listing({".": own, **hash_files(folder, sorted(names))}) if names else own
+
+
+def broken_data_pin(name: str, path: Path, expected: str, observed: str, images: Collection[Path]) -> Finding:
+    """The finding for a source's hash that differs, where it may cover images as well."""
+    finding = broken_pin(f"{name}.sha256", path, expected, observed)
+    if not images:
+        return finding
+    named = f"the {count(len(images), 'image')} that its rows name"
+    if sha256_path(path) == expected:
+        message = f"The pin covers {shown(path)} alone, and must also cover {named}."
+        return replace(finding, message=message, fix="Run `expspec pin --update` on the spec.")
+    return replace(finding, message=f"{shown(path)} or one of {named} differs from the pin.", fix=PIN_HOLDS.fix)
+
+
 def read_text(path: Path) -> str:
+    if path.is_dir():
+        raise Refusal(AVAILABLE.fail(f"{shown(path)} is a folder.", fix="Name one text file, with `path` or `file`."))
     try:
         return decode(path.read_bytes())
     except UnicodeError:
@@ -111,16 +145,19 @@ class _Resolver:
             source, self.contract.root, offline=self.offline, weights=self.weights, held_out=is_held_out(name)
         )
         inputs.paths[name] = path
+        images: Collection[Path] = ()
+        if isinstance(source, DataSource):
+            inputs.data[name] = data.survey(data.data_files(path, source, is_held_out(name)), source)
+            images = inputs.data[name].images
         whole = self.weights or source.repo is None or not isinstance(source, ModelSource)
         if whole and not unpinned:
-            inputs.hashes[name] = content_hash(source, path, is_held_out(name))
+            inputs.hashes[name] = content_hash(source, path, is_held_out(name), images)
         broken = source.sha256 is not None and inputs.hashes.get(name, source.sha256) != source.sha256
         if broken:
-            inputs.findings.append(broken_pin(f"{name}.sha256", path, source.sha256 or "", inputs.hashes[name]))
+            inputs.findings.append(broken_data_pin(name, path, source.sha256 or "", inputs.hashes[name], images))
         if isinstance(source, ModelSource):
             self.model(name, source, path, whole)
         elif isinstance(source, DataSource):
-            inputs.data[name] = data.survey(data.data_files(path, source, is_held_out(name)), source)
             self.size(f"{name}.rows", path, None if broken else source.rows, inputs.data[name].rows, "row")
         elif isinstance(source, TextSource):
             inputs.texts[name] = read_text(path)
@@ -165,9 +202,8 @@ class _Resolver:
                 with self.checking(name):
                     self.function(name, function, top)
             if self.carried.code_top is None:
-                files = [file for facts in inputs.functions.values() for file in facts.files]
-                inside = [file for file in (*files, *inputs.code_files) if file.is_relative_to(top)]
-                inputs.findings += code.commit_findings(pin, self.contract, inside)
+                used = [facts for name, facts in inputs.functions.items() if name in by_commit]
+                inputs.findings += code.commit_findings(pin, self.contract, used, inputs.code_files)
             inputs.code_top = top
 
     def function(self, name: str, function: Function, top: Path | None) -> code.FunctionFacts:

@@ -1,5 +1,6 @@
 """Working out the pins that a spec lacks, and writing them into it."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,17 +9,36 @@ from expspec.core.findings import Finding, Report, Table
 from expspec.core.hashing import sha256_file
 from expspec.core.text import count, listed, shown
 from expspec.sources import code, data, git, hub
-from expspec.sources.fetch import broken_pin, fetch
-from expspec.sources.inputs import content_hash, is_held_out
-from expspec.sources.problems import AVAILABLE, PINNED, NotHere
+from expspec.sources.fetch import fetch
+from expspec.sources.inputs import broken_data_pin, content_hash, is_held_out
+from expspec.sources.problems import AVAILABLE, PINNED
 from expspec.spec.data import DataSource
-from expspec.spec.editing import set_pins
-from expspec.spec.loader import Contract
+from expspec.spec.editing import inherits_pins, set_pins
+from expspec.spec.loader import Contract, load
 from expspec.spec.pins import REVISION, SHA256, Code, Function, Source, TextSource, clone_top, is_url
 
 
 def pin(contract: Contract, *, update: bool = False) -> Report:
     """Fill each missing pin; with `update`, also move the existing ones. One that fails does not hold up the rest."""
+    pinner = _pinned(contract, update)
+    files = set_pins(contract.tree, pinner.pins) if contract.tree else []
+    if files and update and contract.tree and inherits_pins(contract.tree, contract.pinned):
+        # A source that took a pin from another through a merge key may need one of its own now.
+        again = _pinned(load(contract.path), update)
+        files += set_pins(again.contract.tree or contract.tree, again.pins)
+        pinner.pins = {name: pinner.pins.get(name, {}) | again.pins.get(name, {}) for name in pinner.pins | again.pins}
+    findings = contract.located(pinner.findings)
+    rows = [(f"{name}.{key}", value) for name, values in pinner.pins.items() for key, value in values.items()]
+    wrote = f"Wrote {count(len(rows), 'value')} to {listed(map(shown, dict.fromkeys(files)), 'and')}." if rows else ""
+    failed = f"{count(len({finding.field for finding in findings}), 'pin')} could not be set." if findings else ""
+    return Report(
+        [*findings, *(PINNED.ok(f"Pinned `{name}`.", field=name, observed=value) for name, value in rows)],
+        " ".join(filter(None, [wrote, failed])) or "Every pin is already set.",
+        tables=[Table("Pinned", ("", ""), rows)] if rows else [],
+    )
+
+
+def _pinned(contract: Contract, update: bool) -> "_Pinner":
     pinner = _Pinner(contract, update)
     for name, pinned in contract.pinned.items():
         try:
@@ -35,16 +55,14 @@ def pin(contract: Contract, *, update: bool = False) -> Report:
         else:
             if changed := {key: value for key, value in values.items() if value != getattr(pinned, key)}:
                 pinner.pins[name] = changed
-    findings = contract.located(pinner.findings)
-    files = set_pins(contract.tree, pinner.pins) if contract.tree else []
-    rows = [(f"{name}.{key}", value) for name, values in pinner.pins.items() for key, value in values.items()]
-    wrote = f"Wrote {count(len(rows), 'value')} to {listed(map(shown, files), 'and')}." if rows else ""
-    failed = f"{count(len(findings), 'pin')} could not be set." if findings else ""
-    return Report(
-        [*findings, *(PINNED.ok(f"Pinned `{name}`.", field=name, observed=value) for name, value in rows)],
-        " ".join(filter(None, [wrote, failed])) or "Every pin is already set.",
-        tables=[Table("Pinned", ("", ""), rows)] if rows else [],
-    )
+    return pinner
+
+
+def _is_measured(source: Source) -> bool:
+    """Whether pinning a remote source downloads it. A model or a whole dataset is pinned by its revision alone."""
+    if isinstance(source, DataSource):
+        return source.file is not None or source.sha256 is not None or source.rows is not None
+    return isinstance(source, TextSource) or source.sha256 is not None
 
 
 @dataclass
@@ -54,35 +72,38 @@ class _Pinner:
     pins: dict[str, dict[str, Any]] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
-    def keeps(self, value: str | None) -> bool:
-        return not self.update and bool(REVISION.fullmatch(value or "") or SHA256.fullmatch(value or ""))
+    def keeps(self, value: str | None, form: re.Pattern[str]) -> bool:
+        return not self.update and bool(form.fullmatch(value or ""))
 
     def source(self, name: str, source: Source) -> dict[str, Any]:
+        if source.path is not None:
+            if self.keeps(source.sha256, SHA256) and not self.contract.local(source.path).exists():
+                return {}
+            return self.contents(name, source)
         values: dict[str, Any] = {}
-        remote = source.path is None
-        if remote and not self.keeps(source.revision):
+        if not self.keeps(source.revision, REVISION):
             values["revision"] = self.revision(source)
             source = source.model_copy(update=values)
-        if remote and not isinstance(source, DataSource | TextSource) and source.sha256 is None:
-            return values
-        if remote and isinstance(source, DataSource) and source.file is None and not (source.sha256 or source.rows):
-            return values
-        try:
-            path = fetch(source, self.contract.root, offline=remote and not values, held_out=is_held_out(name))
-        except NotHere:
-            if self.keeps(source.revision if remote else source.sha256):
-                return values
-            raise
-        if remote and not values:
-            return values
-        values["sha256"] = content_hash(source, path, is_held_out(name))
-        if self.keeps(source.sha256) and values["sha256"] != source.sha256:
-            raise Refusal(broken_pin(f"{name}.sha256", path, source.sha256 or "", values["sha256"]))
-        if isinstance(source, TextSource) and (self.update or source.bytes is None):
-            values["bytes"] = path.stat().st_size
-        if isinstance(source, DataSource) and (self.update or source.rows is None):
-            values["rows"] = sum(1 for _ in data.rows_of(data.data_files(path, source, is_held_out(name)), {}))
+        at_hand = source.git is not None and not is_url(source.git) and self.contract.local(source.git).exists()
+        if (values or at_hand) and _is_measured(source):
+            values |= self.contents(name, source)
         return values
+
+    def contents(self, name: str, source: Source) -> dict[str, Any]:
+        """The pins that are read off the content itself."""
+        held_out = is_held_out(name)
+        path = fetch(source, self.contract.root, offline=False, held_out=held_out)
+        sizes, images = {}, set()
+        if isinstance(source, DataSource):
+            facts = data.tally(data.data_files(path, source, held_out), source)
+            sizes["rows"], images = facts.rows, facts.images
+        elif isinstance(source, TextSource):
+            sizes["bytes"] = path.stat().st_size
+        sha256 = content_hash(source, path, held_out, images)
+        kept = self.keeps(source.sha256, SHA256)
+        if kept and sha256 != source.sha256:
+            raise Refusal(broken_data_pin(name, path, source.sha256 or "", sha256, images))
+        return {"sha256": sha256} | {k: size for k, size in sizes.items() if not kept or getattr(source, k) is None}
 
     def revision(self, source: Source | Code) -> str:
         """The commit of a branch, tag or short hash; for no revision, or a full one, the newest."""
@@ -93,13 +114,13 @@ class _Pinner:
             return str(git.commit_of(repo, wanted).hexsha)
 
     def code(self, pinned: Code) -> dict[str, Any]:
-        if not self.keeps(pinned.revision):
+        if not self.keeps(pinned.revision, REVISION):
             pinned = pinned.model_copy(update={"revision": self.revision(pinned)})
         if not is_url(pinned.git) and self.contract.local(pinned.git).exists():
             top = clone_top(self.contract.local(pinned.git))
             functions = [f for f in self.contract.pinned.values() if isinstance(f, Function) and self.by_commit(f)]
-            files = [file for f in functions for file in code.function_facts(f, self.contract, top).files]
-            if stale := list(code.commit_findings(pinned, self.contract, [*files, *code.listed_files(pinned, top)])):
+            used = [code.function_facts(function, self.contract, top) for function in functions]
+            if stale := list(code.commit_findings(pinned, self.contract, used, code.listed_files(pinned, top))):
                 raise Refusal(*stale)
         return {"revision": pinned.revision}
 
@@ -112,10 +133,10 @@ class _Pinner:
 
     def function(self, name: str, function: Function) -> dict[str, Any]:
         absent = not self.contract.local(function.source_file).exists()
-        if self.by_commit(function) or (absent and self.keeps(function.sha256)):
+        if self.by_commit(function) or (absent and self.keeps(function.sha256, SHA256)):
             return {}
         facts = code.function_facts(function, self.contract, None)
-        if not self.keeps(function.sha256):
+        if not self.keeps(function.sha256, SHA256):
             return {"sha256": sha256_file(facts.file), "imports": facts.imports}
         filled = function.model_copy(update={"imports": facts.imports | function.imports})
         if stale := list(code.hash_findings(name, filled, facts)):

@@ -1,6 +1,7 @@
 """Reading Python source without running it: what a file defines, and which local modules it imports."""
 
 import ast
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,10 +46,15 @@ def closure(path: Path, top: Path) -> list[Path]:
     seen, waiting = {path}, [path]
     while waiting:
         for module in _imported(waiting.pop(), [path.parent, top]):
-            if module not in seen and module.is_relative_to(top):
+            if module not in seen and module.is_relative_to(top) and module.is_file():
                 seen.add(module)
                 waiting.append(module)
     return sorted(seen)
+
+
+def candidates(path: Path, files: Sequence[Path], top: Path) -> set[Path]:
+    """Every place below `top` where the imports of `path`'s closure would look, whether a file is there or not."""
+    return {module for file in files for module in _imported(file, [path.parent, top]) if module.is_relative_to(top)}
 
 
 _CALLABLES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -56,13 +62,18 @@ _CALLABLES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 def _parse(path: Path) -> ast.Module:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(path.read_bytes(), filename=str(path))
-    except (SyntaxError, ValueError, RecursionError) as error:
+        return _parsed(path.read_bytes())
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         message = f"Not valid Python: {getattr(error, 'msg', error)}."
         line = getattr(error, "lineno", None)
         raise Refusal(FUNCTION_EXISTS.fail(message, fix="Correct the file.", file=shown(path), line=line)) from None
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(source: bytes) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
 
 
 def _definitions(body: Sequence[ast.AST]) -> Iterator[tuple[str, ast.AST]]:
@@ -92,4 +103,4 @@ def _imported(path: Path, roots: list[Path]) -> Iterator[Path]:
                 parts = [part for part in name.split(".") if part]
                 for length in range(1, len(parts) + 1):
                     stem = folder.joinpath(*parts[:length])
-                    yield from (f for f in (stem.with_suffix(".py"), stem / "__init__.py") if f.is_file())
+                    yield from (stem.with_suffix(".py"), stem / "__init__.py")

@@ -7,7 +7,7 @@ import re
 import types
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
@@ -60,10 +60,28 @@ class Section(BaseModel):
             return data
         result = {}
         for name, value in data.items():
-            nullable, choices = _shape(cls).get(name, (True, {}))
-            if value is not None or nullable:
-                result[name] = choices.get(_fold(value), value) if choices and isinstance(value, str) else value
+            shape = _shapes(cls).get(name, _UNKNOWN)
+            if shape.none_is_null and isinstance(value, Scalar) and value.lower() == "none":
+                value = None
+            if value is not None or shape.nullable:
+                result[name] = shape.spelt(value)
         return result
+
+
+class _Shape(NamedTuple):
+    """What a field takes. `none_is_null` where the word `None` could mean nothing else."""
+
+    nullable: bool
+    none_is_null: bool
+    choices: dict[str, Any]
+
+    def spelt(self, value: Any) -> Any:
+        if self.choices and isinstance(value, list):
+            return [self.spelt(item) for item in value]
+        return self.choices.get(_fold(value), value) if self.choices and isinstance(value, str) else value
+
+
+_UNKNOWN = _Shape(True, False, {})
 
 
 def alternatives(annotation: Any) -> Iterator[Any]:
@@ -93,14 +111,16 @@ def choices_in(annotation: Any) -> list[Any]:
 
 
 @functools.cache
-def _shape(section: type[Section]) -> dict[str, tuple[bool, dict[str, Any]]]:
-    return {
-        name: (
-            type(None) in alternatives(info.annotation),
-            {_fold(str(choice)): choice for choice in choices_in(info.annotation)},
-        )
-        for name, info in section.model_fields.items()
-    }
+def _shapes(section: type[Section]) -> dict[str, _Shape]:
+    shapes = {}
+    for name, info in section.model_fields.items():
+        options = list(alternatives(info.annotation))
+        items = [get_args(option)[0] for option in options if get_origin(option) is tuple]
+        choices = {_fold(str(choice)): choice for kind in (*options, *items) for choice in choices_in(kind)}
+        nullable = type(None) in options
+        may_be_empty = nullable or (bool(choices) and info.default == ())
+        shapes[name] = _Shape(nullable, may_be_empty and str not in options and "none" not in choices, choices)
+    return shapes
 
 
 def _fold(text: str) -> str:
@@ -108,17 +128,21 @@ def _fold(text: str) -> str:
 
 
 def whole_number(value: Any) -> Any:
-    """Accepts `4,041`, `1e3` and `20.0`; never a boolean."""
+    """Accepts `4,041`, `1e3` and `20.0`; never a boolean, nor `1.000`, which is a thousand in much of the world."""
     if isinstance(value, bool):
         raise ValueError("must be a whole number")
     if isinstance(value, str):
         text = value.strip()
-        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
-            text = text.replace(",", "")
+        if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+            raise ValueError(f"must be written as {text[:-4]} or as {text.replace('.', '')}")
+        if re.fullmatch(r"[1-9]\d{0,2}([,_' \xa0\u202f]\d{3})+", text):
+            text = re.sub(r"\D", "", text)
         if len(text) < 40 and _NUMBER.fullmatch(text) and Decimal(text) == Decimal(text).to_integral_value():
             if abs(Decimal(text)) >= 2**63:
                 raise ValueError("is too large")
             return int(Decimal(text))
+        if len(text) >= 40:
+            raise ValueError("must be a whole number")
     return value
 
 

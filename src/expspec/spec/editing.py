@@ -2,9 +2,10 @@
 
 import codecs
 import json
+import os
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,115 +13,180 @@ from expspec.core.errors import ExpspecError
 from expspec.core.jsonio import write_atomic
 from expspec.core.text import decode, encoding_of, shown
 from expspec.spec.loader import field_parts
-from expspec.spec.tree import Node, Place, parse_tree, read_tree
+from expspec.spec.tree import LINE_END, Document, Node, Place, parse_tree
 
-# A pin is written beside the most specific key that says what is pinned.
-_BESIDE = ("file", "split", "subset", "path", "repo", "git", "function")
+# A pin is written in the nearest file that says what is pinned, beside the most specific key that does.
+_BESIDE = ("file", "split", "subset", "revision", "path", "repo", "git", "function")
+_PINS = ("revision", "sha256", "rows", "bytes", "imports")
+_MARKED = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
 
 Position = tuple[int, int]
-Edits = dict[tuple[Position, Position, str], str]
 
 
 def set_pins(tree: Node, pins: Mapping[str, Mapping[str, Any]]) -> list[Path]:
-    """For each source's field, set its keys in whichever file names that source. Returns the files written."""
-    edits: dict[Path, Edits] = defaultdict(dict)
-    for field, values in pins.items():
-        node = tree
-        for part in field_parts(field):
-            node = node.child(part) or node
-        candidates = [child for key in _BESIDE if (child := node.child(key)) and child.value is not None]
-        anchor = next((child for child in candidates if not child.shared), candidates[0])
-        home = _holder(anchor)
+    """For each source's field, set its keys in whichever file names that source. Returns the files written.
+
+    Raises ExpspecError, before any file is touched, where one could not be edited without loss.
+    """
+    files: dict[Document, _File] = {}
+    for name, values in pins.items():
+        node = _node_of(tree, name)
+        beside = [child for key in _BESIDE if (child := node.child(key)) and child.value is not None]
+        anchor = min(beside, key=lambda child: (_key(child).document.generation, child.shared))
         for key, value in values.items():
             old = node.child(key)
-            nearer = old is not None and not old.shared and old.place.document == node.place.document
-            target = old if nearer else home.child(key)
-            if target is not None and (not target.shared or target.key is None or _holder(target) == home):
-                start, end, text = _replacement(target, _written(value))
-                edits[(target.key or target.place).document.path][start, end, key] = text
-            else:
-                position, text = _insertion(home, anchor, key, _written(value))
-                edits[home.place.document.path][position, position, key] = text
-    contents = {path: _edited(path, changes) for path, changes in edits.items()}
+            nearer = old is not None and _key(old).document.generation < _key(anchor).document.generation
+            sibling = old if old is not None and nearer else anchor
+            document = _key(sibling).document
+            if document not in files:
+                files[document] = _File(document)
+            # Strings are always quoted, so that no reader takes a hash of digits for a number.
+            files[document].set(sibling, key, json.dumps(value, ensure_ascii=False))
+    contents = {document.path: file.edited() for document, file in files.items()}
     for path, content in contents.items():
         write_atomic(path, content)
     return list(contents)
 
 
-def _written(value: Any) -> str:
-    """Strings are always quoted, so that no reader takes a hash of digits for a number."""
-    return json.dumps(value, ensure_ascii=False)
+def inherits_pins(tree: Node, fields: Iterable[str]) -> bool:
+    """Whether any of these sources takes a pin from elsewhere, through an alias or a merge key."""
+    pins = (_node_of(tree, name).child(key) for name in fields for key in _PINS)
+    return any(pin is not None and pin.shared for pin in pins)
 
 
-def _holder(child: Node) -> Node:
-    """The mapping, in the child's own file, in which its key is written."""
-    key = child.key or child.place
-    mappings = (node for node in _mappings(read_tree(key.document.path, key.document.folder)))
-    return next(node for node in mappings if any(_at(item.key, key) for item in _own(node)))
+@dataclass
+class _File:
+    """The edits of one file. `holders` gives, for the position of each key, the mapping in which it is written."""
+
+    document: Document
+    edits: dict[tuple[Position, Position, str], str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.tree = parse_tree(self.document.text, self.document.path)
+        self.holders: dict[Position, Node] = {}
+        for mapping in _mappings(self.tree):
+            for item in _own(mapping):
+                self.holders.setdefault(_start(_key(item)), mapping)
+
+    def set(self, sibling: Node, key: str, text: str) -> None:
+        """Set `key` in the mapping in which `sibling` is written."""
+        home = self.holders.get(_start(_key(sibling)))
+        if home is None:
+            raise self.refusal("The pins cannot be written into this layout")
+        old = home.child(key)
+        if old is not None and self.holders.get(_start(_key(old))) is home:
+            start, end, written = _replacement(old, text)
+        else:
+            start, written = _insertion(home, sibling, key, text)
+            end = start
+        if self.edits.setdefault((start, end, key), written) != written:
+            raise self.refusal(f"Two sources share one mapping through an alias, and each needs its own `{key}`")
+
+    def edited(self) -> bytes:
+        path = self.document.path
+        raw = path.read_bytes()
+        if decode(raw) != self.document.text:
+            raise self.refusal("The file changed while its pins were worked out", "Run the command again.")
+        if not os.access(path, os.W_OK):
+            raise self.refusal("The file is read-only", "Make it writable.")
+        mark = next((mark for mark in _MARKED if raw.startswith(mark)), b"")
+        encoding = _MARKED.get(mark) or encoding_of(raw[:4])
+        content = mark + self.applied(raw.removeprefix(mark).decode(encoding)).encode(encoding)
+        try:
+            intact = _without_pins(parse_tree(decode(content), path).plain()) == _without_pins(self.tree.plain())
+        except ExpspecError:
+            intact = False
+        if not intact:
+            raise self.refusal("The pins cannot be written into this layout")
+        return content
+
+    def applied(self, text: str) -> str:
+        offsets = [0, *(match.end() for match in LINE_END.finditer(text))]
+        first_end = re.search("\r\n?|\n", text)
+        pieces, done = [], 0
+        for (start, end, _), new in sorted(self.edits.items(), key=lambda edit: edit[0][:2]):
+            pieces += [
+                text[done : offsets[start[0]] + start[1]],
+                new.replace("\n", first_end[0] if first_end else "\n"),
+            ]
+            done = offsets[end[0]] + end[1]
+        return "".join(pieces) + text[done:]
+
+    def refusal(self, cause: str, fix: str = "Write each source as a plain mapping of its own.") -> ExpspecError:
+        return ExpspecError(f"{cause}; nothing was changed.", fix=fix, file=shown(self.document.path))
+
+
+def _node_of(tree: Node, name: str) -> Node:
+    for part in field_parts(name):
+        tree = tree.child(part) or tree
+    return tree
+
+
+def _key(node: Node) -> Place:
+    return node.key or node.place
+
+
+def _start(place: Place) -> Position:
+    return place.line, place.column
 
 
 def _mappings(node: Node) -> Iterator[Node]:
-    if isinstance(node.value, dict) and not node.shared:
+    if isinstance(node.value, dict):
         yield node
-    children = (
-        node.value.values() if isinstance(node.value, dict) else node.value if isinstance(node.value, list) else ()
-    )
-    for child in children:
-        yield from _mappings(child)
+        for child in node.value.values():
+            yield from _mappings(child)
+    elif isinstance(node.value, list):
+        for child in node.value:
+            yield from _mappings(child)
 
 
 def _own(node: Node) -> list[Node]:
     """A mapping's items, without those that a merge key brought in from earlier in the file."""
     items = node.value.values() if isinstance(node.value, dict) else ()
-    start = (node.place.line, node.place.column)
-    return [item for item in items if item.key and (item.key.line, item.key.column) >= start]
-
-
-def _at(place: Place | None, other: Place) -> bool:
-    return place is not None and (place.line, place.column) == (other.line, other.column)
+    return [item for item in items if _start(_key(item)) >= _start(node.place)]
 
 
 def _end(node: Node) -> Position:
     """Where a value's text ends. An alias keeps its anchor's place, and a block runs on to the next key."""
-    key = node.key
-    if node.shared and key and (node.place.line, node.place.column) < (key.line, key.column):
-        alias = re.compile(r"\s*:\s*\*[^\s,\]}]+").match(key.document.lines[key.end_line], key.end_column)
+    key, place = _key(node), node.place
+    lines = key.document.lines
+    if node.shared and _start(place) < _start(key):
+        alias = re.compile(r"\s*:\s*\*[^\s,\]}]+").match(lines[key.end_line], key.end_column)
         return key.end_line, alias.end() if alias else key.end_column
-    if isinstance(node.value, dict) and node.value and not node.flow:
-        return max(map(_end, node.value.values()))
-    return node.place.end_line, node.place.end_column
+    if isinstance(node.value, dict) and _own(node) and not node.flow:
+        return max(map(_end, _own(node)))
+    if place.end_column == 0 and place.end_line > place.line:
+        return place.end_line - 1, len(lines[place.end_line - 1])
+    return place.end_line, place.end_column
 
 
 def _replacement(node: Node, text: str) -> tuple[Position, Position, str]:
-    key = node.key or node.place
-    start = (key.end_line, key.end_column)
-    written = key.document.lines[node.place.line][node.place.column : node.place.end_column]
-    anchor = re.match(r"&\S+ ", written) if not node.shared else None
-    return start, max(start, _end(node)), f": {anchor[0] if anchor else ''}{text}"
+    """A value on a line of its own stays there, since a comment may stand between it and its key."""
+    key, place = _key(node), node.place
+    after_key = (key.end_line, key.end_column)
+    is_alias = _start(place) < _start(key)
+    anchor = None if is_alias else re.match(r"&[^\s,\]}]+", key.document.lines[place.line][place.column :])
+    text = f"{anchor[0]} {text}" if anchor else text
+    if place.line > key.line and node.value is not None:
+        return _start(place), _end(node), text
+    return after_key, max(after_key, _end(node)), f": {text}"
 
 
-def _insertion(home: Node, anchor: Node, key: str, text: str) -> tuple[Position, str]:
+def _insertion(home: Node, sibling: Node, key: str, text: str) -> tuple[Position, str]:
     if home.flow:
         return max(map(_end, _own(home))), f", {key}: {text}"
-    line = _end(anchor)[0]
-    indent = " " * (anchor.key or anchor.place).column
+    line = _end(sibling)[0]
+    indent = " " * _key(sibling).column
     return (line, len(home.place.document.lines[line])), f"\n{indent}{key}: {text}"
 
 
-def _edited(path: Path, edits: Edits) -> bytes:
-    raw = path.read_bytes()
-    text = decode(raw)
-    offsets = [0, *(match.end() for match in re.finditer("[\n\x85\u2028\u2029]", text))]
-    for (start, end, _), new in sorted(edits.items(), key=lambda edit: edit[0][:2])[::-1]:
-        text = text[: offsets[start[0]] + start[1]] + new + text[offsets[end[0]] + end[1] :]
-    try:
-        parse_tree(text, path)
-    except ExpspecError:
-        message = "The pins cannot be written into this layout of the file, which is left as it was."
-        raise ExpspecError(message, fix="Write each source as a plain mapping.", file=shown(path)) from None
-    encoding = encoding_of(raw[:4])
-    if "\r\n" in raw.decode(encoding):
-        text = text.replace("\n", "\r\n")
-    if raw.startswith(codecs.BOM_UTF16_BE):
-        return codecs.BOM_UTF16_BE + text.encode("utf-16-be")
-    return text.encode(encoding)
+def _without_pins(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_pins(item) for key, item in value.items() if key not in _PINS}
+    return [_without_pins(item) for item in value] if isinstance(value, list) else value

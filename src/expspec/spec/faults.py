@@ -1,5 +1,6 @@
 """Everything that makes a spec malformed, as findings with a position and a fix."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,13 +9,13 @@ from pydantic import ValidationError
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.secrets import holds_secret, is_secret_name, redact_text
+from expspec.core.secrets import environment_secrets, holds_secret, is_secret_name, redact_text
 from expspec.core.text import closest, listed
 from expspec.spec import trl_keys
 from expspec.spec.base import Section, marker
 from expspec.spec.fields import declared
 from expspec.spec.model import Spec
-from expspec.spec.tree import Node, Place
+from expspec.spec.tree import MAX_FAULTS, Node, Place
 
 KEY_KNOWN = Rule(
     "key-known",
@@ -74,15 +75,15 @@ def place_of(root: Node, path: Sequence[str | int], *, key: bool = False) -> Pla
 
 
 def at(root: Node, path: Sequence[str | int], *, key: bool = False) -> dict[str, Any]:
-    field = (
-        re.sub(r"^data\.train\.0", "data.train", ".".join(map(str, path))) if _lone(root) else ".".join(map(str, path))
-    )
+    field = ".".join(map(str, path))
+    if _lone(root):
+        field = re.sub(r"^data\.train\.0", "data.train", field)
     return {"field": field or None, **place_of(root, path, key=key).details()}
 
 
 def validation_faults(root: Node, error: ValidationError, top: type[Section] = Spec) -> Iterator[Finding]:
     """Pydantic's errors in our words. A misspelt key is not reported again as a missing one."""
-    problems = error.errors(include_url=False)
+    problems = error.errors(include_url=False)[:MAX_FAULTS]
     unknown = [_unknown_key(root, p["loc"], top) for p in problems if p["type"] == "extra_forbidden"]
     yield from unknown
     for problem in problems:
@@ -115,11 +116,8 @@ def section_faults(root: Node, data: dict[str, Any]) -> Iterator[Finding]:
             yield VALUE_VALID.fail(
                 "Both `steps` and `epochs` are set.", fix="Keep one.", **at(root, ["train", "epochs"])
             )
-        misspelt = any(
-            closest(key, ["steps", "epochs", "num_train_epochs"])
-            for key in train.keys() - {"steps", "epochs"}
-            if f"train.{key}" not in declared()
-        )
+        unknown = [key for key in train if f"train.{key}" not in declared()][:MAX_FAULTS]
+        misspelt = any(closest(key, ["steps", "epochs", "num_train_epochs"]) for key in unknown)
         if train.get("steps") is None and train.get("epochs") is None and not misspelt:
             fix = "Add `steps` or `epochs`."
             yield FIELD_PRESENT.fail("`train` does not say how long to train.", fix=fix, **at(root, ["train", "steps"]))
@@ -129,8 +127,10 @@ def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[s
     """The `trl:` section with each value in its real type, and what is wrong with the rest."""
     known = trl_keys.table()[method]
     result: dict[str, Any] = {}
-    faults = []
+    faults: list[Finding] = []
     for key, value in values.items():
+        if len(faults) >= MAX_FAULTS:
+            break
         here = at(root, ["trl", key], key=True)
         if key in trl_keys.RESERVED:
             faults.append(TRL_KEY_FREE.fail(f"`trl.{key}` cannot be set.", fix=trl_keys.RESERVED[key], **here))
@@ -142,9 +142,9 @@ def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[s
             fix = trl_keys.REMOVED.get(key) or hint or "Remove it."
             message = f"TRL {trl_keys.table()['versions']['trl']}'s {method.upper()}Config has no `{key}`."
             faults.append(KEY_KNOWN.fail(message, fix=fix, **here))
-        else:
+        elif value is not None or "null" in known[key]["types"]:
             try:
-                result[key] = trl_keys.typed(known[key], value)
+                result[key] = trl_keys.typed(known[key], value, numbers=key == "lr_scheduler_kwargs")
             except ValueError as expected:
                 message = f"`trl.{key}` must be {expected}{_not(value)}."
                 faults.append(VALUE_VALID.fail(message, **at(root, ["trl", key])))
@@ -154,13 +154,23 @@ def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[s
     return result, faults
 
 
-def secret_faults(node: Node, path: tuple[str, ...] = ()) -> Iterator[Finding]:
+def secret_faults(root: Node) -> list[Finding]:
+    hidden = environment_secrets()
+    found = (
+        NO_SECRET.fail(f"`{field}` holds a credential.", field=field, **place.details() | {"snippet": None})
+        for field, name, text, place in _scalars(root, "", "")
+        if holds_secret(text, hidden) or (is_secret_name(name) and len(text) >= 8)
+    )
+    return list(itertools.islice(found, MAX_FAULTS))
+
+
+def _scalars(node: Node, field: str, name: str) -> Iterator[tuple[str, str, str, Place]]:
     if isinstance(node.value, dict | list):
-        for name, child in node.value.items() if isinstance(node.value, dict) else enumerate(node.value):
-            yield from secret_faults(child, (*path, str(name)))
-    elif node.value and path and (holds_secret(node.value) or (is_secret_name(path[-1]) and len(node.value) >= 8)):
-        field = ".".join(path)
-        yield NO_SECRET.fail(f"`{field}` holds a credential.", field=field, **node.place.details() | {"snippet": None})
+        children = node.value.items() if isinstance(node.value, dict) else enumerate(node.value)
+        for key, child in children:
+            yield from _scalars(child, f"{field}.{key!s:.80}".removeprefix("."), str(key))
+    elif node.value:
+        yield field, name, node.value, node.place
 
 
 def field_for(trl_name: str, method: str | None = None) -> str | None:
@@ -177,7 +187,7 @@ def _shadow(name: str, ours: str, here: dict[str, Any]) -> Finding:
 
 
 def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> Finding:
-    key, parent = str(path[-1]), _general(path[:-1])
+    key, parent = redact_text(str(path[-1]))[:80], _general(path[:-1])
     method = str(node.value).lower() if (node := root.child("method")) else None
     siblings = {name.rpartition(".")[2]: name for name in declared(top) if name.rpartition(".")[0] == parent}
     elsewhere = [name for name in declared(top) if name.rpartition(".")[2] == key]
@@ -185,6 +195,8 @@ def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> F
     meant, fix = None, f"The keys here are {listed(siblings, 'and', most=30)}."
     if ours and ours.rpartition(".")[2] != key:
         meant, fix = ours, f"That is TRL's name for `{ours}`; use that."
+    elif (match := closest(key, siblings)) and match.replace("_", "") == re.sub(r"[\W_]", "", key.lower()):
+        meant, fix = siblings[match], f"Did you mean `{match}`?"
     elif len(elsewhere) == 1:
         meant, fix = elsewhere[0], f"It belongs at `{elsewhere[0]}`."
     elif top is Spec and key in trl_keys.RESERVED | trl_keys.REMOVED:
@@ -213,8 +225,10 @@ def _bad_value(root: Node, problem: Any, top: type[Section]) -> Finding:
         )
     elif kind == "model_type" and isinstance(value, str) and f"{_general(path)}.function" in declared(top):
         fix = f'Write `{{function: "{value}"}}`, then run `expspec pin`.'
-    elif kind == "float_parsing" and re.fullmatch(r"\d+,\d+(e-?\d+)?", str(value)):
+    elif kind == "float_parsing" and re.fullmatch(r"\d+,\d+([eE][-+]?\d+)?", str(value)):
         fix = "Write a decimal point, and no separator between thousands."
+    elif kind == "float_parsing" and re.fullmatch(r"[\d.]+ ?%", str(value)):
+        fix = "Write a share of 1, such as 0.05 for 5%."
     elif path == ("expspec",):
         fix = "Write `expspec: 1`. A higher number needs a newer expspec."
     details = at(root, path)

@@ -17,9 +17,8 @@ from expspec.spec import faults, fields
 from expspec.spec.base import Section
 from expspec.spec.model import Spec, with_defaults
 from expspec.spec.pins import Context, Pinned, locate
-from expspec.spec.tree import WITHIN_LIMITS, Node, read_tree
+from expspec.spec.tree import MAX_FILES, WITHIN_LIMITS, Budget, Node, read_tree
 
-MAX_EXTENDS = 16
 S = TypeVar("S", bound=Section)
 
 EXTENDS_RESOLVES = Rule(
@@ -29,6 +28,8 @@ EXTENDS_RESOLVES = Rule(
 )
 
 _LOCATIONS = ("repo", "git", "path", "function", "builtin")
+# What a parent measured no longer holds once a child picks other content from the same location.
+_SELECTORS = ("revision", "file", "split", "subset")
 _RIVALS = {"steps": "epochs", "epochs": "steps", "warmup_steps": "warmup_ratio", "warmup_ratio": "warmup_steps"}
 
 
@@ -73,12 +74,12 @@ def load(path: Path | str, *, target: Path | None = None, overlay: Node | None =
     Raises ExpspecError where a file cannot be read, and SpecError, with every fault, where the spec is malformed.
     """
     path = Path(path)
-    root = path.parent.resolve()
-    tree = _inherited(path, root, ())
+    root = Path(os.path.realpath(path.parent))
+    tree = _inherited(path, root, (), Budget())
     if overlay is not None:
         tree = merge(tree, overlay)
     if target is not None:
-        site = _mapping(read_tree(target, os.path.relpath(target.parent.resolve(), root)))
+        site = _mapping(read_tree(target, _folder(target, root)))
         tree = merge(tree, Node({"target": site.child("target") or site}, tree.place))
     spec = with_defaults(_validated(tree))
     return Contract(spec, root, Context.of(spec.code, root), path, tree)
@@ -111,6 +112,9 @@ def merge(parent: Node, child: Node) -> Node:
     if any(key in child.value for key in _LOCATIONS) and any(key in parent.value for key in _LOCATIONS):
         return child
     merged = dict(parent.value)
+    if any(key in parent.value for key in _LOCATIONS):
+        for pin in _outdated(parent.value, child.value):
+            merged.pop(pin, None)
     for key, node in child.value.items():
         if node.value is not None and key in _RIVALS and _RIVALS[key] not in child.value:
             merged.pop(_RIVALS[key], None)
@@ -121,27 +125,37 @@ def merge(parent: Node, child: Node) -> Node:
     return replace(child, value=merged)
 
 
-def _inherited(path: Path, root: Path, children: tuple[Path, ...]) -> Node:
-    tree = _mapping(read_tree(path, os.path.relpath(path.parent.resolve(), root)))
+def _outdated(parent: dict[str, Node], child: dict[str, Node]) -> tuple[str, ...]:
+    if all(key in parent and parent[key].value == child[key].value for key in _SELECTORS if key in child):
+        return ()
+    return ("rows",) if "path" in parent else ("sha256", "rows", "bytes")
+
+
+def _inherited(path: Path, root: Path, children: tuple[Path, ...], budget: Budget) -> Node:
+    tree = _mapping(read_tree(path, _folder(path, root), budget))
     link = tree.child("extends")
     if link is None or link.value is None:
         return tree
     here = {"field": "extends", **link.place.details()}
     if not isinstance(link.value, str) or "\0" in link.value:
         raise SpecError(EXTENDS_RESOLVES.fail("`extends` must be one path.", **here))
-    parent, chain = locate(path.parent.resolve(), link.value), (*children, path.resolve())
-    if parent.resolve() in chain:
+    parent, chain = locate(path.parent.resolve(), link.value.replace("\\", "/")), (*children, path.resolve())
+    if Path(os.path.realpath(parent)) in chain:
         circle = " → ".join(shown(file) for file in (*chain, parent))
         raise SpecError(EXTENDS_RESOLVES.fail(f"`extends` runs in a circle: {circle}.", fix="Break it.", **here))
-    if len(chain) >= MAX_EXTENDS:
-        message = f"The chain of `extends` has more than {MAX_EXTENDS} files."
+    if len(chain) >= MAX_FILES:
+        message = f"The chain of `extends` has more than {MAX_FILES} files."
         raise SpecError(WITHIN_LIMITS.fail(message, fix="Fold some of them into one.", **here))
     try:
-        return merge(_inherited(parent, root, chain), tree)
+        return merge(_inherited(parent, root, chain, budget), tree)
     except SpecError:
         raise
     except ExpspecError as error:
         raise SpecError(EXTENDS_RESOLVES.fail(str(error), **here)) from None
+
+
+def _folder(path: Path, root: Path) -> str:
+    return os.path.relpath(os.path.realpath(path.parent), root)
 
 
 def _mapping(tree: Node) -> Node:
@@ -155,7 +169,7 @@ def _mapping(tree: Node) -> Node:
 
 def _validated(tree: Node) -> Spec:
     data = {key: value for key, value in tree.plain().items() if not key.startswith("x-")}
-    secrets = list(faults.secret_faults(tree))
+    secrets = faults.secret_faults(tree)
     found = list(faults.section_faults(tree, data))
     method = str(data.get("method")).lower()
     if isinstance(data.get("trl"), dict) and method in ("sft", "grpo"):

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 
 from expspec.spec import trl_keys
+from expspec.spec.base import section_in
 from expspec.spec.faults import field_for
 from expspec.spec.model import Spec
 
@@ -30,9 +31,10 @@ class _AsWritten(GenerateJsonSchema):
 def json_schema() -> dict[str, Any]:
     schema = Spec.model_json_schema(schema_generator=_AsWritten)
     required = {"required": schema.pop("required"), "properties": {}}
-    for name in ("data", "train", "target", "grpo"):
-        section = schema["$defs"][name.capitalize()]
-        required["properties"][name] = {"required": section.pop("required")}
+    for name, info in Spec.model_fields.items():
+        section = section_in(info.annotation)
+        if section is not None and (names := schema["$defs"][section.__name__].pop("required", None)):
+            required["properties"][name] = {"required": names}
     schema["properties"]["trl"] |= {"properties": _trl_properties(), "additionalProperties": False}
     return {
         "$schema": _AsWritten.schema_dialect,

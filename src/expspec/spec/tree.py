@@ -7,6 +7,8 @@ as text, `no` as false, `12:00:00` as a number, and a commit of digits as an int
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,10 @@ from expspec.core.text import decode, shown
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 40
-MAX_NODES = 50_000
+MAX_NODES = 30_000
 MAX_EXPANDED_BYTES = 8 << 20
+MAX_FILES = 16
+MAX_FAULTS = 50
 _SNIPPET = 160
 
 YAML_PARSES = Rule(
@@ -31,10 +35,13 @@ YAML_PARSES = Rule(
 )
 WITHIN_LIMITS = Rule(
     "spec-within-limits",
-    reason=f"A spec file holds at most {MAX_BYTES >> 20} MiB, {MAX_DEPTH} levels and, with aliases expanded, "
-    f"{MAX_NODES:,} values and {MAX_EXPANDED_BYTES >> 20} MiB of text. A chain of `extends` has at most 16 files.",
+    reason=f"A spec file holds at most {MAX_BYTES >> 20} MiB and {MAX_DEPTH} levels. With its parents, of which a "
+    f"chain has at most {MAX_FILES} files, and with aliases expanded, a spec holds at most {MAX_NODES:,} values and "
+    f"{MAX_EXPANDED_BYTES >> 20} MiB of text.",
     fix="Keep data and long prompts in files of their own, and name those files in the spec.",
 )
+
+LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -48,11 +55,27 @@ class Scalar(str):
     folder: str = "."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Document:
+    """`generation` is 0 for the spec that was asked for, 1 for its parent, and so on."""
+
     path: Path
-    lines: list[str]
+    text: str
     folder: str = "."
+    generation: int = 0
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return LINE_END.split(self.text)
+
+
+@dataclass
+class Budget:
+    """What the files of one spec have spent, together, of the limits."""
+
+    files: int = 0
+    nodes: int = 0
+    text: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +131,7 @@ class Node:
         return items[int(name)] if int(name) < len(items) else None
 
 
-def read_tree(path: Path, folder: str = ".") -> Node:
+def read_tree(path: Path, folder: str = ".", budget: Budget | None = None) -> Node:
     """Parse a YAML file. Raises ExpspecError where it cannot be read, and SpecError where it is malformed."""
     try:
         with path.open("rb") as file:
@@ -124,28 +147,31 @@ def read_tree(path: Path, folder: str = ".") -> Node:
         line = content.count(b"\n", 0, error.start) + 1
         message = f"Byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}."
         raise SpecError(YAML_PARSES.fail(message, fix="Save the file as UTF-8.", file=shown(path), line=line)) from None
-    return parse_tree(text, path, folder)
+    return parse_tree(text, path, folder, budget)
 
 
-def parse_tree(text: str, path: Path, folder: str = ".") -> Node:
-    document = Document(path, re.split("[\n\x85\u2028\u2029]", text), folder)
-    builder = _Builder(document, yaml.parse(text, Loader=_LOADER))
+def parse_tree(text: str, path: Path, folder: str = ".", budget: Budget | None = None) -> Node:
+    budget = budget or Budget()
+    document = Document(path, text, folder, budget.files)
+    budget.files += 1
+    builder = _Builder(document, yaml.parse(text, Loader=_LOADER), budget)
     try:
         root = builder.root()
     except yaml.YAMLError as error:
         raise SpecError(*builder.faults, _syntax_fault(error, document, text)) from None
     if builder.faults:
-        raise SpecError(*builder.faults[:50])
+        raise SpecError(*builder.faults)
     return root
 
 
 class _Builder:
-    def __init__(self, document: Document, events: Iterator[Any]) -> None:
+    def __init__(self, document: Document, events: Iterator[Any], budget: Budget) -> None:
         self.document = document
         self.events = events
         self.faults: list[Finding] = []
         self.anchors: dict[str, tuple[Node, int, int, int]] = {}
-        self.nodes = self.text = self.deepest = 0
+        self.spent = budget
+        self.deepest = 0
 
     def root(self) -> Node:
         roots = [self.node(next(self.events), 0) for e in self.events if isinstance(e, yaml.DocumentStartEvent)]
@@ -159,7 +185,7 @@ class _Builder:
         place = Place(self.document, start.line, start.column, end.line, end.column)
         if isinstance(event, yaml.AliasEvent):
             return self.alias(event.anchor or "", place, depth)
-        nodes, text, deepest, self.deepest = self.nodes, self.text, self.deepest, 0
+        nodes, text, deepest, self.deepest = self.spent.nodes, self.spent.text, self.deepest, 0
         self.spend(place, 1, len(getattr(event, "value", "")), depth)
         if event.tag not in _TAGS:
             self.fault(place, f"The tag {event.tag} has no meaning in a spec.", "Remove the tag, or quote the value.")
@@ -171,11 +197,11 @@ class _Builder:
                 items.append(self.node(inner, depth + 1))
             if event.flow_style:
                 self.check_commas(items)
-            place = replace(place, end_line=inner.end_mark.line, end_column=inner.end_mark.column)
+            place = Place(self.document, start.line, start.column, inner.end_mark.line, inner.end_mark.column)
             value = items if isinstance(event, yaml.SequenceStartEvent) else self.mapping(items)
             node = Node(value, place, flow=bool(event.flow_style))
         if event.anchor:
-            self.anchors[event.anchor] = (node, self.nodes - nodes, self.text - text, self.deepest - depth)
+            self.anchors[event.anchor] = (node, self.spent.nodes - nodes, self.spent.text - text, self.deepest - depth)
         self.deepest = max(self.deepest, deepest)
         return node
 
@@ -203,22 +229,31 @@ class _Builder:
             if not isinstance(key.value, Scalar):
                 self.fault(key.place, "A key must be a name.", "Quote the text if the braces are part of it.")
             elif key.value == "<<" and not key.value.quoted:
-                for source in node.value if isinstance(node.value, list) else [node]:
-                    if isinstance(source.value, dict):
-                        merged = {name: replace(item, shared=True) for name, item in source.value.items()} | merged
-                    else:
-                        self.fault(key.place, "`<<` merges mappings only.", "Give it an alias of a mapping.")
+                self.merge(merged, key.place, node)
+            elif key.value[:1] == "\xa0":
+                message = "This line is indented with no-break spaces, which YAML takes for part of the key."
+                self.fault(key.place, message, "Indent with plain spaces.")
             elif key.value in own:
                 first = (own[key.value].key or key.place).line + 1
                 self.fault(key.place, f"`{key.value}` is already set on line {first}.", "Keep one of the two.")
             else:
-                own[str(key.value)] = replace(node, key=key.place)
+                own[str(key.value)] = Node(node.value, node.place, key.place, node.flow, node.shared)
         return merged | own
+
+    def merge(self, merged: dict[str, Node], place: Place, sources: Node) -> None:
+        """The earlier source wins."""
+        for source in sources.value if isinstance(sources.value, list) else [sources]:
+            if not isinstance(source.value, dict):
+                self.fault(place, "`<<` merges mappings only.", "Give it an alias of a mapping.")
+                continue
+            for name, item in source.value.items():
+                if name not in merged:
+                    merged[name] = item if item.shared else Node(item.value, item.place, item.key, item.flow, True)
 
     def check_commas(self, items: list[Node]) -> None:
         """Inside brackets `4,041` is two items, which is rarely what was meant."""
         scalars = [item for item in items if isinstance(item.value, Scalar) and not item.value.quoted]
-        for left, right in zip(scalars, scalars[1:], strict=False):  # noqa: RUF007
+        for left, right in pairwise(scalars):
             touching = (right.place.line, right.place.column) == (left.place.line, left.place.end_column + 1)
             if touching and re.fullmatch(r"\d{1,3},\d{3}", written := f"{left.value},{right.value}"):
                 fix = f"Write {left.value}{right.value} for one number, or put a space after the comma for two."
@@ -226,17 +261,17 @@ class _Builder:
                 self.fault(place, f"Inside brackets, {written} could be one number or two values.", fix)
 
     def spend(self, place: Place, nodes: int, text: int, depth: int) -> None:
-        self.nodes += nodes
-        self.text += text
+        self.spent.nodes += nodes
+        self.spent.text += text
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
             raise SpecError(WITHIN_LIMITS.fail(f"Values are nested more than {MAX_DEPTH} deep.", **place.details()))
-        if self.nodes > MAX_NODES or self.text > MAX_EXPANDED_BYTES:
-            message = f"With aliases expanded, the file passes {MAX_NODES:,} values or {MAX_EXPANDED_BYTES >> 20} MiB."
+        if self.spent.nodes > MAX_NODES or self.spent.text > MAX_EXPANDED_BYTES:
+            message = f"With aliases expanded, the spec passes {MAX_NODES:,} values or {MAX_EXPANDED_BYTES >> 20} MiB."
             raise SpecError(WITHIN_LIMITS.fail(message, **place.details()))
 
     def fault(self, place: Place, message: str, fix: str) -> None:
-        if len(self.faults) < 50:
+        if len(self.faults) < MAX_FAULTS:
             self.faults.append(YAML_PARSES.fail(message, fix=fix, **place.details()))
 
 
@@ -252,6 +287,11 @@ def _syntax_fault(error: yaml.YAMLError, document: Document, text: str) -> Findi
     if re.match(r" *\t", source):
         message = "This line is indented with a tab, and YAML does not say how wide a tab is."
         return YAML_PARSES.fail(message, fix="Indent with spaces.", **details)
+    if re.match(r" *\xa0", source):
+        message = "This line is indented with no-break spaces, which YAML takes for text."
+        return YAML_PARSES.fail(message, fix="Indent with plain spaces.", **details)
+    if re.match(r"(<{7}|={7}|>{7})( |$)", source) or "\n=======\n" in text:
+        return YAML_PARSES.fail("The file holds the markers of a merge conflict.", fix="Resolve it.", **details)
     problem, context = getattr(error, "problem", ""), getattr(error, "context", None)
     began = getattr(error, "context_mark", None)
     where = f" ({context} that starts on line {began.line + 1})" if context and began else ""

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from expspec.core.text import listed
 from expspec.spec.base import free_value, whole_number
+from expspec.spec.tree import Scalar
 
 EXECUTION_KEYS = frozenset(
     """
@@ -68,6 +69,7 @@ NESTED_SHADOWS = {
     "accelerator_config": {"split_batches": "train.batch_size", "gradient_accumulation_kwargs": "train.batch_size"},
 }
 
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
 _WORDS = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "text", "null": "null"}
 _WORDS |= {"dict": "a mapping", "list": "a list"}
 
@@ -78,12 +80,17 @@ def table() -> dict[str, Any]:
     return dict(json.loads(Path(__file__).with_name("trl_table.json").read_text()))
 
 
-def typed(entry: dict[str, Any], value: Any) -> Any:
-    """`value` as one of the entry's types. Raises ValueError, which says what was expected."""
+def typed(entry: dict[str, Any], value: Any, *, numbers: bool = False) -> Any:
+    """`value` as one of the entry's types. Raises ValueError, which says what was expected.
+
+    `numbers` is for a mapping in which whatever looks like a number is one, quoted or not.
+    """
     types, choices = entry["types"], entry.get("choices")
     if value is None or isinstance(value, dict | list):
         if ("null" if value is None else type(value).__name__) in types:
-            return free_value(value)
+            return free_value(_as_trl_reads(value, numbers))
+    elif "null" in types and "str" not in types and str(value).lower() == "none":
+        return None
     elif choices and str(value).lower() in choices:
         return str(value).lower()
     else:
@@ -94,6 +101,17 @@ def typed(entry: dict[str, Any], value: Any) -> Any:
             return str(value)
     words = [_WORDS[name] for name in types if name != "str" or not (choices or "dict" in types)]
     raise ValueError(listed([*(choices or []), *words], most=50))
+
+
+def _as_trl_reads(value: Any, numbers: bool) -> Any:
+    """TRL's own files are YAML 1.1, in which a bare `no` or `off` is false."""
+    if isinstance(value, dict):
+        return {key: _as_trl_reads(item, numbers) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_trl_reads(item, numbers) for item in value]
+    if not isinstance(value, Scalar) or (value.quoted and not numbers):
+        return value
+    return _SWITCHES.get(value.lower(), Scalar(value))
 
 
 def _scalar(name: str, value: Any) -> Any:
