@@ -87,6 +87,7 @@ def test_a_damaged_line_is_reported_and_the_rest_judged(tmp_path):
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
         (FORMS["trainer_state.json"][:-40], "cut short"),
         (FORMS["trainer_state.json"].replace('"loss":', '"loss"', 1), "not valid JSON"),
+        ("// my run\n" + FORMS["trainer_state.json"], "not valid JSON"),
         ("", "holds no training log"),
         ('{"model_type": "llama"}', "holds no training log"),
         ("PK\3\4\0\0\0", "not a text file"),

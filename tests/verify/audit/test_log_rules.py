@@ -66,7 +66,7 @@ def test_a_dead_run_fails_with_its_cause(judge, make, values, words, every):
         (grpo_entries, {"reward": 1000.0, "reward_std": 0.01}),
         (grpo_entries, {"rewards/abstains/mean": None}),
         (grpo_entries, KL | OLD),
-        (grpo_entries, ROUNDING | {"reward": lambda step: step / 40}),
+        (grpo_entries, KL | {"loss": 3e-4, "grad_norm": 2e-3}),
         (grpo_entries, {"reward_std": first(30, 0.2, 0.0), "grad_norm": first(30, 1.0, 0.0)}),
         (sft_entries, {"learning_rate": first(1, 0.0, 1e-4)}),
         (sft_entries, {"learning_rate": first(39, 1e-4, 0.0)}),
@@ -81,6 +81,10 @@ def test_a_dead_run_fails_with_its_cause(judge, make, values, words, every):
 )
 def test_a_healthy_run_raises_no_alarm(judge, make, values, every):
     assert statuses(judge(make(40, every, **values))) == {}
+
+
+def test_tiny_gradients_that_raise_the_reward_are_not_rounding_error(judge):
+    assert statuses(judge(grpo_entries(40, **ROUNDING, reward=lambda step: step / 40))) == {}
 
 
 def test_steps_that_reuse_a_rollout_share_its_verdict(judge):
@@ -110,8 +114,15 @@ def test_a_zero_gradient_at_every_one_of_many_samples_is_not_chance(judge):
         sft_entries(grad_norm=0.0),
         sft_entries(20, 20, learning_rate=0.0),
         grpo_entries(**ROUNDING | {"loss": 2e-5}),
+        grpo_entries(**KL | {"loss": first(3, -4e-4, 2e-4)}),
     ],
-    ids=["no gradient, flat loss", "zero gradient, falling loss", "only the schedule's end", "tiny advantages"],
+    ids=[
+        "no gradient, flat loss",
+        "zero gradient, falling loss",
+        "only the schedule's end",
+        "tiny advantages",
+        "the same under KL",
+    ],
 )
 def test_a_log_that_cannot_decide_is_unverified(judge, entries):
     assert statuses(judge(entries)) == UNSURE
@@ -140,6 +151,7 @@ def test_one_skipped_last_step_is_no_failure(judge):
     [
         (first(20, 1.3, 7.5), True),
         (first(1, 2.0, 9.0), True),
+        (lambda step: 4.1 if step == 1 else 1e4 * (1 + step % 3), True),
         (lambda step: 4 - step / 20 if step < 60 else 3.8, True),
         (lambda step: 9.0 if 40 < step < 50 else 1.5, False),
         (lambda step: 9.0 if step == 100 else 1.5, False),

@@ -110,6 +110,11 @@ def test_dead(tiny_model, tmp_path, settings, every):
     assert statuses(report).get("log-shows-signal") == "fail", report.summary
 
 
+@pytest.mark.parametrize("every", [1, 5])
+def test_rounding_error_under_a_kl_term_does_not_pass(tiny_model, tmp_path, every):
+    assert train(tiny_model, tmp_path, by_prompt(0.35), every=every, beta=0.04).verdict == "unverified"
+
+
 @pytest.mark.parametrize("every", [1, 4])
 @pytest.mark.parametrize("beta", [0.0, 0.04])
 def test_one_step_with_signal(tiny_model, tmp_path, every, beta):

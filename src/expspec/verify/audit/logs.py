@@ -21,6 +21,7 @@ LOG_READABLE = Rule(
 
 MAX_LOG_BYTES = 2 * 2**30
 
+_JSON_START = re.compile(r'\{\s*["}]|\[\s*(\{\s*"|\])|[\[{]\s*$')
 _PRINTED = re.compile(r"\{'[^{}]*\}")
 _PRINTED_ITEM = re.compile(r"'([^']{1,200})': '?([^,'}]*)")
 _HEAD = 2**16
@@ -51,7 +52,8 @@ def _entries(file: TextIO, log: Log) -> Iterable[Entry]:
     if "\0" in head:
         raise _unreadable(log.path, "is not a text file")
     first = head.partition("\n")[0]
-    if re.match(r"\{\s*[\"}]|\[\s*(\{\s*\"|\])|[\[{]\s*$", head) and not _is_json_line(first):
+    is_json = _JSON_START.match(head) or (log.path.suffix.lower() == ".json" and "log_history" in head)
+    if is_json and not _is_json_line(first):
         return _document(file, log)
     if log.path.suffix.lower() in (".csv", ".tsv") or (not first.startswith("{") and _delimiter(first)):
         return _table(file, log)
@@ -76,7 +78,7 @@ def _document(file: TextIO, log: Log) -> Iterable[Entry]:
         if error.msg == "Extra data":
             file.seek(0)
             return _lines(file, log)
-        cut_short = not error.doc.rstrip().endswith(("}", "]")) or error.pos >= len(error.doc.rstrip())
+        cut_short = "\n" not in error.doc[error.pos :].rstrip() and not error.doc[error.pos :].rstrip().endswith("}")
         fault = "is cut short" if cut_short else f"is not valid JSON: {error.msg.lower()}"
         raise _unreadable(log.path, fault, "Copy it again, or use an earlier checkpoint's.", error.lineno) from None
     except (ValueError, RecursionError):
@@ -98,7 +100,10 @@ def _lines(file: TextIO, log: Log) -> Iterator[Entry]:
         try:
             found = [json.loads(line)] if line.startswith(('{"', '{ "')) else _printed(line)
         except (ValueError, RecursionError):
-            torn = line_number
+            if line.endswith(("}", "},")):
+                log.damaged.append(line_number)
+            else:
+                torn = line_number
             continue
         yield from (entry for values in found if "log_history" not in values and (entry := entry_of(values)))
 

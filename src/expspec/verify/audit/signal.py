@@ -171,18 +171,22 @@ def _weigh_round_off(entries: list[Entry], signal: Signal) -> None:
     The logged spread is then real, since it is taken over the batch, and the groups do not count as flat. What shows is
     an advantage of about 1e-4 in place of 1: a loss of that size, never 0, with a gradient to match, at every step.
     """
-    spread = [entry for entry in entries if entry.flat_groups is not None and not _reward_cause(entry)]
+    spread = [e for e in entries if e.flat_groups is not None and e.grad_norm and not _reward_cause(e)]
     size = min(4.0, max(finite(map(_reward_size, spread)), default=0))
-    bare = [entry for entry in spread if not entry.kl and entry.grad_norm]
-    ceiling = _ROUNDING_ADVANTAGE * size
-    if not bare or not all(abs(e.loss or 0) <= ceiling and (e.grad_norm or 0) <= 2 * ceiling for e in bare):
+    ceiling, with_kl = _ROUNDING_ADVANTAGE * size, any(entry.kl for entry in spread)
+    losses, norms = finite(entry.loss for entry in spread), finite(entry.grad_norm for entry in spread)
+    if not losses or not norms or max(map(abs, losses)) > ceiling or max(norms) > (8 if with_kl else 2) * ceiling:
         return
-    loss = median([abs(entry.loss or 0) for entry in bare])
-    if loss < _ROUNDING * size or fall(finite(-(entry.reward or 0) for entry in spread)):
+    # A KL term makes a small loss too, but never a negative one. Healthy advantages may also cancel to exactly 0.
+    loss = -min(losses) if with_kl else median([abs(loss) for loss in losses])
+    if loss < 10 * _ROUNDING * size or _reward_rose(spread):
         return
-    only_rewards = len(bare) >= 2 and not any(entry.kl for entry in spread)
-    if only_rewards and median(finite(entry.grad_norm for entry in bare)) <= 5 * loss:
+    if len(spread) >= 2 and not with_kl and median(norms) <= 5 * loss:
         signal.causes[ROUND_OFF] += signal.effective
         signal.effective = 0
     else:
         signal.doubt = "The loss and the gradient are no larger than rounding error in equal rewards would make them."
+
+
+def _reward_rose(entries: list[Entry]) -> bool:
+    return len(entries) >= 20 and fall(finite(-(entry.reward or 0) for entry in entries)) > 0

@@ -68,9 +68,10 @@ def loss_findings(steps: Sequence[Logged]) -> list[Finding]:
     end = median(losses[-width:])
     best, at = min((median(losses[start : start + width]), start) for start in range(0, len(losses) - width + 1, width))
     # The first loss is the untrained model's, and the only low one where the very first update did the harm.
-    if end > 2 * losses[0] and end - losses[0] > 8 * noise and losses[0] < best:
+    # The noise of a loss that exploded is as large as the loss, so a rise of 5, to five times the value, always counts.
+    if end > 2 * losses[0] and end - losses[0] > min(8 * noise, max(5, 4 * losses[0])) and losses[0] < best:
         best, at = losses[0], 0
-    if end - best > max(0.5 * abs(best), 0.5, 4 * noise):
+    if end - best > max(0.5 * abs(best), 0.5, min(4 * noise, max(5, 4 * best))):
         message = f"The loss diverged: from {best:.3g} around step {logged[at].step:,} to {end:.3g} at the end."
         return [LOSS_STABLE.warn(message, expected=best, observed=end)]
     return [LOSS_STABLE.ok("The loss did not diverge.")]
