@@ -18,7 +18,7 @@ _VALUE = re.compile(
     r"|\bsk-(?=[\w-]{0,80}\d)[\w-]{20,}|\bwandb_v1_\w{30,}|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\bAIza[\w-]{35}"
     r"|\bxox[abprs]-[\w-]{10,}|\bBearer (?=[\w.~+/-]{0,80}\d)[\w.~+/-]{20,}|-----BEGIN [A-Z ]*PRIVATE KEY-----"
     r"|(?<=://)[^/\s:@]{1,200}:[^/\s@]{1,400}(?=@)"
-    r"|(?:(?<=[?&]token=)|(?<=_token=)|(?<=[?&]api_key=)|(?<=[?&]sig=)|(?<=Signature=))"
+    r"|(?:(?<=[?&]token=)|(?<=[?&]access_token=)|(?<=[?&]api_key=)|(?<=[?&]sig=)|(?<=Signature=))"
     r"(?=[\w%.~+/-]{0,80}\d)[\w%~+/-]{20,}"
 )
 

@@ -32,9 +32,10 @@ def repository(location: str, root: Path, *, wanted: str | None, offline: bool =
     except git.GitCommandNotFound:
         raise NotHere(AVAILABLE.fail("The `git` program is not installed.", fix="Install git.")) from None
     except git.GitCommandError as error:
-        cause = redact_text(str(error.stderr)).strip().removeprefix("stderr: ").strip("'\n").splitlines()
+        said = redact_text(str(error.stderr)).strip().removeprefix("stderr: ").strip("'\n").splitlines()
+        cause = next((line for line in said if line.startswith("fatal: ")), "".join(said[-1:])).removeprefix("fatal: ")
         fix = "Check the address and your access to it, or pass `--offline`."
-        raise NotHere(AVAILABLE.fail(f"git cannot read {location}: {''.join(cause[-1:])}", fix=fix)) from None
+        raise NotHere(AVAILABLE.fail(f"git cannot read {location}: {cause}", fix=fix)) from None
 
 
 def commit_of(repo: Any, revision: str | None) -> Any:

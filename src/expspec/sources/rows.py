@@ -3,16 +3,21 @@
 import csv
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import Refusal
-from expspec.core.text import LFS_POINTER, listed, open_text, shown
+from expspec.core.text import LFS_POINTER, count, listed, open_text, shown
 from expspec.sources.problems import DATA_READS
 
 Row = dict[str, Any]
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+
+_DECODER = json.JSONDecoder()
+_NOT_BLANK = re.compile(r"\S")
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
@@ -37,7 +42,7 @@ def _json(path: Path) -> Iterator[tuple[int, Row]]:
         head = list(itertools.islice(lines, 2))
         if head and _is_document(path, [line for _, line in head]):
             file.seek(0)
-            yield from _document(path, _parse(path, file.read(), 1))
+            yield from _document(path, file.read())
             return
         for number, line in itertools.chain(head, lines):
             yield number, _row(path, number, _parse(path, line.lstrip("\ufeff").rstrip(), number))
@@ -50,7 +55,9 @@ def _is_document(path: Path, head: list[str]) -> bool:
     return path.suffix.lower() == ".json" and not (first.endswith("}") and len(head) > 1)
 
 
-def _document(path: Path, content: Any) -> Iterator[tuple[int, Row]]:
+def _document(path: Path, text: str) -> Iterator[tuple[int, Row]]:
+    content = _parse(path, text, 1, _values)
+    content = content[0] if len(content) == 1 else content
     if isinstance(content, dict):
         lists = [value for value in content.values() if isinstance(value, list)]
         if len(lists) == 1 and lists[0] and all(isinstance(row, dict) and "role" not in row for row in lists[0]):
@@ -63,9 +70,18 @@ def _document(path: Path, content: Any) -> Iterator[tuple[int, Row]]:
         yield number, _row(path, None, row, f"Item {number}")
 
 
-def _parse(path: Path, text: str, first_line: int) -> Any:
+def _values(text: str) -> list[Any]:
+    """The JSON values of a text, one after another, as `jq` writes them."""
+    values, end = [], 0
+    while start := _NOT_BLANK.search(text, end):
+        value, end = _DECODER.raw_decode(text, start.start())
+        values.append(value)
+    return values
+
+
+def _parse(path: Path, text: str, first_line: int, decode: Callable[[str], Any] = _DECODER.decode) -> Any:
     try:
-        return json.loads(text)
+        return decode(text)
     except json.JSONDecodeError as error:
         raise _bad(path, first_line + error.lineno - 1, f"Not valid JSON: {error.msg}, column {error.colno}.") from None
     except (RecursionError, ValueError):
@@ -83,26 +99,36 @@ def _table(path: Path) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(1 << 30)
     with open_text(path) as file:
         skipped, line = 0, file.readline()
-        while line and (not line.strip(",;\t \n") or line.lower().startswith("sep=")):
+        while line and (not line.strip(",;\t| \n") or line.lower().lstrip('"').startswith("sep=")):
             skipped, line = skipped + 1, file.readline()
         outside_quotes = "".join(line.split('"')[::2])
-        delimiter = max(",;\t", key=outside_quotes.count)
-        reader = csv.reader(itertools.chain([line], file), delimiter=delimiter, strict=True)
+        delimiter = max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=outside_quotes.count)
+        padded = f"{delimiter} " in outside_quotes and outside_quotes.count(delimiter) == line.count(f"{delimiter} ")
+        reader = csv.reader(itertools.chain([line], file), delimiter=delimiter, strict=True, skipinitialspace=padded)
         try:
-            header = [name.strip() for name in next(reader, [])]
-            if repeated := sorted({name for name in header if name and header.count(name) > 1}):
-                raise _bad(path, skipped + 1, f"The header repeats {listed(repeated, 'and')}.", "Rename one column.")
-            width = max((index + 1 for index, name in enumerate(header) if name), default=0)
+            header = _header(path, skipped + 1, next(reader, []))
             for cells in reader:
-                if not any(cell.strip() for cell in cells):
+                if not any(map(str.strip, cells)):
                     continue
-                if len(cells) < width or any(cells[len(header) :]):
-                    message = f"The row has {len(cells)} cells, and the header on line {skipped + 1} has {width}."
+                if len(cells) < len(header) or any(cells[len(header) :]):
+                    message = f"The row has {count(len(cells), 'cell')}, and the header on line {skipped + 1} has "
                     fix = f"Start the file with its header, and quote each cell that holds {delimiter!r}."
-                    raise _bad(path, skipped + reader.line_num, message, fix)
-                yield skipped + reader.line_num, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                    raise _bad(path, skipped + reader.line_num, f"{message}{len(header)}.", fix)
+                row = dict(zip(header, cells, strict=False))
+                row.pop("", None)
+                yield skipped + reader.line_num, row
         except csv.Error as error:
             raise _bad(path, skipped + reader.line_num, f"Not valid CSV: {error}.") from None
+
+
+def _header(path: Path, line: int, cells: list[str]) -> list[str]:
+    """The columns' names, up to the last that has one. A nameless one before it is an index, as pandas writes."""
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
+        raise _bad(path, line, f"The header repeats {listed(repeated, 'and')}.", "Rename one column.")
+    return names
 
 
 def _parquet(path: Path) -> Iterator[tuple[int, Row]]:

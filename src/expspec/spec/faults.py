@@ -78,7 +78,7 @@ def at(root: Node, path: Sequence[str | int], *, key: bool = False) -> dict[str,
     field = ".".join(map(str, path))
     if _lone(root):
         field = re.sub(r"^data\.train\.0", "data.train", field)
-    return {"field": field or None, **place_of(root, path, key=key).details()}
+    return {"field": redact_text(field)[:200] or None, **place_of(root, path, key=key).details()}
 
 
 def validation_faults(root: Node, error: ValidationError, top: type[Section] = Spec) -> Iterator[Finding]:
@@ -112,13 +112,13 @@ def section_faults(root: Node, data: dict[str, Any]) -> Iterator[Finding]:
             "GRPO needs a `grpo` section.", fix="Add it, with `group_size` and `rewards`.", **details
         )
     if isinstance(train := data.get("train"), dict):
-        if train.get("steps") is not None and train.get("epochs") is not None:
-            yield VALUE_VALID.fail(
-                "Both `steps` and `epochs` are set.", fix="Keep one.", **at(root, ["train", "epochs"])
-            )
+        lengths = [key for key in ("steps", "epochs") if str(train.get(key)).lower() != "none"]
+        if len(lengths) == 2:
+            message = "Both `steps` and `epochs` are set."
+            yield VALUE_VALID.fail(message, fix="Keep one.", **at(root, ["train", "epochs"]))
         unknown = [key for key in train if f"train.{key}" not in declared()][:MAX_FAULTS]
         misspelt = any(closest(key, ["steps", "epochs", "num_train_epochs"]) for key in unknown)
-        if train.get("steps") is None and train.get("epochs") is None and not misspelt:
+        if not lengths and not misspelt:
             fix = "Add `steps` or `epochs`."
             yield FIELD_PRESENT.fail("`train` does not say how long to train.", fix=fix, **at(root, ["train", "steps"]))
 

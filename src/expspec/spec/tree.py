@@ -43,6 +43,7 @@ WITHIN_LIMITS = Rule(
 
 LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 
+_IDLE_TABS = re.compile(r"^\t[ \t]*+(?=#|$)", re.MULTILINE)  # before a comment or nothing, they indent nothing
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "map", "seq"))}
@@ -154,7 +155,7 @@ def parse_tree(text: str, path: Path, folder: str = ".", budget: Budget | None =
     budget = budget or Budget()
     document = Document(path, text, folder, budget.files)
     budget.files += 1
-    builder = _Builder(document, yaml.parse(text, Loader=_LOADER), budget)
+    builder = _Builder(document, yaml.parse(_IDLE_TABS.sub("", text), Loader=_LOADER), budget)
     try:
         root = builder.root()
     except yaml.YAMLError as error:
@@ -284,6 +285,8 @@ def _syntax_fault(error: yaml.YAMLError, document: Document, text: str) -> Findi
         return YAML_PARSES.fail(message, fix="Remove it, or check the path.", file=shown(document.path), line=line)
     details = Place(document, mark.line, mark.column, mark.line, mark.column + 1).details()
     source = document.lines[details["line"] - 1]
+    if re.search("nesting|depth", getattr(error, "problem", None) or ""):
+        return WITHIN_LIMITS.fail(f"Values are nested more than {MAX_DEPTH} deep.", **details)
     if re.match(r" *\t", source):
         message = "This line is indented with a tab, and YAML does not say how wide a tab is."
         return YAML_PARSES.fail(message, fix="Indent with spaces.", **details)
