@@ -59,6 +59,7 @@ class Data(Feature):
         for field, source in self.job.plan.contract.pinned.items():
             if isinstance(source, DataSource):
                 observed |= {f"{field}.{name}": getattr(source, name) for name in ("split", "subset", "columns")}
+                observed |= {f"{field}.{n}": getattr(source, n) for n in ("weight", "fraction") if hasattr(source, n)}
         if self.spec.prompt:
             live = trainer.train_dataset[0]
             row = live if live.get("prompt") or live.get("messages") else self._first
