@@ -27,6 +27,11 @@ def is_adapter(folder: Path) -> bool:
     return (folder / ADAPTER_CONFIG).exists() and not _model_files(folder)
 
 
+def is_only_adapter(folder: Path) -> bool:
+    """Whether the folder holds an adapter and no full model beside it."""
+    return is_adapter(folder) and not _model_files(folder)
+
+
 def holds_weights(folder: Path) -> bool:
     """Whether the folder claims to hold a model or an adapter, readable or not."""
     return is_adapter(folder) or (folder / INDEX).exists() or bool(_model_files(folder) or _pickles(folder))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from expspec.core.hashing import sha256_file
+from expspec.core.hashing import sha256_file, sha256_path
 from expspec.core.record import FORMAT, RecordWriter, Step
 from expspec.verify.audit import audit, judge_folder, logged_settings, merge
 from support.cli import SHARED, expspec, needs_shared
@@ -156,9 +156,12 @@ def record(folder, base, effective=(True,) * 4, end="export"):
     """A run as expspec leaves it, with whatever is in model/ as its export."""
     folder.mkdir(exist_ok=True)
     writer = RecordWriter(folder)
-    writer.write("start", format=FORMAT)
-    writer.write("inputs", paths={"model": str(base)})
-    writer.write("begin", resumed_from=0)
+    writer.write("start", format=FORMAT, **({} if end == "callback" else {"plan": {}}))
+    writer.write("inputs", paths={"model": str(base)}, hashes={"model": sha256_path(base)})
+    writer.write("begin", resumed_from=0, observed={"train.max_grad_norm": 0.25})
+    for checkpoint in folder.glob("checkpoint-2"):
+        files = {file.name: {"sha256": sha256_file(file)} for file in checkpoint.iterdir()}
+        writer.write("checkpoint", step=2, files=files | {"optimizer.pt": {"sha256": "deleted to save space"}})
     for step, good in enumerate(effective, 1):
         writer.write_step(
             Step(step, True, good, True, 8, 8, 1e-4, 0.5, 2.0, None if good else "the rewards were equal")
@@ -181,6 +184,9 @@ def test_a_recorded_run_brings_its_log_and_base_and_notices_edits(tmp_path, base
         report = audit(path)
         assert (statuses(report), report.updates.applied, report.updates.effective) == ({}, 4, 2)
     assert audit(run / "checkpoint-2").summary == "No effective update in 2 steps: the rewards were equal."
+    assert audit(run).details["statistics"]["clipping_rate"] == 1
+    assert "files-unchanged" not in statuses(audit(run / "checkpoint-2"))
+    assert statuses(audit(write_model(run / "checkpoint-2", trained(BASE, 0.1))))["files-unchanged"] == "fail"
     write_model(run / "model", trained(BASE, 0.1))
     assert statuses(audit(run)) == statuses(audit(run / "model")) == {"files-unchanged": "fail"}
     shutil.rmtree(run / "model")
@@ -192,6 +198,21 @@ def test_a_recorded_run_that_did_not_finish(tmp_path, base, end, status):
     run = record(tmp_path / "run", base, end=end)
     assert statuses(audit(run)) == {"record-shows-end": status, "weights-changed": "unverified"}
     assert audit(write_model(run / "checkpoint-2", trained(BASE))).verdict == "pass"
+
+
+def test_a_base_that_changed_after_the_run_proves_nothing(tmp_path, base):
+    write_model(tmp_path / "run/model", BASE)
+    run = record(tmp_path / "run", base)
+    write_model(base, trained(BASE))
+    assert statuses(audit(run)) == {"base-matches": "unverified"}
+    assert statuses(audit(run, shutil.copytree(base, tmp_path / "named")))["base-matches"] == "warn"
+
+
+@pytest.mark.parametrize("saved_in", ["", "final", "checkpoint-4"])
+def test_the_callbacks_record_goes_with_whatever_the_script_saved(tmp_path, base, saved_in):
+    run = record(tmp_path / "run", base, end="callback")
+    weights = write_model(run / saved_in, trained(BASE))
+    assert statuses(audit(run)) == statuses(audit(weights)) == {}
 
 
 def test_a_recorded_run_merges_without_a_base_being_named(tmp_path, base):

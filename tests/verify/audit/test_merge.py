@@ -112,6 +112,10 @@ def test_anyones_merge_is_held_to_base_plus_adapter(base, adapter, out, tensors,
     assert statuses(audit(write_model(out, tensors, dtype), base, adapter=adapter)) == expected
 
 
+def test_a_merge_saved_beside_its_adapter_fails(base, adapter):
+    assert statuses(audit(write_model(adapter, added()), base, adapter=adapter)) == {"merge-leaves-no-lora": "fail"}
+
+
 def test_a_lost_chat_template_warns(base, adapter, out):
     (base / "chat_template.jinja").write_text("{{ messages }}")
     assert statuses(audit(write_model(out, added()), base, adapter=adapter)) == {"merge-keeps-tokenizer": "warn"}

@@ -11,7 +11,8 @@ from expspec.core.findings import Finding, Table, Updates
 from expspec.core.record import Record
 from expspec.core.rules import Rule
 from expspec.core.text import count, listed, shown
-from expspec.verify.audit.entries import Log
+from expspec.verify.audit.entries import Log, number
+from expspec.verify.audit.layout import was_launched
 from expspec.verify.audit.logs import LOG_READABLE
 from expspec.verify.audit.signal import NOT_FINITE, Cause, Signal, read_signal
 from expspec.verify.audit.statistics import Logged, log_statistics, loss_findings
@@ -88,10 +89,10 @@ def judge_record(record: Record, until: int | None) -> Course:
         stop = record.segments[-1].last("stop") if record.segments else None
         if stop:
             findings.append(RAN_THROUGH.fail(f"The run was stopped: {stop.get('message')}", file=file))
-        else:
+        elif was_launched(record):
             message = f"The record ends after {count(len(steps), 'step')}, without an export: the run has not finished."
             findings.append(RAN_THROUGH.unverified(message, file=file))
-        if not steps:
+        if not steps and (stop or was_launched(record)):
             findings = [finding for finding in findings if finding.rule != HAS_SIGNAL.id]
     table, details = log_statistics(steps, _recorded_clip(record))
     updates = Updates(len(steps), sum(step.applied for step in steps), signal.effective)
@@ -153,8 +154,5 @@ def _ending(steps: Sequence[Logged], zero_loss_is_normal: bool, file: str) -> It
 
 
 def _recorded_clip(record: Record) -> float | None:
-    for event in reversed([event for segment in record.segments for event in segment.events]):
-        for values in (event, *(value for value in event.values() if isinstance(value, dict))):
-            if isinstance(norm := values.get("max_grad_norm"), int | float):
-                return norm
-    return None
+    observed = (record.last("begin") or {}).get("observed")
+    return number(observed.get("train.max_grad_norm")) if isinstance(observed, dict) else None

@@ -10,12 +10,13 @@ from expspec.core.findings import Finding, Report, Table, first_problem
 from expspec.core.rules import Rule
 from expspec.core.text import shown
 from expspec.verify.audit.course import HAS_SIGNAL, Course, judge_log, judge_record, sentence
+from expspec.verify.audit.integrity import unchanged_base, unchanged_files
 from expspec.verify.audit.layout import LOG_NAMES, Layout, known_base, locate, recorded_input
 from expspec.verify.audit.logs import LOG_READABLE, read_log
 from expspec.verify.audit.settings import clipping_norm
-from expspec.verify.weights import WeightEvidence, check_export, check_sums, judge_merge, judge_weights
+from expspec.verify.weights import WeightEvidence, judge_merge, judge_weights
 from expspec.verify.weights.evidence import CHANGED, FINITE
-from expspec.weights.folder import holds_weights, is_adapter
+from expspec.weights.folder import holds_weights, is_adapter, is_only_adapter
 
 NO_DRIFT = Rule(
     "change-comes-from-signal",
@@ -46,7 +47,7 @@ def audit(
         return _report(layout, None, _course(layout, moved=False, named=Path(path).is_file()), None)
     source = None if adapter is None else find_adapter(Path(adapter))
     folder = find_base(base) or known_base(layout)
-    if source and not (layout.weights and is_adapter(layout.weights)):
+    if source and not (layout.weights and is_only_adapter(layout.weights)):
         return _merge_report(layout, folder or known_base(source), source, progress)
     start = source.weights if source else recorded_input(layout, "adapter")
     weights = _weights(layout, folder, start, progress)
@@ -84,24 +85,13 @@ def find_adapter(path: Path) -> Layout:
     return layout
 
 
-def unchanged_files(layout: Layout) -> list[Finding]:
-    """The folder against the hashes in its record and in any SHA256SUMS."""
-    findings = []
-    export = layout.record.last("export") if layout.record and layout.step is None else None
-    if export and layout.weights and isinstance(files := export.get("files"), dict):
-        findings += check_export(layout.weights, files)
-    for folder in dict.fromkeys(filter(None, (layout.root, layout.weights))):
-        findings += check_sums(folder)
-    return findings
-
-
 def _weights(layout: Layout, base: Path | None, start: Path | None, progress: bool) -> WeightEvidence:
     if layout.weights is None:
         message = "There are no weights, and a healthy log does not show that they changed."
         fix = "Name the folder with the saved model, or ask about the log alone with --log-only."
         return WeightEvidence([CHANGED.unverified(message, fix=fix)])
     weights = judge_weights(layout.weights, base, start_adapter=start, progress=progress)
-    return replace(weights, findings=[*unchanged_files(layout), *weights.findings])
+    return replace(weights, findings=[*unchanged_files(layout), *unchanged_base(layout, base), *weights.findings])
 
 
 def _course(layout: Layout, moved: bool, named: bool) -> Course:

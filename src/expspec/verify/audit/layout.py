@@ -38,10 +38,14 @@ def locate(path: Path) -> Layout:
         path = path.parent
     path = path.resolve()
     step = _step_of(path)
-    for folder in (path, *path.parents[: 2 if step is not None else int(path.name == MODEL)]):
-        if record := read_record(folder):
-            return _recorded(path, folder, record)
-    weights = _weights_in(path)
+    above = path.parents[: 2 if step is not None else int(path.name in _EXPORTS)]
+    record = next(filter(None, map(read_record, (path, *above))), None)
+    if record and was_launched(record) and record.path.parent == path:
+        export = path / MODEL
+        return Layout(path, export if record.finished or holds_weights(export) else None, record=record)
+    weights = path if record and record.path.parent != path else _weights_in(path)
+    if record:
+        return Layout(path, weights, record=record, step=_step_of(weights) if weights else None)
     inside_run = weights is not None and (_step_of(weights) is not None or weights.name in _EXPORTS)
     run = weights.parent if weights and inside_run else path
     places = [weights or path, run]
@@ -53,8 +57,8 @@ def locate(path: Path) -> Layout:
 
 def known_base(layout: Layout) -> Path | None:
     """The base that the record names or, for an adapter, the local folder that its config names."""
-    if layout.record:
-        return recorded_input(layout, "model")
+    if recorded := recorded_input(layout, "model"):
+        return recorded
     if layout.weights is None or not is_adapter(layout.weights):
         return None
     try:
@@ -71,11 +75,9 @@ def recorded_input(layout: Layout, name: str) -> Path | None:
     return Path(path) if isinstance(path, str) and Path(path).is_dir() else None
 
 
-def _recorded(path: Path, run: Path, record: Record) -> Layout:
-    if path != run:
-        return Layout(path, path, record=record, step=_step_of(path))
-    export = run / MODEL
-    return Layout(path, export if record.finished or holds_weights(export) else None, record=record)
+def was_launched(record: Record) -> bool:
+    """Whether expspec ran the job and so saved its model. The callback only records a script that saves its own."""
+    return any("plan" in segment.start for segment in record.segments)
 
 
 def _weights_in(path: Path) -> Path | None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding, Report, first_problem
 from expspec.core.text import count, shown
-from expspec.verify.audit.judgement import find_adapter, find_base, unchanged_files
+from expspec.verify.audit.integrity import unchanged_base, unchanged_files
+from expspec.verify.audit.judgement import find_adapter, find_base
 from expspec.verify.audit.layout import known_base
 from expspec.verify.weights.checksums import write_sums
 from expspec.verify.weights.evidence import progress_bar
@@ -42,7 +43,8 @@ def merge(
     out = out.resolve()
     partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
     try:
-        _require_sound(unchanged_files(layout))
+        checks = [*unchanged_files(layout), *unchanged_base(layout, folder)]
+        _require_sound(checks)
         parts = read_parts(folder, layout.weights)
         partial.mkdir(parents=True)
         try:
@@ -60,7 +62,7 @@ def merge(
         KEEPS_UPDATE.warn(f.message, fix="Merge with --dtype fp32, or serve the adapter unmerged.")
         if (f.rule, f.status) == (KEEPS_UPDATE.id, "warn")
         else f
-        for f in proof.findings
+        for f in (*checks, *proof.findings)
     ]
     summary = f"Merged {count(len(parts.adapter.modules), 'module')} into {shown(out)}, and proved the result."
     if parts.untied:

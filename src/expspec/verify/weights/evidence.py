@@ -12,7 +12,7 @@ from expspec.core.findings import Finding, Table, WeightTotals
 from expspec.core.rules import Rule
 from expspec.core.text import count, listed
 from expspec.weights.change import Change, total
-from expspec.weights.folder import is_adapter, read_headers
+from expspec.weights.folder import is_only_adapter, read_headers
 from expspec.weights.header import READABLE, TensorInfo
 from expspec.weights.names import COMPONENTS, component
 from expspec.weights.stream import Progress
@@ -51,9 +51,9 @@ class WeightEvidence:
 def read_base(base: Path) -> tuple[dict[str, TensorInfo], list[Finding]]:
     """The base's tensors, or none and the reason. A damaged base is no fault of the run, so it is `unverified`."""
     try:
-        if is_adapter(base):
+        if is_only_adapter(base):
             return {}, [BASE_MATCHES.unverified("The base is itself an adapter, not a full model.", file=str(base))]
-        return read_headers(base), []
+        return read_headers(base, adapter=False), []
     except Refusal as refusal:
         return {}, [
             replace(finding, status="unverified", message=f"The base cannot be read. {finding.message}")

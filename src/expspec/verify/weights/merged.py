@@ -21,7 +21,7 @@ from expspec.verify.weights.evidence import (
     read_base,
 )
 from expspec.verify.weights.model import TENSORS_KEPT, measure, mismatches, rounding, unpaired
-from expspec.weights.folder import read_headers, ties_head
+from expspec.weights.folder import ADAPTER, is_adapter, read_headers, ties_head
 from expspec.weights.header import TensorInfo
 from expspec.weights.lora import Adapter, is_lora_tensor, read_adapter
 from expspec.weights.merge import TOKENIZER_FILES, chat_template
@@ -94,10 +94,10 @@ def judge_merge(merged: Path, base: Path, adapter: Path, *, progress: bool = Fal
 
 
 def _judge(merged: Path, base: Path, parts: Parts, progress: Progress | None) -> WeightEvidence:
-    saved, tied = read_headers(merged), ties_head(merged)
+    saved, tied = read_headers(merged, adapter=False), ties_head(merged)
     pairing = pair_up(saved, parts.base, tied=tied is not False)
     changes = measure(saved, pairing, progress)
-    findings = [parts.fit, finite_finding(changes), *_no_lora(saved)]
+    findings = [parts.fit, finite_finding(changes), *_no_lora(merged, saved)]
     if wrong_base := [f for f in mismatches(saved, pairing) if (f.rule, f.status) == (BASE_MATCHES.id, "fail")]:
         return evidence_of([*findings, *wrong_base], changes, "Change from the base")
     found = counterparts(parts.recipes, saved)
@@ -168,9 +168,12 @@ def _kept(parts: Parts, pairing: Pairing) -> Finding:
     return TENSORS_KEPT.ok("The merge has every tensor of the base.")
 
 
-def _no_lora(saved: Tensors) -> Iterator[Finding]:
+def _no_lora(merged: Path, saved: Tensors) -> Iterator[Finding]:
     if left := [name for name in saved if is_lora_tensor(name) or ".base_layer." in name]:
         yield NO_LORA.fail(f"The model still has {count(len(left), 'tensor')} of LoRA layers, such as {left[0]}.")
+    elif is_adapter(merged):
+        message = f"{ADAPTER} lies beside the merged weights, so transformers would load the folder as an adapter."
+        yield NO_LORA.fail(message, fix="Keep the merged model in a folder of its own.")
     else:
         yield NO_LORA.ok("No LoRA tensor is left.")
 
