@@ -1,9 +1,20 @@
 """Choosing the micro-batch."""
 
+import contextlib
+
 from expspec.plan.batch import Batch, splits
+from expspec.plan.hardware.fitting import best_fit
+from expspec.plan.hardware.gpus import gpu_of
+from expspec.plan.hardware.layout import UnknownArchitecture
+from expspec.plan.hardware.workload import models_of
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 
 
 def choose_batch(spec: Spec, inputs: Inputs) -> Batch | None:
+    """The largest micro-batch whose estimate fits the GPU; where there is no estimate, the largest."""
+    if gpu_of(spec) and "model" in inputs.models:
+        with contextlib.suppress(UnknownArchitecture):
+            fit = best_fit(spec, inputs, models_of(inputs))
+            return fit.batch if fit else None
     return next(iter(splits(spec)), None)

@@ -1,0 +1,123 @@
+"""Which modules PEFT would adapt, and how large the adapter is."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from expspec.plan.arguments import lora_targets
+from expspec.plan.hardware.layout import Architecture, Module
+from expspec.spec.train import Lora
+
+ALL_LINEAR = "all-linear"
+ADAPTABLE = ("linear", "embedding", "convolution")
+
+# In these types PEFT takes the names that the experts' gate, up and down projections had before they were stacked.
+_QWEN_EXPERTS = ("gate_proj", "up_proj", "down_proj")
+EXPERT_NAMES = {"qwen2_moe": _QWEN_EXPERTS, "qwen3_moe": _QWEN_EXPERTS, "mixtral": ("w1", "w3", "w2")}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What a `lora` section does to a model.
+
+    `modules` get a low-rank pair, `stacked` are the experts' projections and routers that get one under their old
+    names, and `whole` are copied and trained fully. `unsupported` are matched but cannot be adapted.
+    """
+
+    rank: int
+    modules: tuple[Module, ...]
+    stacked: tuple[Module, ...]
+    whole: tuple[Module, ...]
+    unsupported: tuple[str, ...]
+
+    @functools.cached_property
+    def elements(self) -> int:
+        pairs = sum(self.rank * _pair_width(module) for module in (*self.modules, *self.stacked))
+        return pairs + sum(module.elements for module in self.whole)
+
+    @functools.cached_property
+    def vision_elements(self) -> int:
+        pairs = sum(self.rank * _pair_width(module) for module in self.modules if module.vision)
+        return pairs + sum(module.elements for module in self.whole if module.vision)
+
+    @functools.cached_property
+    def input_width(self) -> int:
+        """The inputs of the language model's adapted layers, all together: the backward pass needs each."""
+        return sum(m.shapes["weight"][1] for m in self.modules if m.kind == "linear" and not m.vision)
+
+    @functools.cached_property
+    def trains_head(self) -> bool:
+        return any(module.kind == "head" for module in self.whole)
+
+
+def _pair_width(module: Module) -> int:
+    """The elements of A and B for each unit of rank."""
+    shape = module.shapes["weight"]
+    if module.kind == "experts":
+        return shape[0] * (shape[1] + shape[2])
+    return shape[0] + math.prod(shape[1:])
+
+
+def is_all_linear(lora: Lora) -> bool:
+    return [target.lower() for target in lora.targets] == [ALL_LINEAR]
+
+
+def matching(names: Iterable[str], targets: str | list[str]) -> list[str]:
+    """As PEFT matches: a string is a regular expression for the whole name, a list holds ends of names."""
+    if isinstance(targets, list):
+        ends = tuple("." + target for target in targets)
+        return [name for name in names if name.endswith(ends) or name in targets]
+    try:
+        return list(filter(re.compile(targets).fullmatch, names))
+    except re.error:
+        return []
+
+
+def with_parents(names: Iterable[str]) -> list[str]:
+    """The modules of these names and every module that contains one."""
+    found: dict[str, None] = {}
+    for name in names:
+        while name and name not in found:
+            found[name] = None
+            name = name.rpartition(".")[0]
+    return list(found)
+
+
+@functools.lru_cache(maxsize=16)
+def adapter_of(architecture: Architecture, lora: Lora) -> Adapter:
+    by_name = {module.name: module for module in (*architecture.modules, *old_experts(architecture))}
+    names = with_parents(by_name)
+    saved = tuple(f"{name}." for name in matching(names, list(lora.train_fully)))
+    whole = tuple(module for module in architecture.modules if f"{module.name}.".startswith(saved))
+    stacked_kinds = ("experts", "router") if architecture.model_type in EXPERT_NAMES else ()
+    if is_all_linear(lora):
+        containers = {module.name for module in architecture.modules if module.kind == "experts"}
+        chosen = [n for n, m in by_name.items() if m.kind in ("linear", *stacked_kinds) and n not in containers]
+    else:
+        chosen = matching(names, lora_targets(lora))
+    modules, stacked, unsupported = [], [], []
+    for name in (name for name in chosen if not f"{name}.".startswith(saved)):
+        module = by_name.get(name)
+        if module and module.kind in ADAPTABLE:
+            modules.append(module)
+        elif module and module.kind in stacked_kinds and "weight" in module.shapes:
+            stacked.append(module)
+        else:
+            unsupported.append(name)
+    return Adapter(lora.rank, tuple(modules), tuple(stacked), whole, tuple(unsupported))
+
+
+def old_experts(architecture: Architecture) -> list[Module]:
+    """The stacked projections under the names by which `lora.targets` reaches them.
+
+    Gate and up share one pair of twice the rank, so each counts as the whole stacked tensor.
+    """
+    names = EXPERT_NAMES.get(architecture.model_type, ())
+    return [
+        Module(f"{module.name}.{name}", "experts", {"weight": module.shapes[tensor]})
+        for module in architecture.modules
+        if module.kind == "experts"
+        for name, tensor in zip(names, ("gate_up_proj", "gate_up_proj", "down_proj"), strict=False)
+    ]

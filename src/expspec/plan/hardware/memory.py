@@ -1,0 +1,181 @@
+"""The memory that a workload needs on each GPU, and the disk that its checkpoints need. All in bytes."""
+
+from dataclasses import dataclass
+
+from expspec.plan.hardware.activations import FP32, activations, cache_per_token, logits, sampling
+from expspec.plan.hardware.gpus import GIB
+from expspec.plan.hardware.workload import Workload
+
+CUDA_CONTEXT = 0.75 * GIB
+NCCL_BUFFERS = 0.75 * GIB
+# The caching allocator cannot reuse every freed block; this is the waste, as a share of the short-lived tensors.
+ALLOCATOR_SLACK = 0.25
+# DeepSpeed's defaults, in elements: its reduce and gather buckets, and what ZeRO-3 updates or keeps gathered at once.
+ZERO_BUCKET = 5e8
+ZERO3_GROUP = 1e9
+# vLLM fills its share, less what it holds back for its own activations.
+VLLM_SURE_SHARE = 0.85
+VLLM_WORKSPACE = 1 * GIB
+
+# For each trainable weight: states of the weight's own type, and bytes of states of a fixed type.
+_OPTIMIZER_STATES = {
+    "adamw_torch_fused": (2, 0),
+    "adamw_torch": (2, 0),
+    "adafactor": (0, 0),
+    "sgd": (0, 0),
+    "adagrad": (1, 0),
+    "rmsprop": (1, 0),
+    "adamw_8bit": (0, 2),
+    "adamw_bnb_8bit": (0, 2),
+    "paged_adamw_8bit": (0, 2),
+    "paged_adamw_32bit": (0, 8),
+    "lion_8bit": (0, 1),
+    "lion_32bit": (0, 4),
+}
+# These make a temporary as large as all the weights during a step.
+_UNFUSED = ("adamw_torch", "adagrad", "rmsprop")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`parts` add up to `peak`. `certain` is held at once whatever the data, the kernels and the allocator do.
+
+    `allocated` is the part of the peak that `torch.cuda.max_memory_allocated()` sees, and `reserved` the part that
+    `max_memory_reserved()` sees.
+    """
+
+    parts: dict[str, int]
+    certain: int
+    allocated: int
+    reserved: int
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+def estimate(work: Workload) -> Estimate:
+    sampler = work.sampler
+    vllm = sampler.budget if sampler and sampler.colocated else 0
+    asleep = bool(sampler and sampler.sleeps)
+    lasting = {
+        "weights": _weights(work),
+        "optimizer": _optimizer(work),
+        "reference model": _reference(work),
+        "teachers": sum(teacher.elements for teacher in work.models.teachers) * 2,
+    }
+    gradients, (fixed, in_pass, in_step) = _gradients(work), _buffers(work)
+    passing = {"activations": activations(work), "logits": logits(work), "sampling": sampling(work)}
+    # Without accumulation, the gradients appear only as the activations go. DeepSpeed keeps room for them.
+    early = gradients if work.accumulation > 1 or work.deepspeed else 0
+    short_lived = passing["activations"] + passing["logits"] + in_pass
+    phases = (
+        early + short_lived,
+        gradients + in_step,
+        (gradients if work.deepspeed else 0) + passing["sampling"] + (vllm if asleep else 0),
+    )
+    tensors = sum(lasting.values()) + fixed + max(phases) + (0 if asleep else vllm)
+    slack = ALLOCATOR_SLACK * max(short_lived, in_step, passing["sampling"])
+    context = CUDA_CONTEXT + (NCCL_BUFFERS if work.ranks > 1 else 0)
+    parts = {
+        "weights": lasting["weights"],
+        "gradients": gradients,
+        **lasting,
+        **passing,
+        "vLLM": vllm,
+        "buffers": fixed + max(in_pass, in_step),
+    }
+    parts |= {"CUDA and allocator": context + slack, "never held together": tensors - sum(parts.values())}
+    certain = _certain(work, lasting, gradients, vllm * VLLM_SURE_SHARE, asleep)
+    shown = {name: round(size) for name, size in parts.items() if round(size)}
+    return Estimate(shown, round(certain), round(tensors), round(tensors + slack))
+
+
+def _certain(work: Workload, lasting: dict[str, float], gradients: float, vllm: float, asleep: bool) -> float:
+    """What an optimizer step holds. A vision tower gets no gradient without images, and paged states can leave."""
+    vision = work.adapter.vision_elements if work.adapter else work.model.vision_elements
+    used = 1 if work.images or not vision else 1 - vision / work.trainable
+    optimizer = 0 if work.optimizer.startswith("paged") else lasting["optimizer"]
+    held = sum(lasting.values()) - lasting["optimizer"] + used * optimizer
+    return held + (max(used * gradients, vllm) if asleep else used * gradients + vllm)
+
+
+def _working_bytes(work: Workload) -> int:
+    """DeepSpeed computes with 16-bit weights and gradients, and keeps the fp32 weights with the optimizer."""
+    return work.compute if work.deepspeed else work.trained
+
+
+def _frozen_weights(work: Workload) -> float:
+    linear = work.model.linear_elements
+    return linear * work.linear + (work.model.elements - linear) * work.frozen
+
+
+def _weights(work: Workload) -> float:
+    return (work.trainable * _working_bytes(work) + (_frozen_weights(work) if work.adapter else 0)) / work.shards
+
+
+def _gradients(work: Workload) -> float:
+    return work.trainable * _working_bytes(work) / (1 if work.strategy == "ddp" else work.ranks)
+
+
+def _optimizer_bytes(work: Workload) -> int:
+    states, fixed = _OPTIMIZER_STATES.get(work.optimizer, (2, 0))
+    if not work.deepspeed:
+        return states * work.trained + fixed
+    return (states + (work.compute < FP32)) * FP32 + fixed
+
+
+def _optimizer(work: Workload) -> float:
+    return work.trainable * _optimizer_bytes(work) / (1 if work.strategy == "ddp" else work.ranks)
+
+
+def _reference(work: Workload) -> float:
+    """TRL loads it in the policy's type. With LoRA it turns the adapter off instead."""
+    return work.model.elements * _working_bytes(work) / work.shards if work.reference else 0
+
+
+def _buffers(work: Workload) -> tuple[float, float, float]:
+    """What the engine holds throughout, during a pass, and during the optimizer's step."""
+    model, trainable = work.model, work.trainable
+    unfused = work.optimizer in _UNFUSED
+    # bitsandbytes unpacks one matrix at a time.
+    unpacked = model.decoder.hidden * model.decoder.mlp * work.compute if work.linear < work.compute else 0
+    if work.deepspeed:
+        buckets = 2 * min(trainable, ZERO_BUCKET) * work.compute
+        updated = trainable / work.ranks if work.strategy == "zero2" else min(trainable / work.ranks, ZERO3_GROUP)
+        gathered = min(model.elements, ZERO3_GROUP + model.layer_elements) * work.compute if work.shards > 1 else 0
+        return 0, buckets + gathered + unpacked, updated * FP32 * (1 + unfused)
+    step = _gradients(work) if unfused else 0
+    if work.strategy == "ddp":
+        # DDP's buckets copy every gradient, and autocast keeps its 16-bit weights until the forward pass ends.
+        cast = trainable * work.compute if work.trained > work.compute else 0
+        return (_gradients(work) if work.ranks > 1 else 0), cast + unpacked, step
+    gathered = (2 * model.layer_elements + model.vocabulary_elements) * work.compute
+    # Unless it reduces them after every pass, FSDP2 keeps whole gradients until the last pass of an update.
+    deferred = work.accumulation > 1 and not work.syncs_each_pass and work.ranks > 1
+    unreduced = trainable if deferred else min(trainable, model.layer_elements + model.vocabulary_elements)
+    return 0, gathered + unreduced * work.trained + unpacked, step
+
+
+def vllm_needs(work: Workload) -> tuple[int, int]:
+    """On each of vLLM's GPUs: the weights, and with them the cache for one whole sequence, without which it stops."""
+    assert work.sampler is not None
+    decoder, parallel = work.model.decoder, work.sampler.tensor_parallel
+    linear = min(work.linear, 2) if work.sampler.colocated else 2
+    weights = (work.model.elements * 2 - work.model.linear_elements * (2 - linear)) / parallel
+    context = min(work.length, work.sampler.context) if decoder.windowed else work.sampler.context
+    cache = context * cache_per_token(decoder, 2) / min(parallel, decoder.kv_heads)
+    return round(weights), round(weights + cache + VLLM_WORKSPACE)
+
+
+def disk(work: Workload) -> tuple[int, int]:
+    """The size of the final model or adapter, and of one checkpoint."""
+    model = work.trainable * _working_bytes(work)
+    # FSDP2 and DeepSpeed write the weights once more in a format of their own.
+    copies = 1 if work.strategy == "ddp" else 2
+    return model, copies * model + work.trainable * _optimizer_bytes(work)
+
+
+def gib(size: float) -> str:
+    """A size with its unit, which is MiB for one that would round to 0.0 GiB."""
+    return f"{size / GIB:,.1f} GiB" if abs(size) >= 0.1 * GIB else f"{size / 2**20:,.1f} MiB"

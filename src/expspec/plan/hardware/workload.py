@@ -1,0 +1,178 @@
+"""A spec reduced to the facts that decide its memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from expspec.plan.arguments import trainer_arguments
+from expspec.plan.batch import Batch, ranks
+from expspec.plan.hardware.adapters import Adapter, adapter_of
+from expspec.plan.hardware.architectures import architecture_of, context_length
+from expspec.plan.hardware.gpus import gpu_of
+from expspec.plan.hardware.layout import Architecture, UnknownArchitecture
+from expspec.plan.hardware.lengths import ASSUMED_IMAGE_TOKENS, has_images, planned_tokens
+from expspec.sources.inputs import Inputs
+from expspec.spec.model import Spec
+
+VLLM_SHARE = {"colocate": 0.3, "server": 0.9}
+
+
+@dataclass(frozen=True)
+class Models:
+    """The model that is trained, and the frozen ones beside it. `unsized` names those of unknown architecture."""
+
+    trained: Architecture
+    teachers: tuple[Architecture, ...] = ()
+    unsized: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """vLLM on one GPU. `budget` is what it takes, in bytes; `context` is the sequence that its cache must hold."""
+
+    colocated: bool
+    sleeps: bool
+    budget: int
+    tensor_parallel: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One GPU's work. Sizes of numbers are in bytes: `compute` that of activations, `trained` that of the trainable
+    weights, `frozen` that of the rest, and `linear` that of frozen linear layers, which may be quantised.
+
+    A device holds `tokens` of each of `micro` sequences at once. It samples `sampled` sequences at once itself.
+    """
+
+    models: Models
+    adapter: Adapter | None
+    compute: int
+    trained: int
+    frozen: int
+    linear: float
+    optimizer: str
+    strategy: str
+    ranks: int
+    micro: int
+    accumulation: int
+    prompt_tokens: int
+    completion_tokens: int
+    image_tokens: int
+    sequence_parallel: int
+    images: bool
+    checkpointing: bool
+    offloading: bool
+    attention: str
+    padded: bool
+    lora_dropout: bool
+    full_logits: bool
+    syncs_each_pass: bool
+    reference: bool
+    sampled: int
+    gathers_to_sample: bool
+    sampler: Sampler | None
+
+    @property
+    def model(self) -> Architecture:
+        return self.models.trained
+
+    @property
+    def length(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    @property
+    def tokens(self) -> int:
+        return -(-self.length // self.sequence_parallel)
+
+    @property
+    def deepspeed(self) -> bool:
+        return self.strategy in ("zero2", "zero3")
+
+    @property
+    def shards(self) -> int:
+        """The number of devices that one copy of the weights is spread over."""
+        return self.ranks if self.strategy in ("fsdp2", "zero3") else 1
+
+    @property
+    def trainable(self) -> int:
+        return self.adapter.elements if self.adapter else self.model.elements
+
+    @property
+    def autocasts(self) -> bool:
+        """Whether the layers hold fp32 weights and cast them as they go. FSDP2 and DeepSpeed cast them beforehand."""
+        return self.adapter is None and self.strategy == "ddp" and self.trained > self.compute
+
+
+def models_of(inputs: Inputs) -> Models:
+    """Raises UnknownArchitecture for the trained model, whose config must be among the inputs."""
+    teachers, unsized = [], []
+    for name, facts in inputs.models.items():
+        if name != "model":
+            try:
+                teachers.append(architecture_of(facts.config))
+            except UnknownArchitecture:
+                unsized.append(name)
+    return Models(architecture_of(inputs.models["model"].config), tuple(teachers), tuple(unsized))
+
+
+def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Workload:
+    train, target, lora, grpo = spec.train, spec.target, spec.lora, spec.grpo
+    arguments = trainer_arguments(spec, batch)
+    compute = 4 if train.precision == "fp32" else 2
+    images = has_images(spec, inputs) if models.trained.tower else False
+    image_tokens = 0 if images is False else ASSUMED_IMAGE_TOKENS
+    prompt, completion = planned_tokens(spec, inputs, image_tokens)
+    return Workload(
+        models=models,
+        adapter=adapter_of(models.trained, lora) if lora else None,
+        compute=compute,
+        trained=2 if train.precision == "bf16" else 4,
+        frozen=compute,
+        linear=_nf4_bytes(lora.double_quantize) if lora and lora.quantize else compute,
+        optimizer=train.optimizer,
+        strategy=target.strategy,
+        ranks=ranks(spec),
+        micro=batch.micro,
+        accumulation=batch.accumulation,
+        prompt_tokens=prompt,
+        completion_tokens=completion,
+        image_tokens=min(image_tokens, prompt),
+        sequence_parallel=target.sequence_parallel,
+        images=bool(images),
+        checkpointing=train.activation_checkpointing,
+        offloading=bool(arguments.get("activation_offloading")),
+        attention=target.attention,
+        padded=batch.micro > 1 or bool(grpo),
+        lora_dropout=bool(lora and lora.dropout),
+        full_logits=bool(spec.sft and arguments.get("label_smoothing_factor")),
+        syncs_each_pass=_syncs_each_pass(arguments),
+        reference=bool(grpo and grpo.kl_beta and not lora),
+        sampled=(batch.rollout or 0) // batch.replicas if target.vllm is None else 0,
+        gathers_to_sample=target.strategy == "zero3" and arguments.get("ds3_gather_for_generation") is not False,
+        sampler=_sampler(spec, inputs, arguments),
+    )
+
+
+def _nf4_bytes(double: bool) -> float:
+    """Four bits, and a scale for each 64 weights: in fp32, or in 8 bits with one in fp32 for each 256 of those."""
+    return 0.5 + ((1 + 4 / 256) if double else 4) / 64
+
+
+def _syncs_each_pass(arguments: Mapping[str, Any]) -> bool:
+    accumulation = (arguments.get("accelerator_config") or {}).get("gradient_accumulation_kwargs") or {}
+    return bool(accumulation.get("sync_each_batch"))
+
+
+def _sampler(spec: Spec, inputs: Inputs, arguments: Mapping[str, Any]) -> Sampler | None:
+    vllm, gpu = spec.target.vllm, gpu_of(spec)
+    if vllm is None or gpu is None or spec.grpo is None:
+        return None
+    colocated = vllm.mode == "colocate"
+    return Sampler(
+        colocated=colocated,
+        sleeps=colocated and bool(arguments.get("vllm_enable_sleep_mode")),
+        budget=int(gpu.memory * (vllm.memory_share or VLLM_SHARE[vllm.mode])),
+        tensor_parallel=vllm.tensor_parallel,
+        context=arguments.get("vllm_max_model_length") or context_length(inputs.models["model"].config) or 0,
+    )

@@ -1,0 +1,196 @@
+"""The GPU and the model against the precision, the attention kernel, the parallelism and the sequence length."""
+
+import math
+from collections.abc import Iterator
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import count, listed
+from expspec.plan.draft import Draft, check
+from expspec.plan.hardware.architectures import context_length, dimension, head_counts
+from expspec.plan.hardware.capability import AMPERE, HOPPER, PRECISION_SUPPORTED, judge_bf16, lacks
+from expspec.plan.hardware.gpus import GPUS, Gpu, gpu_of, suggestion
+from expspec.plan.hardware.lengths import MANY_BYTES_PER_TOKEN, longest_text
+from expspec.spec.model import Spec
+
+DEVICE_KNOWN = Rule(
+    "device-known",
+    reason="Memory, precision and the launcher's request all follow from the GPU.",
+    fix="Name a GPU of the table, or describe yours: `target.gpu: {memory_gib: 48, compute_capability: 8.9}`.",
+)
+UPDATE_SURVIVES = Rule(
+    "update-survives-rounding",
+    reason="bf16 has 8 bits of precision. A step below half the gap to the next number leaves a weight as it was.",
+    fix="Use `precision: bf16-mixed`, which keeps the trainable weights in fp32.",
+)
+HEADS_SPLIT = Rule(
+    "heads-split-evenly",
+    reason="Tensor and sequence parallelism give each GPU a whole number of attention heads.",
+    fix="Choose a degree of parallelism that divides the model's heads.",
+)
+CONTEXT_HOLDS = Rule(
+    "context-holds-sequence",
+    reason="Beyond its context a model fails, or writes noise, and vLLM refuses the prompt or cuts the completion.",
+    fix="Shorten the sequences, or use a model with a longer context.",
+)
+
+# An Adam step is about as large as the learning rate, and half the gap between bf16 numbers is on average 1/369 of
+# their size. So a weight moves if it is below 369 times the rate; weights are taken as normal, with this deviation.
+HALF_GAPS_PER_WEIGHT = 369
+WEIGHT_DEVIATION = 0.02
+TOO_FEW_MOVE = 0.01
+FEW_MOVE = 0.25
+
+_NO_CONFIG = "The model's config.json is not here; the job checks {}."
+
+
+@check
+def device_known(draft: Draft) -> Iterator[Finding]:
+    target, gpu = draft.spec.target, gpu_of(draft.spec)
+    if gpu:
+        yield DEVICE_KNOWN.ok(f"The {gpu.name} has compute capability {gpu.capability_text}.", field="target.device")
+    elif target.device == "cpu":
+        if target.gpu:
+            yield DEVICE_KNOWN.warn("`target.gpu` does nothing on a CPU.", fix="Remove it.", field="target.gpu")
+    elif target.gpu:
+        lacking = [f"`{name}`" for name in ("memory_gib", "compute_capability") if getattr(target.gpu, name) is None]
+        message = f"{target.device} is not in the table of GPUs, so `target.gpu` needs {listed(lacking, 'and')}."
+        yield DEVICE_KNOWN.fail(message, field="target.gpu")
+    else:
+        likely = suggestion(target.device)
+        hint = f"Did you mean {likely}?" if likely else f"It has {listed((g.name for g in GPUS), 'and', most=50)}."
+        message = f"{target.device} is not in the table of GPUs. {hint}"
+        yield DEVICE_KNOWN.fail(message, field="target.device", observed=target.device)
+
+
+@check
+def precision_supported(draft: Draft) -> Iterator[Finding]:
+    spec, gpu = draft.spec, gpu_of(draft.spec)
+    precision, field = spec.train.precision, "train.precision"
+    if spec.target.device == "cpu" and precision == "fp16-mixed":
+        message = "On a CPU, accelerate ignores `fp16-mixed`: it neither casts nor scales the loss."
+        yield PRECISION_SUPPORTED.warn(message, fix="Use `fp32` or `bf16-mixed` there.", field=field)
+    if gpu and precision.startswith("bf16"):
+        yield judge_bf16(gpu, field, "Use `precision: fp16-mixed` or `fp32`, or a newer GPU.")
+    elif gpu:
+        yield PRECISION_SUPPORTED.ok(f"The {gpu.name} computes in {precision[:4]}.", field=field)
+    if spec.trl.get("tf32") and (spec.target.device == "cpu" or (gpu and gpu.capability < AMPERE)):
+        message = lacks(gpu, "TF32", AMPERE) if gpu else "TF32 needs a GPU."
+        yield PRECISION_SUPPORTED.fail(message, fix="Remove `tf32`.", field="trl.tf32")
+    if problem := _flash_attention_problem(spec, gpu):
+        yield PRECISION_SUPPORTED.fail(problem, fix="Use `attention: sdpa`.", field="target.attention")
+
+
+def _flash_attention_problem(spec: Spec, gpu: Gpu | None) -> str | None:
+    if not spec.target.attention.startswith("flash_attention"):
+        return None
+    version = spec.target.attention[-1]
+    name, needed = f"FlashAttention {version}", AMPERE if version == "2" else HOPPER
+    if spec.target.device == "cpu":
+        return f"{name} needs a GPU."
+    if gpu and gpu.capability < needed:
+        return lacks(gpu, name, needed)
+    if gpu and version == "3" and gpu.capability[0] > HOPPER[0]:
+        return f"{name} is built for compute capability 9.0, and the {gpu.name} has {gpu.capability_text}."
+    return f"{name} computes in 16 bits, and the precision is `fp32`." if spec.train.precision == "fp32" else None
+
+
+def moving_share(learning_rate: float) -> float:
+    """The share of bf16 weights that a step of this size changes."""
+    return math.erf(HALF_GAPS_PER_WEIGHT * learning_rate / (WEIGHT_DEVIATION * math.sqrt(2)))
+
+
+@check
+def update_survives_rounding(draft: Draft) -> Iterator[Finding]:
+    train, lora, field = draft.spec.train, draft.spec.lora, "train.precision"
+    if train.precision != "bf16":
+        yield UPDATE_SURVIVES.ok("The trainable weights are kept in fp32.", field=field)
+    elif lora and not lora.train_fully:
+        yield UPDATE_SURVIVES.ok("An adapter's B starts at 0, where bf16 loses no step.", field=field)
+    elif train.learning_rate:
+        share = moving_share(train.learning_rate)
+        weights = "the weights of `lora.train_fully`" if lora else "the weights"
+        step = f"In pure bf16, a step at rate {train.learning_rate:g}"
+        if share >= FEW_MOVE:
+            yield UPDATE_SURVIVES.ok(f"{step} moves about {share:.0%} of {weights}.", field=field)
+        else:
+            message = f"{step} rounds away on about {min(1 - share, 0.999):.1%} of {weights}."
+            yield UPDATE_SURVIVES.finding("fail" if share < TOO_FEW_MOVE and not lora else "warn", message, field=field)
+
+
+@check
+def heads_split_evenly(draft: Draft) -> Iterator[Finding]:
+    target, model = draft.spec.target, draft.inputs.models.get("model")
+    degrees = {"target.sequence_parallel": target.sequence_parallel}
+    degrees["target.vllm.tensor_parallel"] = target.vllm.tensor_parallel if target.vllm else 1
+    for field, degree in degrees.items():
+        if degree == 1:
+            continue
+        if model is None:
+            yield HEADS_SPLIT.deferred(_NO_CONFIG.format("its heads"), field=field)
+        elif counts := head_counts(model.config):
+            linear = (dimension(model.config, f"linear_num_{kind}_heads") for kind in ("key", "value"))
+            yield judge_heads(*counts, degree, field, tuple(filter(None, linear)))
+        else:
+            message = "The model's config.json does not give the number of heads."
+            yield HEADS_SPLIT.warn(message, fix=f"Make sure that {degree} divides it.", field=field)
+
+
+def judge_heads(heads: int, kv_heads: int, degree: int, field: str, linear: tuple[int, ...] = ()) -> Finding:
+    """Key-value heads are either split or, where the GPUs outnumber them, copied evenly. All others are split."""
+
+    def uneven(gpus: int) -> str | None:
+        if heads % gpus:
+            return count(heads, "attention head")
+        if kv_heads % gpus and gpus % kv_heads:
+            return count(kv_heads, "key-value head")
+        return next((count(number, "linear-attention head") for number in linear if number % gpus), None)
+
+    if (which := uneven(degree)) is None:
+        return HEADS_SPLIT.ok(f"{count(heads, 'attention head')} divide over {degree} GPUs.", field=field)
+    fix = f"Use {listed(gpus for gpus in range(1, min(heads, 64) + 1) if uneven(gpus) is None)}."
+    return HEADS_SPLIT.fail(f"{which} do not divide over {degree} GPUs.", fix=fix, field=field, observed=degree)
+
+
+@check
+def context_holds_sequence(draft: Draft) -> Iterator[Finding]:
+    spec, model = draft.spec, draft.inputs.models.get("model")
+    field = "grpo.max_completion_tokens" if spec.grpo else "sft.max_tokens"
+    if model is None:
+        yield CONTEXT_HOLDS.deferred(_NO_CONFIG.format("its context"), field=field)
+        return
+    context, whose = context_length(model.config), "the model's context"
+    if spec.target.vllm and (limit := spec.trl.get("vllm_max_model_length")):
+        if context and limit > context:
+            message = f"vLLM is asked for {limit:,} tokens, and the model's context is {context:,}."
+            yield CONTEXT_HOLDS.fail(message, fix=f"Use {context:,} or less.", field="trl.vllm_max_model_length")
+            return
+        context, whose = limit, "`vllm_max_model_length`"
+    if context:
+        text = longest_text(spec, draft.inputs)
+        tokens = None if text is None else text // MANY_BYTES_PER_TOKEN
+        yield _judge_context(spec, tokens, context, f"{whose} of {count(context, 'token')}", field)
+
+
+def _judge_context(spec: Spec, tokens: int | None, context: int, limit: str, field: str) -> Finding:
+    """`tokens` is a low estimate for the longest prompt or row. It is no count, so it can only warn."""
+    if spec.grpo:
+        completion = spec.grpo.max_completion_tokens
+        if completion >= context:
+            message = f"A completion of {completion:,} tokens leaves no room for a prompt in {limit}."
+            return CONTEXT_HOLDS.fail(message, field=field, expected=context, observed=completion)
+        if tokens and tokens + completion > context:
+            message = (
+                f"The longest prompt, of about {tokens:,} tokens, and a completion of {completion:,} exceed {limit}."
+            )
+            return CONTEXT_HOLDS.warn(message, field=field, expected=context, observed=tokens + completion)
+    elif spec.sft and (cap := spec.sft.max_tokens or math.inf) > context:
+        details = {"fix": f"Set `sft.max_tokens` to {context} or less.", "field": field, "expected": context}
+        if spec.sft.packing and spec.sft.max_tokens:
+            return CONTEXT_HOLDS.fail(f"Rows are packed to {cap:,} tokens, beyond {limit}.", observed=cap, **details)
+        if tokens and tokens > context:
+            message = f"The longest row, of about {tokens:,} tokens, exceeds {limit}."
+            return CONTEXT_HOLDS.warn(message, observed=tokens, **details)
+        if tokens is None and spec.sft.max_tokens:
+            return CONTEXT_HOLDS.warn(f"Rows may have {cap:,} tokens, beyond {limit}.", observed=cap, **details)
+    return CONTEXT_HOLDS.ok(f"No sequence is known to exceed {limit}.", field=field, expected=context)

@@ -1,0 +1,111 @@
+"""Whether the run fits the GPUs' memory."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from expspec.core.findings import Finding, Table
+from expspec.core.rules import Rule
+from expspec.core.text import count, listed
+from expspec.plan.draft import Draft, check
+from expspec.plan.hardware.fitting import Fit, fit_with
+from expspec.plan.hardware.gpus import Gpu, gpu_of
+from expspec.plan.hardware.layout import UnknownArchitecture
+from expspec.plan.hardware.memory import disk, gib, vllm_needs
+from expspec.plan.hardware.remedies import Search
+from expspec.plan.hardware.workload import Workload, models_of
+
+MEMORY_FITS = Rule(
+    "memory-fits",
+    reason="A run that needs more memory than a GPU has stops at its first step, or at its first long batch.",
+    fix="Use a smaller micro-batch, activation checkpointing, a sharded strategy, more GPUs or LoRA.",
+)
+
+
+@check
+def memory_fits(draft: Draft) -> Iterator[Finding | Table]:
+    spec, gpu, field = draft.spec, gpu_of(draft.spec), "target.device"
+    if draft.batch is None or (gpu is None and spec.target.device != "cpu"):
+        return
+    if "model" not in draft.inputs.models:
+        if gpu:
+            message = "Memory is not estimated without the model's config.json; `model.config` can name a copy."
+            yield MEMORY_FITS.deferred(message, field="model")
+        return
+    try:
+        fit = fit_with(spec, draft.inputs, models_of(draft.inputs), draft.batch)
+    except UnknownArchitecture as cause:
+        message = f"Memory is not estimated: {cause}."
+        fix = "Try a few steps first, and set `target.micro_batch_size` to what fits."
+        yield MEMORY_FITS.warn(message, fix=fix, field="model") if gpu else MEMORY_FITS.ok(message, field="model")
+        return
+    if gpu is None:
+        message = f"The model has {_counts(fit.work)}. A CPU's memory is not checked."
+        yield MEMORY_FITS.ok(message, field=field, observed=_figures(fit))
+        return
+    yield _table(draft, fit, gpu)
+    findings = [_trainer(fit, gpu), *_sampler(fit, gpu)]
+    if any(finding.status != "pass" for finding in findings):
+        advice = Search(spec, draft.inputs, fit.work.models, gpu).advice()
+        findings = [f if f.status == "pass" else replace(f, fix=advice) for f in findings]
+    yield from findings
+    if unsized := fit.work.models.unsized:
+        message = (
+            f"Memory is not estimated for {listed((f'`{n}`' for n in unsized), 'and')}: the architecture is unknown."
+        )
+        yield MEMORY_FITS.warn(message, fix="Leave room for 2 bytes a weight on each GPU.", field=unsized[0])
+
+
+def _counts(work: Workload) -> str:
+    return f"{count(work.model.tensors, 'tensor')} and {count(work.model.elements, 'element')}"
+
+
+def _figures(fit: Fit) -> dict[str, Any]:
+    work, estimate = fit.work, fit.estimate
+    counts = {"tensors": work.model.tensors, "elements": work.model.elements, "trainable": work.trainable}
+    return counts | asdict(estimate) | {"peak": estimate.peak}
+
+
+def _trainer(fit: Fit, gpu: Gpu) -> Finding:
+    estimate, has = fit.estimate, f"the {gpu.name} has {gib(gpu.memory)}"
+    details = {"field": "target.device", "expected": gpu.memory, "observed": _figures(fit)}
+    if estimate.certain > gpu.memory:
+        message = f"Each GPU must hold {gib(estimate.certain)} before any activations, and {has}."
+        return MEMORY_FITS.fail(message, **details)
+    message = f"The estimated peak is {gib(estimate.peak)} on each GPU, and {has}."
+    return MEMORY_FITS.finding("pass" if fit.trainer_fits else "warn", message, **details)
+
+
+def _sampler(fit: Fit, gpu: Gpu) -> Iterator[Finding]:
+    sampler = fit.work.sampler
+    if sampler is None or fit.sampler_fits:
+        return
+    weights, needed = vllm_needs(fit.work)
+    has = f"its share of the {gpu.name} is {gib(sampler.budget)}"
+    details = {"field": "target.vllm", "expected": sampler.budget}
+    if weights > sampler.budget:
+        message = f"vLLM needs {gib(weights)} on each of its GPUs for the weights alone, and {has}."
+        yield MEMORY_FITS.fail(message, observed=weights, **details)
+        return
+    message = f"vLLM needs about {gib(needed)} to start with a context of {sampler.context:,} tokens, and {has}."
+    yield MEMORY_FITS.warn(message, observed=needed, **details)
+
+
+def _table(draft: Draft, fit: Fit, gpu: Gpu) -> Table:
+    work, estimate, train = fit.work, fit.estimate, draft.spec.train
+    tokens = f"{count(work.micro, 'sequence')} of {count(work.length, 'token')}"
+    notes = {"weights": _counts(work), "gradients": f"{work.trainable:,} trainable", "activations": tokens}
+    notes |= {"optimizer": work.optimizer, "sampling": count(work.sampled, "sequence") + " at once"}
+    rows = [(name, size, notes.get(name, "")) for name, size in estimate.parts.items()]
+    rows.append(("estimated peak", estimate.peak, f"of {gib(gpu.memory)}; {gib(estimate.certain)} is certain"))
+    if work.sampler and not work.sampler.colocated:
+        rows.append(("vLLM server", work.sampler.budget, "on each of its own GPUs"))
+    model, checkpoint = disk(work)
+    saves = -(-draft.steps // train.save_every) if train.save_every and draft.steps else 0
+    saves = min(saves, train.keep_checkpoints or saves) if draft.steps else train.keep_checkpoints or 0
+    note = "the final " + ("adapter" if work.adapter else "model")
+    if train.save_every:
+        note += f" and {count(saves, 'checkpoint')} of {gib(checkpoint)}" if saves else f"; {gib(checkpoint)} a save"
+    rows.append(("disk", model + saves * checkpoint, note))
+    width = max(len(gib(size)) for _, size, _ in rows)
+    return Table(f"Memory on each {gpu.name}", ("", "", ""), [(n, gib(size).rjust(width), t) for n, size, t in rows])

@@ -1,0 +1,31 @@
+"""The estimated peak memory beside the measured one. It informs, and never changes the verdict."""
+
+from collections.abc import Iterator
+
+from expspec.core.findings import Table
+from expspec.plan.hardware.memory import gib
+from expspec.verify.case import Case, Result, check
+
+# Each measure, its label, and the figure of the estimate that it is compared with.
+_MEASURES = {
+    "allocated": ("in tensors", "allocated"),
+    "reserved": ("reserved by torch", "reserved"),
+    "resident": ("tensors, against the growth of the process", "allocated"),
+}
+
+
+@check(order=80)
+def memory_as_estimated(case: Case) -> Iterator[Result]:
+    """After a resume on another target, only the last launch's peak goes with its estimate."""
+    segment = next((segment for segment in reversed(case.record.segments) if segment.last("memory")), None)
+    if segment is None:
+        return
+    measured, estimate = segment.last("memory") or {}, segment.last("estimate") or {}
+    figures, rows = {}, []
+    for measure, (label, counterpart) in _MEASURES.items():
+        if measure in measured:
+            expected = estimate.get(counterpart)
+            figures[measure] = {"estimated": expected, "measured": measured[measure]}
+            rows.append((label, "not estimated" if expected is None else gib(expected), gib(measured[measure])))
+    yield Table("Peak memory on one device", ("", "estimated", "measured"), rows)
+    yield {"memory": figures}

@@ -1,0 +1,119 @@
+"""What the job checks, sets and measures of its devices."""
+
+import json
+
+import pytest
+
+from expspec import api
+from expspec.core.record import read_record
+from expspec.plan.hardware.gpus import GIB, gpu_named
+from expspec.plan.hardware.presence import Found, judge_gpus
+from expspec.runtime import prepare
+from support.cli import expspec
+from support.models import QWEN3_8B, build
+from support.runs import at_step, train
+
+H100 = Found("NVIDIA H100 80GB HBM3", 85_029_158_912, (9, 0))
+SLICE = Found("NVIDIA H100 80GB HBM3 MIG 1g.10gb", 10 * GIB, (9, 0))
+A100 = Found("NVIDIA A100-SXM4-80GB", 85_097_971_712, (8, 0))
+NO_CUDNN = {"target.cudnn_attention": False, "train.steps": 2}
+TWO_RANKS = {"target.devices_per_node": 2}
+
+
+@pytest.mark.parametrize(
+    ("found", "here", "everywhere", "problem"),
+    [
+        ([H100], 1, 1, None),
+        ([H100] * 8, 4, 4, None),
+        ([H100, H100, A100], 2, 4, None),
+        ([H100] * 2, 4, 4, "needs 4 H100s on this machine, and torch sees 2 GPUs"),
+        ([H100, A100], 2, 2, "GPU 1 is NVIDIA A100"),
+        ([SLICE], 1, 1, "has 10.0 GiB"),
+        ([H100] * 8, 1, 1, "for one GPU and sees 8"),
+    ],
+)
+def test_gpus_present(found, here, everywhere, problem):
+    finding = judge_gpus(gpu_named("H100"), found, here, everywhere)
+    assert finding.status == ("fail" if problem else "pass")
+    assert (problem or "") in finding.message
+
+
+def test_a_job_without_its_gpu_stops_before_it_trains(project):
+    run = train(project.spec("sft", {"target.device": "H100"}), env={"CUDA_VISIBLE_DEVICES": ""})
+    result = run.verify()
+    assert (result.code, run.record.steps) == (1, [])
+    assert "torch sees 0 GPUs" in result.findings("fail", "gpus-present")[0]["message"]
+
+
+def test_cudnn_attention_is_off_in_every_worker_and_the_peak_is_shown(project):
+    still_off = at_step(2, "import torch; assert not torch.backends.cuda.cudnn_sdp_enabled()")
+    run = train(project.spec("sft", NO_CUDNN | TWO_RANKS), before=still_off)
+    resident = run.verified().json["memory"]["resident"]
+    observed = run.record.last("begin")["observed"]
+    assert (observed["target.cudnn_attention"], observed["target.device"]) == (False, "cpu")
+    assert resident["estimated"] == run.record.last("estimate")["allocated"] and resident["measured"] > 0
+    assert "Peak memory" in expspec("verify", run.spec, run.folder).out
+
+
+def test_one_worker_that_keeps_cudnn_attention_is_caught(project):
+    deaf = "import torch\nif os.environ['RANK'] == '1': torch.backends.cuda.enable_cudnn_sdp = lambda on: None"
+    result = train(project.spec("sft", NO_CUDNN | TWO_RANKS), before=deaf).verify()
+    assert "target.cudnn_attention" in {finding["field"] for finding in result.findings("fail")}
+
+
+def test_the_start_judges_the_micro_batch_that_was_compiled(project):
+    project.write("base/config.json", json.dumps(QWEN3_8B))
+    changes = {"target.device": "H100", "train.precision": "bf16-mixed", "train.activation_checkpointing": True}
+    spec = project.spec("sft", changes | {"lora.rank": 8, "sft.max_tokens": 32768})
+    (project / "base").rename(project / "elsewhere")
+    assert api.compile(spec, project / "bundle", offline=True).verdict == "pass"
+    (project / "elsewhere").rename(project / "base")
+    assert prepare.main([str(project / "bundle"), str(project / "run")]) == 0
+    (event,) = [e for e in read_record(project / "run").events("finding") if e["finding"]["rule"] == "memory-fits"]
+    assert "`target.micro_batch_size: 2`" in event["finding"]["fix"]
+
+
+@pytest.fixture
+def on_this_gpu():
+    import torch
+
+    found = torch.cuda.get_device_properties(0)
+    facts = {"memory_gib": round(found.total_memory / GIB, 1), "compute_capability": f"{found.major}.{found.minor}"}
+    precision = "bf16-mixed" if found.major >= 8 else "fp16-mixed"
+    return {"target.device": found.name, "target.gpu": facts, "train.precision": precision}
+
+
+@pytest.fixture
+def one_gpu():
+    import os
+
+    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+
+
+@pytest.mark.gpu
+def test_the_table_agrees_with_this_gpu():
+    from expspec.runtime.features.hardware import visible_gpus
+
+    found = visible_gpus()[0]
+    if (gpu := gpu_named(found.name)) is None:
+        pytest.skip(f"{found.name} is not in the table")
+    assert gpu.capability == found.capability
+    assert gpu.memory == pytest.approx(found.memory, rel=0.08)
+
+
+@pytest.mark.gpu
+def test_another_gpu_is_refused(project, on_this_gpu, one_gpu):
+    run = train(project.spec("sft", on_this_gpu | {"target.device": "Z9000"}), env=one_gpu)
+    assert "gpus-present" in run.verify().rules("fail")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("changes", [{}, {"train.activation_checkpointing": True}, {"lora.rank": 16}], ids=str)
+def test_the_estimate_is_near_the_peak_on_a_gpu(project, on_this_gpu, one_gpu, changes):
+    sizes = {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+    build({"model_type": "llama", "vocab_size": 32000, **sizes}, "cpu").save_pretrained(project / "base")
+    project.rows("pairs.jsonl", [{"text": " ".join(f"w{i * k % 56}" for k in range(1100))} for i in range(32)])
+    usual = NO_CUDNN | {"train.learning_rate": 1e-4, "train.steps": 4, "target.micro_batch_size": 4}
+    run = train(project.spec("sft", on_this_gpu | usual | changes), env=one_gpu)
+    peak = run.verified().json["memory"]["allocated"]
+    assert peak["estimated"] == pytest.approx(peak["measured"], rel=0.3)
