@@ -1,10 +1,69 @@
-"""The trainer arguments that follow from the target."""
+"""What follows from `target.strategy`: trainer arguments, the engine's own settings, and its packages."""
 
 from typing import Any
 
 from expspec.plan.batch import Batch
 from expspec.spec.model import Spec
 
+BITSANDBYTES = "0.50.2"
+DEEPSPEED = "0.20.3"
+DEEPSPEED_FILE = "deepspeed.json"
+FSDP_FILE = "fsdp.json"
+ZERO_STAGES = {"zero2": 2, "zero3": 3}
+
+
+def engine_requirements(spec: Spec) -> dict[str, str | None]:
+    """The packages that the engine adds to the training stack, each with its exact version."""
+    packages: dict[str, str | None] = {}
+    if spec.target.strategy in ZERO_STAGES:
+        packages["deepspeed"] = DEEPSPEED
+    if (spec.lora and spec.lora.quantize) or steps_with_bitsandbytes(spec):
+        packages["bitsandbytes"] = BITSANDBYTES
+    return packages
+
+
+def steps_with_bitsandbytes(spec: Spec) -> bool:
+    return spec.train.optimizer.endswith("bit")
+
 
 def engine_arguments(spec: Spec, batch: Batch) -> dict[str, Any]:
-    return {"use_cpu": spec.target.device == "cpu"}
+    """The trainer starts the engine, so that it runs under any launcher. Files are named as in the bundle."""
+    arguments: dict[str, Any] = {"use_cpu": spec.target.device == "cpu"}
+    if spec.target.strategy == "fsdp2":
+        arguments |= {"fsdp": True, "fsdp_config": FSDP_FILE}
+    elif spec.target.strategy in ZERO_STAGES:
+        arguments["deepspeed"] = DEEPSPEED_FILE
+    return arguments
+
+
+def fsdp_config(spec: Spec) -> dict[str, Any]:
+    return {
+        "version": 2,
+        "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+        "reshard_after_forward": True,
+        "state_dict_type": "FULL_STATE_DICT",
+        # Only the first rank reads the weights. GRPO may load a second model, which nothing would send to the others.
+        "cpu_ram_efficient_loading": spec.grpo is None and not (spec.lora and spec.lora.quantize),
+    }
+
+
+def deepspeed_config(spec: Spec, batch: Batch) -> dict[str, Any]:
+    """It names no optimizer and no scheduler, so DeepSpeed takes the trainer's, which are the contract's."""
+    precision = spec.train.precision
+    bf16 = {"enabled": precision.startswith("bf16"), "check_grad_overflow": True}
+    if precision == "bf16":
+        bf16 |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
+    # The scaler behaves like torch's, which the other engines use.
+    fp16 = {"enabled": precision == "fp16-mixed", "initial_scale_power": 16, "loss_scale_window": 2000, "hysteresis": 1}
+    # `auto` sizes a buffer by the model's width. DeepSpeed's own defaults take gigabytes, whatever the model.
+    zero: dict[str, Any] = {"stage": ZERO_STAGES[spec.target.strategy], "reduce_bucket_size": "auto"}
+    if zero["stage"] == 3:
+        zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
+    return {
+        "train_micro_batch_size_per_gpu": batch.micro,
+        "gradient_accumulation_steps": batch.accumulation,
+        "gradient_clipping": spec.train.max_grad_norm,
+        "bf16": bf16,
+        "fp16": fp16,
+        "zero_optimization": zero,
+    }

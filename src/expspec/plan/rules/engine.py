@@ -1,0 +1,122 @@
+"""What an engine cannot do, or would do differently from the contract without a word."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import count
+from expspec.plan.batch import ranks
+from expspec.plan.draft import Draft, check
+from expspec.plan.engine import ZERO_STAGES, steps_with_bitsandbytes
+from expspec.spec.model import Spec
+
+SEQUENCE_PARALLEL = Rule(
+    "sequence-parallel-supported",
+    reason="Ulysses splits each sequence over devices and joins it again inside attention. The stack has it for SFT "
+    "on DeepSpeed, and it is only right where full causal attention is all that connects a sequence's tokens.",
+    fix="Remove `target.sequence_parallel`, and save memory with `strategy: zero3` or shorter sequences.",
+)
+ENGINE_KEEPS_CONTRACT = Rule(
+    "engine-keeps-contract",
+    reason="The engine is no part of the experiment, so it must not change the optimizer or the starting weights.",
+    fix="Choose another `target.strategy`.",
+)
+
+_FIELD = "target.sequence_parallel"
+_WITHOUT = f"Remove `{_FIELD}`"
+_SHORTER = "make room with `strategy: zero3`, GPUs with more memory, or a lower `sft.max_tokens`"
+
+
+@check
+def sequence_parallel_supported(draft: Draft) -> Iterator[Finding]:
+    """Only the first obstacle is named, and those that no setting can lift come first."""
+    spec, size = draft.spec, draft.spec.target.sequence_parallel
+    if size == 1:
+        return
+    model = draft.inputs.models.get("model")
+    if obstacle := next(_obstacles(spec, model.config if model else {}), None):
+        yield SEQUENCE_PARALLEL.fail(obstacle[0], fix=obstacle[1], field=_FIELD, observed=size)
+    elif model is None:
+        yield SEQUENCE_PARALLEL.deferred("Whether Ulysses suits the model is in its config.json.", field=_FIELD)
+    else:
+        yield SEQUENCE_PARALLEL.ok(f"Ulysses can split each sequence over {size} devices.", field=_FIELD)
+
+
+def _obstacles(spec: Spec, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each reason why Ulysses cannot be used, with an alternative."""
+    target, flash = spec.target, spec.target.attention.startswith("flash")
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    layers = _layer_types(text)
+    if spec.sft is None:
+        yield (
+            "TRL has Ulysses for SFT only: GRPO samples and scores whole sequences on each device.",
+            f"{_WITHOUT}, and make room with `strategy: zero3` and `micro_batch_size: 1`.",
+        )
+        return
+    if recurrent := sum(any(word in kind for word in ("linear_attention", "mamba", "conv")) for kind in layers):
+        yield (
+            f"{recurrent} of the model's {count(len(layers), 'layer')} use linear attention or another state that "
+            "runs along the sequence. Ulysses would restart it on every device, and the gradients would be wrong.",
+            f"{_WITHOUT}, and {_SHORTER}.",
+        )
+    if config.get("vision_config"):
+        yield "Ulysses cannot split the input of a model with a vision tower.", f"{_WITHOUT}, and {_SHORTER}."
+    if target.strategy not in ZERO_STAGES:
+        yield f"Ulysses runs on DeepSpeed only, not under {target.strategy}.", "Use `strategy: zero3` or `zero2`."
+    if ranks(spec) % target.sequence_parallel:
+        yield (
+            f"{count(ranks(spec), 'device')} cannot form groups of {target.sequence_parallel} that share a sequence.",
+            f"Make `{_FIELD}` a divisor of {ranks(spec)}, or add devices.",
+        )
+    if target.attention == "eager":
+        yield "Ulysses does not work with eager attention.", "Use `attention: sdpa` or `flash_attention_2`."
+    if spec.sft.loss_type != "nll" or spec.trl.get("label_smoothing_factor"):
+        yield "Under Ulysses the loss is plain cross-entropy.", f"{_WITHOUT}, or use `nll` without label smoothing."
+    if (spec.sft.packing or spec.trl.get("padding_free")) and not (flash and target.micro_batch_size == 1):
+        yield (
+            "Ulysses drops the attention mask and fixes the batch's shape, so it cannot keep these packed rows apart.",
+            "Use `attention: flash_attention_2` with `micro_batch_size: 1`, or do not pack.",
+        )
+    window = _window(text)
+    if window and not flash and window < (spec.sft.max_tokens or window + 1):
+        yield (
+            f"Ulysses drops the attention mask, and with it the model's sliding window of {window:,} tokens.",
+            f"Use `attention: flash_attention_2`, or keep `sft.max_tokens` within {window:,}.",
+        )
+
+
+def _layer_types(config: dict[str, Any]) -> list[str]:
+    """Qwen3-Next and its successors may give only the interval, from which transformers makes the list."""
+    if isinstance(listed := config.get("layer_types"), list):
+        return [str(kind) for kind in listed]
+    interval, depth = config.get("full_attention_interval"), config.get("num_hidden_layers")
+    if isinstance(interval, int) and isinstance(depth, int) and interval > 0:
+        return ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(depth)]
+    return []
+
+
+def _window(config: dict[str, Any]) -> int | None:
+    window, layers = config.get("sliding_window"), _layer_types(config)
+    slides = "sliding_attention" in layers if layers else config.get("use_sliding_window", True)
+    return window if slides and isinstance(window, int) else None
+
+
+@check
+def engine_keeps_contract(draft: Draft) -> Iterator[Finding]:
+    spec, strategy, optimizer = draft.spec, draft.spec.target.strategy, draft.spec.train.optimizer
+    if strategy != "ddp" and optimizer == "adafactor":
+        message = f"Adafactor keeps statistics by row and column, and {strategy} gives it only pieces of each matrix."
+        yield ENGINE_KEEPS_CONTRACT.fail(message, fix="Use `strategy: ddp`, or AdamW.", field="train.optimizer")
+    if strategy == "fsdp2" and steps_with_bitsandbytes(spec):
+        message = f"`{optimizer}` comes from bitsandbytes, whose optimizers cannot step FSDP2's sharded tensors."
+        fix = "Use `strategy: zero3`, or `adamw_torch_fused`."
+        yield ENGINE_KEEPS_CONTRACT.fail(message, fix=fix, field="train.optimizer")
+    model = draft.inputs.models.get("model")
+    stored = model and (model.config.get("dtype") or model.config.get("torch_dtype"))
+    if strategy in ZERO_STAGES and stored == "float32" and spec.train.precision.endswith("-mixed") and not spec.lora:
+        message = (
+            "The model is stored in fp32, and DeepSpeed rounds it to 16 bits before it makes its fp32 copy. "
+            "That erases small updates from an earlier stage of training."
+        )
+        yield ENGINE_KEEPS_CONTRACT.warn(message, fix="Use `strategy: fsdp2`.", field="target.strategy")
