@@ -46,6 +46,11 @@ def test_published_configs(name):
     assert shapes(architecture_of(config)) == real_shapes(config)
 
 
+def test_a_config_that_names_the_text_class_has_no_tower():
+    config = SMALL["qwen3_5"] | {"architectures": ["Qwen3_5ForCausalLM"]}
+    assert shapes(architecture_of(config)) == real_shapes(SMALL["qwen3_5_text"])
+
+
 def test_qwen3_vl_8b_counts():
     architecture = architecture_of(QWEN3_VL_8B)
     assert (architecture.tensors, architecture.elements) == (750, 8_767_123_696)

@@ -99,8 +99,11 @@ def test_precision_supported(project, device, changes, status):
 
 
 @pytest.mark.parametrize(("name", "status"), [("T4", "fail"), ("A100", "warn"), ("L4", "pass"), ("H100", "pass")])
-def test_fp8(name, status):
+def test_fp8(project, name, status):
     assert judge_fp8(gpu_named(name), "serve").status == status
+    config = TINY | {"quantization_config": {"quant_method": "fp8"}}
+    changes = {"target.device": name, "train.precision": "fp16-mixed", "target.vllm.mode": "colocate"}
+    assert worst(planned(project, config, changes, "grpo"), "precision-supported")["status"] == status
 
 
 @pytest.mark.parametrize(

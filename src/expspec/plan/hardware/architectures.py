@@ -6,7 +6,7 @@ from typing import Any
 
 from expspec.plan.hardware import towers
 from expspec.plan.hardware.decoders import FAMILIES, add_decoder
-from expspec.plan.hardware.layout import Architecture, Builder, Module, Tower, UnknownArchitecture, text_config
+from expspec.plan.hardware.layout import Architecture, Builder, Module, Tower, UnknownArchitecture, section, text_config
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
     if name not in FAMILIES:
         named = config.get("model_type") is not None
         raise UnknownArchitecture(f"the architecture `{name}` is unknown" if named else "its config.json has no type")
+    if whole and whole.family and "ForCausalLM" in str(config.get("architectures")):
+        return architecture_of({**text, "model_type": name})  # TRL loads that class, which has no tower
     family, build = FAMILIES[name], Builder()
     decoder = add_decoder(build, whole.prefix if whole else "model", family, text)
     tied = bool(config.get("tie_word_embeddings", family.defaults.get("tie_word_embeddings")))
@@ -61,6 +63,12 @@ def dimension(config: Mapping[str, Any], *keys: str) -> int | None:
     """The first of these sizes that the language model's config gives, whatever the architecture."""
     values = (text_config(config).get(key) for key in keys)
     return next((value for value in values if type(value) is int and value > 0), None)
+
+
+def quantization(config: Mapping[str, Any]) -> str | None:
+    """The method by which the saved weights are quantised, if they are."""
+    settings = section(config, "quantization_config")
+    return str(settings.get("quant_method", "bitsandbytes")) if settings else None
 
 
 def head_counts(config: Mapping[str, Any]) -> tuple[int, int] | None:

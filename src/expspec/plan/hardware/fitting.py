@@ -20,6 +20,10 @@ class Fit:
     estimate: Estimate
 
     @property
+    def can_start(self) -> bool:
+        return self.gpu is None or self.estimate.certain <= self.gpu.memory
+
+    @property
     def trainer_fits(self) -> bool:
         return self.gpu is None or self.estimate.peak <= self.gpu.memory
 

@@ -161,8 +161,9 @@ def vllm_needs(work: Workload) -> tuple[int, int]:
     """On each of vLLM's GPUs: the weights, and with them the cache for one whole sequence, without which it stops."""
     assert work.sampler is not None
     decoder, parallel = work.model.decoder, work.sampler.tensor_parallel
-    linear = min(work.linear, 2) if work.sampler.colocated else 2
-    weights = (work.model.elements * 2 - work.model.linear_elements * (2 - linear)) / parallel
+    number = work.sampler.number
+    linear = min(work.linear, number) if work.sampler.colocated else number
+    weights = (work.model.elements * number - work.model.linear_elements * (number - linear)) / parallel
     context = min(work.length, work.sampler.context) if decoder.windowed else work.sampler.context
     cache = context * cache_per_token(decoder, 2) / min(parallel, decoder.kv_heads)
     return round(weights), round(weights + cache + VLLM_WORKSPACE)

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from expspec.core.text import count, listed
-from expspec.plan.batch import ranks
-from expspec.plan.hardware.fitting import Fit, best_fit
+from expspec.plan.batch import ranks, splits
+from expspec.plan.hardware.fitting import Fit, best_fit, fit_with
 from expspec.plan.hardware.gpus import GPUS, Gpu
 from expspec.plan.hardware.memory import gib
 from expspec.plan.hardware.workload import Models
@@ -100,8 +100,12 @@ class Search:
 
     def _attempt(self, changes: tuple[Change, ...]) -> Remedy | None:
         spec = changed(self.spec, {path: value for change in changes for path, value in change.values.items()})
-        fit = best_fit(spec, self.inputs, self.models)
-        if fit is None or not (fit.trainer_fits and fit.sampler_fits):
+        if not (batches := splits(spec)):
+            return None
+        # No micro-batch can mend these two, and most attempts end here.
+        any_fit = fit_with(spec, self.inputs, self.models, batches[0])
+        fit = best_fit(spec, self.inputs, self.models) if any_fit.can_start and any_fit.sampler_fits else None
+        if fit is None or not fit.trainer_fits:
             return None
         # What was tried as "any micro-batch" is reported as the one that fits.
         micro = _setting("target.micro_batch_size", fit.batch.micro)

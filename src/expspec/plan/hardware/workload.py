@@ -7,7 +7,7 @@ from typing import Any
 from expspec.plan.arguments import trainer_arguments
 from expspec.plan.batch import Batch, ranks
 from expspec.plan.hardware.adapters import Adapter, adapter_of
-from expspec.plan.hardware.architectures import architecture_of, context_length
+from expspec.plan.hardware.architectures import architecture_of, context_length, quantization
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.hardware.layout import Architecture, UnknownArchitecture
 from expspec.plan.hardware.lengths import ASSUMED_IMAGE_TOKENS, has_images, planned_tokens
@@ -15,6 +15,8 @@ from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 
 VLLM_SHARE = {"colocate": 0.3, "server": 0.9}
+# TRL unpacks these to train them, and vLLM keeps them packed, in this many bytes a weight.
+_UNPACKED_BY_TRL = {"fp8": 1, "mxfp4": 0.5}
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,17 @@ class Models:
 
 @dataclass(frozen=True)
 class Sampler:
-    """vLLM on one GPU. `budget` is what it takes, in bytes; `context` is the sequence that its cache must hold."""
+    """vLLM on one GPU. `budget` is what it takes, in bytes; `context` is the sequence that its cache must hold.
+
+    `number` is the bytes of a saved weight.
+    """
 
     colocated: bool
     sleeps: bool
     budget: int
     tensor_parallel: int
     context: int
+    number: float
 
 
 @dataclass(frozen=True)
@@ -110,10 +116,16 @@ def models_of(inputs: Inputs) -> Models:
     for name, facts in inputs.models.items():
         if name != "model":
             try:
-                teachers.append(architecture_of(facts.config))
+                teachers.append(_sizable(facts.config))
             except UnknownArchitecture:
                 unsized.append(name)
-    return Models(architecture_of(inputs.models["model"].config), tuple(teachers), tuple(unsized))
+    return Models(_sizable(inputs.models["model"].config), tuple(teachers), tuple(unsized))
+
+
+def _sizable(config: Mapping[str, Any]) -> Architecture:
+    if (method := quantization(config)) and method not in _UNPACKED_BY_TRL:
+        raise UnknownArchitecture(f"its weights are already quantised, by {method}")
+    return architecture_of(config)
 
 
 def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Workload:
@@ -168,11 +180,12 @@ def _sampler(spec: Spec, inputs: Inputs, arguments: Mapping[str, Any]) -> Sample
     vllm, gpu = spec.target.vllm, gpu_of(spec)
     if vllm is None or gpu is None or spec.grpo is None:
         return None
-    colocated = vllm.mode == "colocate"
+    colocated, config = vllm.mode == "colocate", inputs.models["model"].config
     return Sampler(
         colocated=colocated,
         sleeps=colocated and bool(arguments.get("vllm_enable_sleep_mode")),
         budget=int(gpu.memory * (vllm.memory_share or VLLM_SHARE[vllm.mode])),
         tensor_parallel=vllm.tensor_parallel,
-        context=arguments.get("vllm_max_model_length") or context_length(inputs.models["model"].config) or 0,
+        context=arguments.get("vllm_max_model_length") or context_length(config) or 0,
+        number=_UNPACKED_BY_TRL.get(quantization(config) or "", 2),
     )

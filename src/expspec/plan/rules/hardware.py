@@ -7,8 +7,8 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import count, listed
 from expspec.plan.draft import Draft, check
-from expspec.plan.hardware.architectures import context_length, dimension, head_counts
-from expspec.plan.hardware.capability import AMPERE, HOPPER, PRECISION_SUPPORTED, judge_bf16, lacks
+from expspec.plan.hardware.architectures import context_length, dimension, head_counts, quantization
+from expspec.plan.hardware.capability import AMPERE, HOPPER, PRECISION_SUPPORTED, judge_bf16, judge_fp8, lacks
 from expspec.plan.hardware.gpus import GPUS, Gpu, gpu_of, suggestion
 from expspec.plan.hardware.lengths import MANY_BYTES_PER_TOKEN, longest_text
 from expspec.spec.model import Spec
@@ -77,6 +77,9 @@ def precision_supported(draft: Draft) -> Iterator[Finding]:
     if spec.trl.get("tf32") and (spec.target.device == "cpu" or (gpu and gpu.capability < AMPERE)):
         message = lacks(gpu, "TF32", AMPERE) if gpu else "TF32 needs a GPU."
         yield PRECISION_SUPPORTED.fail(message, fix="Remove `tf32`.", field="trl.tf32")
+    model = draft.inputs.models.get("model")
+    if gpu and spec.target.vllm and model and quantization(model.config) == "fp8":
+        yield judge_fp8(gpu, "model")
     if problem := _flash_attention_problem(spec, gpu):
         yield PRECISION_SUPPORTED.fail(problem, fix="Use `attention: sdpa`.", field="target.attention")
 

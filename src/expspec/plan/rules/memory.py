@@ -69,7 +69,7 @@ def _figures(fit: Fit) -> dict[str, Any]:
 def _trainer(fit: Fit, gpu: Gpu) -> Finding:
     estimate, has = fit.estimate, f"the {gpu.name} has {gib(gpu.memory)}"
     details = {"field": "target.device", "expected": gpu.memory, "observed": _figures(fit)}
-    if estimate.certain > gpu.memory:
+    if not fit.can_start:
         message = f"Each GPU must hold {gib(estimate.certain)} before any activations, and {has}."
         return MEMORY_FITS.fail(message, **details)
     message = f"The estimated peak is {gib(estimate.peak)} on each GPU, and {has}."
@@ -88,6 +88,7 @@ def _sampler(fit: Fit, gpu: Gpu) -> Iterator[Finding]:
         yield MEMORY_FITS.fail(message, observed=weights, **details)
         return
     message = f"vLLM needs about {gib(needed)} to start with a context of {sampler.context:,} tokens, and {has}."
+    message += " `trl.vllm_max_model_length` shortens the context."
     yield MEMORY_FITS.warn(message, observed=needed, **details)
 
 
