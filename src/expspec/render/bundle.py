@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from expspec.plan.draft import Draft
 from expspec.plan.plan import PLAN, make_plan
 from expspec.plan.validation import describe, validate
 from expspec.render.launcher import launcher_files
-from expspec.render.templating import render
+from expspec.render.templating import render, slug
 from expspec.spec.loader import Contract
 
 BUNDLE_CURRENT = Rule(
@@ -26,11 +25,6 @@ BUNDLE_CURRENT = Rule(
     reason="A committed bundle that no longer follows from its spec would launch another experiment than it seems to.",
     fix="Run `expspec compile` on the spec, without `--check`.",
 )
-
-
-def slug(name: str) -> str:
-    """A spec's name as one safe part of a path."""
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-.") or "experiment"
 
 
 def compile_bundle(

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,35 @@ def render(template: str, **values: Any) -> bytes:
     return _environment().get_template(f"{template}.j2").render(**values).encode()
 
 
-@functools.cache
-def _environment() -> jinja2.Environment:
+def slug(name: str) -> str:
+    """A spec's name as one safe part of a path."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-.") or "experiment"
+
+
+def shell(value: object) -> str:
+    """One word of bash, on one line. Text that looks like code gets $'…', in which shellcheck too sees only text."""
+    text = str(value)
+    if text.isascii() and text.isprintable() and not re.search(r"[$`'\\~]", text):
+        return shlex.quote(text)
+    plain = {byte for byte in range(32, 127) if chr(byte) not in "'\\`"}
+    return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in text.encode()) + "'"
+
+
+def template_folder() -> Path:
     package = Path(__file__).resolve().parents[1]
     in_wheel, in_checkout = package / "templates", package.parents[1] / "templates"
+    return in_wheel if in_wheel.is_dir() else in_checkout
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(in_wheel if in_wheel.is_dir() else in_checkout),
+        loader=jinja2.FileSystemLoader(template_folder()),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["shell"] = lambda value: shlex.quote(str(value))
+    environment.filters["shell"] = shell
     environment.filters["json"] = json.dumps
     return environment

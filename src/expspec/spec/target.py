@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from expspec.spec.base import Count, Section, setting
+from expspec.spec.base import Count, Many, Positive, Section, setting
 from expspec.spec.gpu import GpuFacts
+from expspec.spec.site import Folder, Kubernetes, Line, Skypilot, Slurm, Text, Variable
 
 
 class Vllm(Section):
@@ -14,13 +15,25 @@ class Vllm(Section):
     mode: Literal["colocate", "server"] = setting(
         "colocate", doc="On the trainer's GPUs, or as a server on GPUs of its own.", trl=("vllm_mode", "use_vllm")
     )
-    tensor_parallel: Count = setting(1, doc="GPUs that share one copy of the model.", trl="vllm_tensor_parallel_size")
+    tensor_parallel: Count = setting(
+        1,
+        doc="GPUs that share one copy of the model. A server takes this many, on top of those that train.",
+        trl="vllm_tensor_parallel_size",
+    )
+    own_node: bool | None = setting(
+        None, doc="Give the server one more node, to itself. Default: only where `nodes` is above 1."
+    )
     memory_share: float | None = setting(
         None,
         doc="The share of each GPU's memory that vLLM takes. Default: 0.3 colocated, 0.9 as a server.",
         trl="vllm_gpu_memory_utilization",
         gt=0,
         le=1,
+    )
+    max_logprob_gap: Positive | None = setting(
+        0.2,
+        doc="The run stops and fails if the trainer's and the sampler's log-probabilities stay further apart than "
+        "this, in nats per token. `null` sets no bound.",
     )
 
 
@@ -31,8 +44,8 @@ class Target(Section):
         doc="`cpu`, or a GPU's name, such as `H100` or `A100-80GB`.", trl="use_cpu"
     )
     gpu: GpuFacts | None = setting(None, doc="Describes `device`, where the table of GPUs lacks it or has it wrong.")
-    nodes: Count = setting(1, doc="The number of machines.", le=4096)
-    devices_per_node: Count = setting(1, doc="GPUs, or CPU processes, on each machine.", le=1024)
+    nodes: Count = setting(1, doc="The number of machines that train.", le=4096)
+    devices_per_node: Count = setting(1, doc="GPUs, or CPU processes, that train on each machine.", le=1024)
     strategy: Literal["ddp", "fsdp2", "zero2", "zero3"] = setting(
         "ddp", doc="How the work is split over devices.", trl=("fsdp", "fsdp_config", "deepspeed")
     )
@@ -50,3 +63,17 @@ class Target(Section):
     )
     cudnn_attention: bool = setting(True, doc="`false` turns off cuDNN's attention kernel in every worker.")
     vllm: Vllm | None = setting(None, doc="Sample rollouts with vLLM instead of transformers.")
+    cpus_per_node: Count | None = setting(None, doc="Cores to ask a scheduler for. Default: 4 a GPU, 1 a CPU rank.")
+    ram_gib: Count | None = setting(None, doc="Main memory to ask a scheduler for, on each machine.")
+    image: Line | None = setting(None, doc="The container image that a scheduler runs the job in.")
+    install: Line | None = setting(None, doc="Where install.sh gets expspec: a wheel, a clone, or `git+URL@COMMIT`.")
+    storage: Folder | None = setting(
+        None, doc="Under Kubernetes and SkyPilot, the folder for runs and caches, which every node must see."
+    )
+    setup: Many[Text] = setting((), doc="Shell commands that the job runs first, such as activating an environment.")
+    env: dict[Variable, Text] = setting({}, doc="Environment variables for the job. The values are plain text.")
+    secrets: Many[Variable] = setting((), doc="Names of variables, such as `HF_TOKEN`, that the job must be given.")
+    offline: bool = setting(False, doc="The nodes have no internet, and use what `expspec prefetch` has cached.")
+    slurm: Slurm | None = setting(None, doc="Settings for `launcher: slurm`.")
+    kubernetes: Kubernetes | None = setting(None, doc="Settings for `launcher: kubernetes`.")
+    skypilot: Skypilot | None = setting(None, doc="Settings for `launcher: skypilot`.")

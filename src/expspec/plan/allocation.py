@@ -1,0 +1,40 @@
+"""What a job asks a scheduler for. Every node gets the same, since none of the schedulers mixes sizes well."""
+
+from dataclasses import dataclass
+
+from expspec.plan.vllm import server_devices, server_has_own_node
+from expspec.spec.model import Spec
+from expspec.spec.site import Slurm, seconds_of
+
+CPUS_PER_GPU = 4
+SAVE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """`nodes` and `gpus` include a vLLM server's. All but `nodes` are per node."""
+
+    nodes: int
+    gpus: int
+    cpus: int
+    ram_gib: int | None
+
+
+def allocation(spec: Spec) -> Allocation:
+    target, apart = spec.target, server_has_own_node(spec)
+    devices = (target.devices_per_node, server_devices(spec))
+    gpus = 0 if target.device == "cpu" else max(devices) if apart else sum(devices)
+    cpus = target.cpus_per_node or CPUS_PER_GPU * gpus or target.devices_per_node
+    return Allocation(target.nodes + apart, gpus, cpus, target.ram_gib)
+
+
+def save_seconds(slurm: Slurm) -> int:
+    """How long before its time limit a job is told to save."""
+    limit = seconds_of(slurm.time) if slurm.time else 0
+    return slurm.save_seconds or min(SAVE_SECONDS, limit // 5) or SAVE_SECONDS
+
+
+def has_own_python(spec: Spec) -> bool:
+    """Whether the target chooses the job's Python and variables, so that those of the launching shell say nothing."""
+    target = spec.target
+    return bool(target.setup or target.image or (target.slurm and target.slurm.modules))

@@ -1,0 +1,114 @@
+"""Sampling with vLLM: the trainer's arguments, the server's, and how far the two may drift apart."""
+
+import json
+from collections.abc import Sequence
+from math import isnan
+from statistics import median
+from typing import Any
+
+from expspec.core.findings import Finding
+from expspec.core.record import Step
+from expspec.core.rules import Rule
+from expspec.spec.model import Spec
+from expspec.spec.target import Vllm
+
+SAMPLER_AGREES = Rule(
+    "sampler-matches-trainer",
+    reason="vLLM samples from its own copy of the weights. If that copy is another model, or stops receiving "
+    "updates, the rollouts are no longer the policy's, and the log still looks healthy.",
+    fix="Look in vLLM's log for weights that were not loaded. If the gap is only numerical, as it can be with "
+    "mixtures of experts, raise `target.vllm.max_logprob_gap` and resume.",
+)
+SERVER_RUNS = Rule(
+    "vllm-server-runs",
+    reason="In server mode no rollout can be sampled without the server that the launcher starts.",
+    fix="Read vllm.log in the run folder, mend the cause, and launch again with `--resume`.",
+)
+
+GAP = "sampling/sampling_logp_difference/mean"
+GAP_WINDOW = 5
+SERVER_URL = "EXPSPEC_VLLM_URL"
+_SHARES = {"colocate": 0.3, "server": 0.9}
+
+
+def memory_share(vllm: Vllm) -> float:
+    return vllm.memory_share or _SHARES[vllm.mode]
+
+
+def server_devices(spec: Spec) -> int:
+    """The GPUs that a server takes, on top of those that train."""
+    vllm = spec.target.vllm
+    return vllm.tensor_parallel if vllm and vllm.mode == "server" else 0
+
+
+def server_has_own_node(spec: Spec) -> bool:
+    vllm = spec.target.vllm
+    if vllm is None or vllm.mode != "server":
+        return False
+    return spec.target.nodes > 1 if vllm.own_node is None else vllm.own_node
+
+
+def measures_gap(spec: Spec) -> bool:
+    """TRL compares the two log-probabilities only to correct for their difference."""
+    return bool(spec.trl.get("vllm_importance_sampling_correction", True))
+
+
+def vllm_arguments(spec: Spec) -> dict[str, Any]:
+    """Keywords of GRPOConfig. A server's address is known only to the job."""
+    vllm = spec.target.vllm
+    if vllm is None or spec.grpo is None:
+        return {}
+    arguments = {"use_vllm": True, "vllm_mode": vllm.mode, "vllm_importance_sampling_correction": True}
+    if vllm.mode == "server":
+        return arguments
+    return arguments | {
+        "vllm_tensor_parallel_size": vllm.tensor_parallel,
+        "vllm_gpu_memory_utilization": memory_share(vllm),
+    }
+
+
+def server_options(spec: Spec) -> dict[str, Any]:
+    """The options of `vllm serve`, but for the model and the address. None marks one that takes no value."""
+    vllm, grpo, trl = spec.target.vllm, spec.grpo, spec.trl
+    assert vllm and grpo
+    options: dict[str, Any] = {
+        "tensor-parallel-size": vllm.tensor_parallel,
+        "gpu-memory-utilization": memory_share(vllm),
+        "dtype": "float16" if spec.train.precision == "fp16-mixed" else "auto",
+        "seed": spec.seed,
+        "model-impl": trl.get("vllm_model_impl", "vllm"),
+        # The model's own generation config would cap and reshape what the contract asks for.
+        "generation-config": "vllm",
+        "logprobs-mode": "processed_logprobs",
+        "weight-transfer-config": json.dumps({"backend": "nccl"}),
+        "enable-scale-out": None,
+        "uvicorn-log-level": "warning",
+    }
+    if length := trl.get("vllm_max_model_length"):
+        options["max-model-len"] = length
+    if trl.get("trust_remote_code"):
+        options["trust-remote-code"] = None
+    structured = trl.get("vllm_structured_outputs_regex") or "structured_outputs" in (
+        trl.get("generation_kwargs") or {}
+    )
+    if measures_gap(spec) and (grpo.top_p < 1 or grpo.top_k or trl.get("min_p") or structured):
+        options["return-sampling-mask"] = None
+    return options
+
+
+def gaps(steps: Sequence[Step]) -> list[tuple[int, float]]:
+    """Each step at which TRL measured the mean gap per token, with that gap."""
+    measured = ((step.step, float(step.metrics[GAP])) for step in steps if step.metrics.get(GAP) is not None)
+    return [(number, gap) for number, gap in measured if not isnan(gap)]
+
+
+def too_far_apart(window: Sequence[tuple[int, float]], bound: float) -> Finding | None:
+    """Judges the median of a few steps in a row, so that one odd batch fails no run."""
+    typical = median(gap for _, gap in window)
+    if typical <= bound:
+        return None
+    message = (
+        f"Over steps {window[0][0]:,} to {window[-1][0]:,} the trainer's and vLLM's log-probabilities were "
+        f"{typical:.3g} apart per token, and the bound is {bound:g}."
+    )
+    return SAMPLER_AGREES.fail(message, field="target.vllm.max_logprob_gap", expected=bound, observed=typical)
