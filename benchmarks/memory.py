@@ -51,7 +51,7 @@ TARGETS = {
 }
 LANGUAGE_MODEL = r".*language_model.*_proj"
 STRATEGIES = {"none": "ddp", "fsdp FULL_SHARD": "fsdp2"}
-# The A100 points include peaks above 40 GB. Where no GPU is named, the smallest in the table that holds the peak is.
+# The A100 points include peaks above 40 GB. A point that names no GPU gets the smallest that holds its peak.
 DEVICES = {"A100": "A100-80GB"}
 # A "GB" read off nvidia-smi or a training log is a GiB.
 UNITS = {"GiB": GIB, "GB": GIB, "bytes": 1}
@@ -74,6 +74,8 @@ class Result:
 def spec_of(point):
     measured = point["peak_per_gpu"] * UNITS[point["unit"]]
     unnamed = "A10G" if measured < 22 * GIB else "A100"
+    # All of them load the model in 16 bits. DeepSpeed adds fp32 copies, and PEFT makes its adapters in fp32.
+    keeps_fp32 = "zero" in point["sharding"] or (point["method"] != "full" and point["framework"] != "torchtune")
     spec = {
         "expspec": 1,
         "name": point["id"],
@@ -84,8 +86,7 @@ def spec_of(point):
             "learning_rate": 1e-4,
             "steps": 1,
             "batch_size": point["per_device_batch"] * point["n_gpus"],
-            # All of them load the model in 16 bits. PEFT then keeps its adapters in fp32; torchtune does not.
-            "precision": "bf16" if point["method"] == "full" or point["framework"] == "torchtune" else "bf16-mixed",
+            "precision": "bf16-mixed" if keeps_fp32 else "bf16",
             "activation_checkpointing": point["gradient_checkpointing"],
         },
         "sft": {"max_tokens": point["seq_len"], "packing": point["packed"]},

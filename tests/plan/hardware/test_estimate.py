@@ -97,6 +97,7 @@ def test_tiles_are_those_of_trl():
         ({"train.optimizer": "paged_adamw_32bit"}, 8),
         ({"train.optimizer": "sgd"}, 8),
         ({"target.devices_per_node": 4}, 16),
+        ({"target.devices_per_node": 4, "target.strategy": "zero3", "train.precision": "bf16"}, 10 / 4),
         ({"target.devices_per_node": 4, "target.strategy": "fsdp2"}, 4),
         ({"target.devices_per_node": 4, "target.strategy": "zero2"}, 2 + 14 / 4),
         ({"target.devices_per_node": 4, "target.nodes": 2, "target.strategy": "zero3"}, 2),

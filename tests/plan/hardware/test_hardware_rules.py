@@ -201,7 +201,11 @@ def test_lora_targets_match(project, config, lora, status, words):
 
 
 def test_the_vision_tower_alone_may_be_adapted_with_images(project):
-    project.rows("pairs.jsonl", [{"text": "a", "images": ["a.png"]}] * 8)
+    from PIL import Image
+
+    Image.new("RGB", (32, 32)).save(project / "a.png")
+    messages = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
+    project.rows("pairs.jsonl", [{"messages": messages, "images": ["a.png"]}] * 8)
     assert worst(planned(project, QWEN3_VL_8B, {"lora.targets": "qkv"}), "lora-targets-match")["status"] == "pass"
 
 

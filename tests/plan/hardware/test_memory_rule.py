@@ -1,8 +1,9 @@
 import pytest
 
 from expspec.plan.hardware.gpus import GIB, gpu_of
-from expspec.plan.hardware.remedies import Search, changed
+from expspec.plan.hardware.remedies import changed
 from expspec.plan.hardware.workload import models_of
+from expspec.plan.rules.memory import search_for
 from expspec.plan.validation import validate
 from expspec.spec.loader import load
 from support.models import QWEN3_8B, QWEN3_VL_8B, planned
@@ -56,6 +57,8 @@ def test_an_estimate_that_does_not_fit_only_warns(project):
     ("method", "changes", "kind", "expected"),
     [
         ("sft", FOUR, "settings", {"target.strategy"}),
+        ("sft", FOUR | {"train.optimizer": "adamw_8bit", "train.batch_size": 4}, "settings", {"target.strategy"}),
+        ("sft", {"train.optimizer": "adafactor", "target.device": "A100"}, "gpu", {"target.device", "target.gpu"}),
         (
             "sft",
             LORA | {"sft.max_tokens": 32768, "train.activation_checkpointing": False},
@@ -78,7 +81,7 @@ def test_an_estimate_that_does_not_fit_only_warns(project):
 def test_every_remedy_really_passes(project, method, changes, kind, expected):
     assert any(finding["status"] != "pass" for finding in memory(project, changes, method))
     draft = draft_of(project)
-    remedies = Search(draft.spec, draft.inputs, models_of(draft.inputs), gpu_of(draft.spec)).remedies()
+    remedies = search_for(draft, models_of(draft.inputs), gpu_of(draft.spec)).remedies()
     assert set(remedies[kind].values) == expected
     for name, remedy in remedies.items():
         values = {path: {"quantize": v.quantize} if path == "lora" else v for path, v in remedy.values.items()}

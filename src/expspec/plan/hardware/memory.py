@@ -10,8 +10,7 @@ CUDA_CONTEXT = 0.75 * GIB
 NCCL_BUFFERS = 0.75 * GIB
 # The caching allocator cannot reuse every freed block; this is the waste, as a share of the short-lived tensors.
 ALLOCATOR_SLACK = 0.25
-# DeepSpeed's defaults, in elements: its reduce and gather buckets, and what ZeRO-3 updates or keeps gathered at once.
-ZERO_BUCKET = 5e8
+# The elements that ZeRO-3 updates, or keeps gathered, at once: DeepSpeed's default for both.
 ZERO3_GROUP = 1e9
 # vLLM fills its share, less what it holds back for its own activations.
 VLLM_SURE_SHARE = 0.85
@@ -101,7 +100,7 @@ def _certain(work: Workload, lasting: dict[str, float], gradients: float, vllm: 
 
 
 def _working_bytes(work: Workload) -> int:
-    """DeepSpeed computes with 16-bit weights and gradients, and keeps the fp32 weights with the optimizer."""
+    """DeepSpeed computes with 16-bit weights and gradients, and keeps the trained weights with the optimizer."""
     return work.compute if work.deepspeed else work.trained
 
 
@@ -122,7 +121,7 @@ def _optimizer_bytes(work: Workload) -> int:
     states, fixed = _OPTIMIZER_STATES.get(work.optimizer, (2, 0))
     if not work.deepspeed:
         return states * work.trained + fixed
-    return (states + (work.compute < FP32)) * FP32 + fixed
+    return (states + (work.compute < FP32)) * work.trained + fixed
 
 
 def _optimizer(work: Workload) -> float:
@@ -141,10 +140,10 @@ def _buffers(work: Workload) -> tuple[float, float, float]:
     # bitsandbytes unpacks one matrix at a time.
     unpacked = model.decoder.hidden * model.decoder.mlp * work.compute if work.linear < work.compute else 0
     if work.deepspeed:
-        buckets = 2 * min(trainable, ZERO_BUCKET) * work.compute
+        buckets = 2 * model.decoder.hidden**2 * work.compute
         updated = trainable / work.ranks if work.strategy == "zero2" else min(trainable / work.ranks, ZERO3_GROUP)
         gathered = min(model.elements, ZERO3_GROUP + model.layer_elements) * work.compute if work.shards > 1 else 0
-        return 0, buckets + gathered + unpacked, updated * FP32 * (1 + unfused)
+        return 0, buckets + gathered + unpacked, updated * work.trained * (1 + unfused)
     step = _gradients(work) if unfused else 0
     if work.strategy == "ddp":
         # DDP's buckets copy every gradient, and autocast keeps its 16-bit weights until the forward pass ends.

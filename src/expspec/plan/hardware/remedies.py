@@ -1,7 +1,7 @@
 """The smallest change that makes a spec fit, found by putting candidates through the estimator."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from expspec.spec.train import Lora
 GPUS_PER_NODE = 8
 MOST_GPUS = 512
 MOST_SETTINGS = 3
-_QUANTIZED_STRATEGIES = ("ddp", "zero2")
+_SHARDING = ("fsdp2", "zero2", "zero3")
 _LARGER_GPUS = ("A100-80GB", "H100", "H200", "B200")
 
 
@@ -63,10 +63,13 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Search:
+    """`allowed` says whether the other rules accept a changed spec."""
+
     spec: Spec
     inputs: Inputs
     models: Models
     gpu: Gpu
+    allowed: Callable[[Spec], bool]
 
     def remedies(self) -> dict[str, Remedy]:
         """By what they touch: `settings` alone if that will do, else `devices`, `gpu` and `experiment`."""
@@ -105,7 +108,7 @@ class Search:
         # No micro-batch can mend these two, and most attempts end here.
         any_fit = fit_with(spec, self.inputs, self.models, batches[0])
         fit = best_fit(spec, self.inputs, self.models) if any_fit.can_start and any_fit.sampler_fits else None
-        if fit is None or not fit.trainer_fits:
+        if fit is None or not fit.trainer_fits or not self.allowed(spec):
             return None
         # What was tried as "any micro-batch" is reported as the one that fits.
         micro = _setting("target.micro_batch_size", fit.batch.micro)
@@ -123,19 +126,15 @@ class Search:
         if not spec.train.activation_checkpointing:
             groups.append([_setting("train.activation_checkpointing", True)])
         if ranks(spec) > 1:
-            groups.append([_setting("target.strategy", name) for name in _strategies(spec) if name != target.strategy])
+            groups.append([_setting("target.strategy", name) for name in _SHARDING if name != target.strategy])
         if (vllm := target.vllm) and spec.grpo:
             shares = sorted((0.15, 0.3, 0.45, 0.6, 0.9), key=lambda share: abs(share - (vllm.memory_share or 0.3)))
             groups.append([_setting("target.vllm.memory_share", share) for share in shares])
             if vllm.mode == "colocate":
-                groups[-1] += [_setting("target.vllm.tensor_parallel", n) for n in self._tensor_parallel(spec)]
+                wider = [n for n in (2, 4, 8) if n > vllm.tensor_parallel and target.devices_per_node % n == 0]
+                groups.append([_setting("target.vllm.tensor_parallel", n) for n in wider])
                 groups.append([_setting("trl.vllm_enable_sleep_mode", True)])
         return groups
-
-    def _tensor_parallel(self, spec: Spec) -> list[int]:
-        decoder, now = self.models.trained.decoder, spec.target.vllm.tensor_parallel if spec.target.vllm else 1
-        whole = (decoder.heads, decoder.kv_heads, spec.target.devices_per_node)
-        return [n for n in (2, 4, 8) if n > now and all(number % n == 0 for number in whole)]
 
     def _more_devices(self) -> Iterator[Change]:
         nodes, each = self.spec.target.nodes, self.spec.target.devices_per_node
@@ -146,11 +145,8 @@ class Search:
 
     def _larger_gpus(self) -> Iterator[Change]:
         for gpu in GPUS:
-            if gpu.name in _LARGER_GPUS and gpu.memory > self.gpu.memory and self._has_kernel(gpu):
+            if gpu.name in _LARGER_GPUS and gpu.memory > self.gpu.memory:
                 yield Change({"target.device": gpu.name, "target.gpu": None}, f"`target.device: {gpu.name}`")
-
-    def _has_kernel(self, gpu: Gpu) -> bool:
-        return self.spec.target.attention != "flash_attention_3" or gpu.capability[0] == 9
 
     def _lighter_experiments(self) -> Iterator[Change]:
         spec, lora = self.spec, self.spec.lora
@@ -162,14 +158,8 @@ class Search:
             yield Change({"lora": Lora()}, "a `lora` section")
         if lora is None or lora.quantize is None:
             quantized = (lora or Lora()).model_copy(update={"quantize": "nf4"})
-            strategy = {} if spec.target.strategy in _QUANTIZED_STRATEGIES else {"target.strategy": "ddp"}
-            yield Change({"lora": quantized, **strategy}, "`lora.quantize: nf4`" + (" under `ddp`" if strategy else ""))
+            yield Change({"lora": quantized}, "`lora.quantize: nf4`")
         yield from shorter[1:]
-
-
-def _strategies(spec: Spec) -> list[str]:
-    names = ["zero2", "zero3"] if spec.target.sequence_parallel > 1 else ["fsdp2", "zero2", "zero3"]
-    return [name for name in names if name in _QUANTIZED_STRATEGIES or not (spec.lora and spec.lora.quantize)]
 
 
 def _shorter(spec: Spec) -> Iterator[Change]:

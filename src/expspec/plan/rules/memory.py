@@ -7,13 +7,14 @@ from typing import Any
 from expspec.core.findings import Finding, Table
 from expspec.core.rules import Rule
 from expspec.core.text import count, listed
-from expspec.plan.draft import Draft, check
+from expspec.plan.draft import Draft, apply_rules, check
 from expspec.plan.hardware.fitting import Fit, fit_with
 from expspec.plan.hardware.gpus import Gpu, gpu_of
 from expspec.plan.hardware.layout import UnknownArchitecture
 from expspec.plan.hardware.memory import disk, gib, vllm_needs
 from expspec.plan.hardware.remedies import Search
-from expspec.plan.hardware.workload import Workload, models_of
+from expspec.plan.hardware.workload import Models, Workload, models_of
+from expspec.spec.model import Spec
 
 MEMORY_FITS = Rule(
     "memory-fits",
@@ -22,10 +23,25 @@ MEMORY_FITS = Rule(
 )
 
 
+class _Trial(Draft):
+    """A draft that goes through every rule but this one."""
+
+
+def search_for(draft: Draft, models: Models, gpu: Gpu) -> Search:
+    """A search among the changes that break no further rule."""
+
+    def failures(spec: Spec) -> set[tuple[str, str | None]]:
+        findings, _ = apply_rules(_Trial(replace(draft.contract, spec=spec), draft.inputs))
+        return {(finding.rule, finding.field) for finding in findings if finding.status == "fail"}
+
+    before = failures(draft.spec)
+    return Search(draft.spec, draft.inputs, models, gpu, allowed=lambda spec: failures(spec) <= before)
+
+
 @check
 def memory_fits(draft: Draft) -> Iterator[Finding | Table]:
     spec, gpu, field = draft.spec, gpu_of(draft.spec), "target.device"
-    if draft.batch is None or (gpu is None and spec.target.device != "cpu"):
+    if isinstance(draft, _Trial) or draft.batch is None or (gpu is None and spec.target.device != "cpu"):
         return
     if "model" not in draft.inputs.models:
         if gpu:
@@ -46,7 +62,7 @@ def memory_fits(draft: Draft) -> Iterator[Finding | Table]:
     yield _table(draft, fit, gpu)
     findings = [_trainer(fit, gpu), *_sampler(fit, gpu)]
     if any(finding.status != "pass" for finding in findings):
-        advice = Search(spec, draft.inputs, fit.work.models, gpu).advice()
+        advice = search_for(draft, fit.work.models, gpu).advice()
         findings = [f if f.status == "pass" else replace(f, fix=advice) for f in findings]
     yield from findings
     if unsized := fit.work.models.unsized:
