@@ -1,0 +1,57 @@
+"""The `eval` section."""
+
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
+
+from expspec.spec.base import Count, NonNegative, Section, setting
+from expspec.spec.pins import Context, Function
+
+
+class Scorer(Function):
+    """A function with a reward's signature, or a built-in scorer."""
+
+    builtin: Literal["exact_match", "contains", "loss", "reward", "environment", "outside"] | None = setting(
+        None, doc="A built-in scorer, in place of `function`. `outside` leaves scoring to another program.", pin=True
+    )
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if (self.function is None) == (self.builtin is None):
+            raise ValueError("needs either `function: file.py:name` or `builtin: NAME`")
+        return self
+
+    def identity(self, context: Context) -> dict[str, Any]:
+        return {"builtin": self.builtin} if self.builtin else super().identity(context)
+
+
+class Eval(Section):
+    """How the held-out rows of `data.eval` are scored: at step 0, at the last step, and on an interval."""
+
+    scorer: Scorer | None = setting(
+        None,
+        doc="What scores a row. Default: `loss` for SFT, `reward` or `environment` for GRPO, and `outside` without "
+        "`data.eval`.",
+    )
+    lower_is_better: bool = setting(False, doc="The score counts errors. `loss` always does.")
+    every: Count | None = setting(None, doc="Also evaluate every this many updates.", kind="execution")
+    id: str | None = setting(None, doc="The column that names each row. Default: the row's number, from 1.")
+    category: str | None = setting(None, doc="The column by which scores are broken down.")
+    group: str | None = setting(
+        None,
+        doc="The column that rows of one origin share, such as a video. No group may be in both the training and the "
+        "held-out data, and intervals count groups, not rows.",
+    )
+    max_completion_tokens: Count | None = setting(
+        None, doc="The longest answer. Default: `grpo.max_completion_tokens`, or 256 for SFT."
+    )
+    temperature: NonNegative = setting(0.0, doc="The sampling temperature; 0 takes the likeliest token.")
+    batch_size: Count | None = setting(
+        None, doc="Answers generated at once on each device. Default: the micro-batch.", kind="execution"
+    )
+    judge: str | None = setting(
+        None, doc="The model or rubric that judges answers, as you declare it. Scores carry it."
+    )
+    hardware: str | None = setting(
+        None, doc="The machine that scoring depends on, as you declare it. Scores carry it.", kind="execution"
+    )
