@@ -10,7 +10,7 @@ from expspec.verify.case import Case, Result, check
 _MEASURES = {
     "allocated": ("in tensors", "allocated"),
     "reserved": ("reserved by torch", "reserved"),
-    "resident": ("tensors, against the growth of the process", "allocated"),
+    "resident": ("RAM that the process gained", "allocated"),
 }
 
 
