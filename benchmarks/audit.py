@@ -93,9 +93,10 @@ def main():
         with tempfile.TemporaryDirectory(dir=args.work) as work:
             pair = make_pair(Path(work), args.gb * args.scale, args.changed)
             print(f"\nTwo {args.gb * args.scale:g} GB models (read from disk where they exceed the page cache)")
-            cat(pair, 1)
+            reading = cat(pair, 1)
             large, right = audit(pair, 1)
             print(f"{large.cpu / ours.cpu:.1f} times the CPU, {large.megabytes / ours.megabytes:.2f} times the memory")
+            print(f"({(large.cpu - reading.cpu) / (ours.cpu - floor.cpu):.1f} times the CPU beyond that of cat)")
             good = good and right
     sys.exit(0 if good else 1)
 

@@ -63,6 +63,7 @@ def test_a_healthy_log_beside_unchanged_weights_fails(run, base):
     report = audit(write_model(run, BASE), base)
     assert statuses(report) == {"weights-changed": "fail"}
     assert "never reached the saved weights" in messages(report)
+    assert report.updates.effective is None
 
 
 def test_changed_weights_confirm_a_log_without_gradients(run, base):

@@ -208,6 +208,7 @@ def test_a_file_changed_added_or_removed_after_the_run_fails(tmp_path):
     files = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
     (folder / "README.md").write_text("A card does not change the model.")
     assert [finding.status for finding in check_export(folder, files)] == ["pass"]
+    assert [finding.status for finding in check_export(folder, files | {"model.safetensors": None})] == ["pass"]
     write_model(tmp_path, trained(BASE))
     (folder / "config.json").unlink()
     write_adapter(folder)

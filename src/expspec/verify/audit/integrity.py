@@ -33,7 +33,7 @@ def unchanged_base(layout: Layout, base: Path | None) -> list[Finding]:
     return [BASE_MATCHES.warn(f"The files of {shown(base)} are not all those of the model that the run started from.")]
 
 
-def _recorded_hashes(record: Record, step: int | None) -> dict[str, str]:
+def _recorded_hashes(record: Record, step: int | None) -> dict[str, str | None]:
     """Of the export or of a checkpoint, whose optimizer state people delete to save space."""
     if step is None:
         files = (record.last("export") or {}).get("files")
@@ -41,7 +41,7 @@ def _recorded_hashes(record: Record, step: int | None) -> dict[str, str]:
     saves = [event.get("files") for event in record.events("checkpoint") if event.get("step") == step]
     files = saves[-1] if saves and isinstance(saves[-1], dict) else {}
     return {
-        name: facts["sha256"]
+        name: facts.get("sha256")
         for name, facts in files.items()
-        if name.endswith((".safetensors", ".json", ".jinja")) and isinstance(facts, dict) and "sha256" in facts
+        if name.endswith((".safetensors", ".json", ".jinja")) and isinstance(facts, dict)
     }

@@ -122,7 +122,10 @@ def _report(layout: Layout, base: Path | None, course: Course, weights: WeightEv
         summary = _summary(findings, f"The run trained: {course.phrase}, and the weights changed.")
     tables = [_evidence_table(evidence), *course.tables, *weights.tables]
     details = {"log_only": "weights" not in evidence, "evidence": evidence, **course.details, **weights.details}
-    return Report(findings, summary, course.updates, weights.totals, tables=tables, details=details)
+    updates = course.updates
+    if updates and updates.effective and not layout.record and _has(findings, CHANGED, "fail"):
+        updates = replace(updates, effective=None)  # the steps had signal, but nothing shows that a weight moved
+    return Report(findings, summary, updates, weights.totals, tables=tables, details=details)
 
 
 def _merge_report(layout: Layout, base: Path | None, source: Layout, progress: bool) -> Report:

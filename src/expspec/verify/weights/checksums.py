@@ -24,12 +24,15 @@ _LINE = re.compile(
 _WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "adapter_config.json")
 
 
-def check_export(folder: Path, files: Mapping[str, str], source: str = "the run") -> list[Finding]:
-    """Hold `folder` to {relative name: sha256}. An added file matters only where a loader could take it for weights."""
+def check_export(folder: Path, files: Mapping[str, str | None], source: str = "the run") -> list[Finding]:
+    """Hold `folder` to {relative name: sha256}. An added file matters only where a loader could take it for weights.
+
+    A file that is listed without a hash only has to be there.
+    """
     if outside := [name for name in files if not _lies_inside(name)]:
         return [UNCHANGED.fail(f"{outside[0]!r}, listed by {source}, is not a file of the folder.", file=shown(folder))]
     present = [name for name in files if (folder / name).is_file()]
-    digests = _hashes(folder, present)
+    hashed = [name for name in present if files[name] is not None]
     findings = [
         UNCHANGED.fail(
             f"{name} was changed after {source} recorded its hash.",
@@ -37,7 +40,7 @@ def check_export(folder: Path, files: Mapping[str, str], source: str = "the run"
             expected=files[name],
             observed=digest,
         )
-        for name, digest in zip(present, digests, strict=True)
+        for name, digest in zip(hashed, _hashes(folder, hashed), strict=True)
         if digest != files[name]
     ]
     if missing := sorted(set(files) - set(present)):
@@ -49,7 +52,7 @@ def check_export(folder: Path, files: Mapping[str, str], source: str = "the run"
         findings.append(
             UNCHANGED.fail(f"Weights that {source} does not list: {listed(added, 'and', 4)}.", file=shown(folder))
         )
-    return findings or [UNCHANGED.ok(f"{count(len(files), 'file')} match the hashes recorded by {source}.")]
+    return findings or [UNCHANGED.ok(f"{count(len(hashed), 'file')} match the hashes recorded by {source}.")]
 
 
 def check_sums(folder: Path) -> list[Finding]:
