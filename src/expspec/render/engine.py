@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from expspec.core.jsonio import dumps
 from expspec.plan.batch import ranks
+from expspec.plan.engine import DEEPSPEED_FILE, FSDP_FILE, ZERO_STAGES, deepspeed_config, fsdp_config
 from expspec.plan.plan import Plan
 from expspec.render.templating import render
 
@@ -10,7 +12,13 @@ _MIXED_PRECISION = {"fp32": "no", "bf16-mixed": "bf16", "bf16": "bf16", "fp16-mi
 
 
 def engine_files(plan: Plan) -> dict[str, bytes]:
-    return {"accelerate.yaml": render("accelerate.yaml", accelerate=_accelerate(plan))}
+    spec = plan.spec
+    files = {"accelerate.yaml": render("accelerate.yaml", accelerate=_accelerate(plan))}
+    if spec.target.strategy == "fsdp2":
+        files[FSDP_FILE] = _json(fsdp_config(spec))
+    elif spec.target.strategy in ZERO_STAGES:
+        files[DEEPSPEED_FILE] = _json(deepspeed_config(spec, plan.batch))
+    return files
 
 
 def engine_environment(plan: Plan) -> dict[str, str]:
@@ -34,3 +42,7 @@ def _accelerate(plan: Plan) -> dict[str, Any]:
         "num_processes": count,
         "main_process_port": 0,
     }
+
+
+def _json(config: dict[str, Any]) -> bytes:
+    return (dumps(config, indent=2) + "\n").encode()

@@ -1,6 +1,7 @@
 """The model: its snapshot, tokenizer, chat template, precision and adapter."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
-from expspec.plan.arguments import lora_targets
+from expspec.plan.arguments import load_dtype, lora_targets
 from expspec.runtime.engine import engine_of
 from expspec.runtime.job import Build, Feature
 from expspec.sources.inputs import read_text
+from expspec.spec.train import Lora
 
 _PRECISIONS = {(torch.float32, "no"): "fp32", (torch.float32, "bf16"): "bf16-mixed"}
 _PRECISIONS |= {(torch.float32, "fp16"): "fp16-mixed", (torch.bfloat16, "bf16"): "bf16"}
@@ -45,6 +47,23 @@ class Model(Feature):
             build.keywords["processing_class"] = processor
         if self.job.plan.lora:
             build.keywords["peft_config"] = LoraConfig(**self.job.plan.lora)
+        if spec.lora and spec.lora.quantize:
+            build.keywords["quantization_config"] = self._quantization(spec.lora)
+        # TRL's default would spread the model of a lone process over every GPU that it can see.
+        build.arguments["model_init_kwargs"]["device_map"] = None
+
+    def _quantization(self, lora: Lora) -> BitsAndBytesConfig:
+        """An engine can shard the packed weights only if they are stored as the type of those around them."""
+        dtype = load_dtype(self.spec)
+        trained_whole = [rf"(.*\.)?{re.escape(name)}\b" for name in lora.train_fully]
+        return BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=lora.quantize,
+            bnb_4bit_use_double_quant=lora.double_quantize,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage="uint8" if self.spec.target.strategy == "ddp" else dtype,
+            llm_int8_skip_modules=["lm_head", *trained_whole] if trained_whole else None,
+        )
 
     def attach(self, trainer: Any) -> None:
         """PEFT leaves whole trained modules in 16 bits, and TRL puts a quantised model's adapter into bf16."""
@@ -80,8 +99,7 @@ class Model(Feature):
         targets = adapter.target_modules
         if asked == "all-linear" and layers:  # PEFT has replaced the word with the modules that it found
             targets = asked
-        quantization = getattr(model.config, "quantization_config", None)
-        four_bits = getattr(model, "is_loaded_in_4bit", False)
+        packed = next((module.quant_state for module in model.modules() if getattr(module, "quant_state", None)), None)
         return {
             "lora": bool(layers),
             "lora.rank": max((layer.r["default"] for layer in layers), default=adapter.r),
@@ -90,8 +108,8 @@ class Model(Feature):
             "lora.targets": [targets] if isinstance(targets, str) else self._target_list(targets),
             "lora.train_fully": sorted(adapter.modules_to_save or ()),
             "lora.rslora": adapter.use_rslora,
-            "lora.quantize": getattr(quantization, "bnb_4bit_quant_type", None) if four_bits else None,
-            "lora.double_quantize": bool(four_bits and getattr(quantization, "bnb_4bit_use_double_quant", False)),
+            "lora.quantize": packed.quant_type if packed else None,
+            "lora.double_quantize": bool(packed and packed.nested),
         }
 
     def _target_list(self, live: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the recorder must ask of the engine that holds the weights and steps the optimizer."""
+"""The plain engine, from which the sharded ones differ."""
 
 from pathlib import Path
 from typing import Any
@@ -11,20 +11,29 @@ from expspec.runtime.wrapping import listen
 class Engine:
     """One process, or DDP: every rank holds all parameters, and a torch optimizer steps them."""
 
-    name = "ddp"
-
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
         self.trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         self.optimizer = trainer.optimizer
         while hasattr(self.optimizer, "optimizer"):
             self.optimizer = self.optimizer.optimizer
-        in_optimizer = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
+        in_optimizer = {id(parameter) for group in self._groups() for parameter in group}
         self.held = [parameter for parameter in self.trainable if id(parameter) in in_optimizer]
         self.grad_norm: float | None = None
         self._stepped = False
         listen(trainer, "_get_grad_norm", self._keep_norm)
         self.optimizer.register_step_pre_hook(self._on_step)
+
+    @property
+    def name(self) -> str:
+        """The value of `target.strategy` that describes what is running."""
+        wrapped = getattr(self.trainer.model_wrapped, "_orig_mod", self.trainer.model_wrapped)
+        joined = isinstance(wrapped, torch.nn.parallel.DistributedDataParallel)
+        return "ddp" if joined or self.trainer.accelerator.num_processes == 1 else "ranks that share no gradients"
+
+    def settings(self) -> dict[str, Any]:
+        """The contract's fields that the engine carries out in the trainer's place, as it has them."""
+        return {}
 
     def weights(self) -> list[torch.Tensor]:
         """This rank's trainable weights, in the precision in which the optimizer updates them."""
@@ -45,15 +54,12 @@ class Engine:
         """Save the whole model, or the adapter. Every rank calls this."""
         self.trainer.save_model(str(folder), _internal_call=True)
 
+    def _groups(self) -> list[list[torch.Tensor]]:
+        """The model's parameters, as the optimizer has grouped them."""
+        return [group["params"] for group in self.optimizer.param_groups]
+
     def _keep_norm(self, norm: Any, *_: Any) -> None:
         self.grad_norm = None if norm is None else float(norm)
 
     def _on_step(self, *_: Any) -> None:
         self._stepped = any(parameter.grad is not None for parameter in self.held)
-
-
-def engine_of(trainer: Any) -> Engine:
-    """The engine of a trainer whose training has begun."""
-    if not hasattr(trainer, "_expspec_engine"):
-        trainer._expspec_engine = Engine(trainer)
-    return trainer._expspec_engine

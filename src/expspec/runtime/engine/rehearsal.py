@@ -1,0 +1,29 @@
+"""Running the real FSDP2 and DeepSpeed on CPU ranks, so that a sharded contract can be rehearsed without a GPU.
+
+Both work over gloo. It is accelerate that offers them to GPUs only, and on CPUs trains with DDP instead, silently.
+"""
+
+import os
+from typing import Any
+
+from accelerate import DistributedType, ParallelismConfig
+
+
+def allow_on_cpu(args: Any) -> None:
+    """Call between making the trainer's config, which joins the ranks, and making the trainer."""
+    if args.deepspeed:
+        _start_deepspeed()
+        args.distributed_state.distributed_type = DistributedType.DEEPSPEED
+    else:
+        args.distributed_state.distributed_type = DistributedType.MULTI_GPU
+        if args.world_size > 1:  # torch's default mesh is on the accelerator that it was built for
+            args.parallelism_config = ParallelismConfig(dp_shard_size=args.world_size)
+
+
+def _start_deepspeed() -> None:
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    # It would compile a faster all-reduce on first use, which needs a C++ compiler and takes a minute.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)

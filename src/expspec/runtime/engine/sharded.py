@@ -1,0 +1,154 @@
+"""FSDP2 and DeepSpeed ZeRO, under which no rank holds all that the optimizer updates."""
+
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from expspec.runtime.engine.base import Engine
+
+PIECES = 16
+"""DeepSpeed keeps a rank's weights in a few flat tensors. In pieces, they are sampled as closely as the others."""
+
+
+class Sharded(Engine):
+    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+        """A parameter put together from all ranks, in the precision in which the optimizer updates it."""
+        raise NotImplementedError
+
+    def export(self, folder: Path) -> None:
+        """One tensor at a time goes to the first rank's memory. An adapter's frozen base stays where it is."""
+        model, saves = self.trainer.model, self.trainer.args.should_save
+        is_adapter = hasattr(model, "peft_config")
+        gathered: dict[int, torch.Tensor] = {}
+        state = {}
+        for name, tensor in model.state_dict(keep_vars=True).items() if not is_adapter else self._adapter():
+            if id(tensor) not in gathered:  # tied weights must stay one tensor, or both would be saved
+                whole = self.whole(tensor).detach()
+                gathered[id(tensor)] = whole.to("cpu", copy=True) if saves else torch.empty(0)
+            state[name] = gathered[id(tensor)]
+        if saves:
+            self.trainer._save(str(folder), state_dict=state)
+            if not is_adapter and self.dtypes() == {torch.float32}:
+                _declare_fp32(folder / "config.json")
+
+    def _adapter(self) -> list[tuple[str, torch.Tensor]]:
+        named = self.trainer.model.named_parameters(remove_duplicate=False)
+        return [(name, parameter) for name, parameter in named if parameter.requires_grad]
+
+
+class Fsdp2(Sharded):
+    """Each parameter is a DTensor, of which a rank holds some rows. A torch optimizer steps those."""
+
+    def __init__(self, trainer: Any) -> None:
+        _reshard(trainer.model)
+        super().__init__(trainer)
+
+    @staticmethod
+    def runs(trainer: Any) -> bool:
+        return isinstance(getattr(trainer.model, "_orig_mod", trainer.model), FSDPModule)
+
+    @property
+    def name(self) -> str:
+        ranks = self.trainer.accelerator.num_processes
+        sharded = (
+            isinstance(parameter, DTensor) and parameter.device_mesh.size() == ranks for parameter in self.trainable
+        )
+        return "fsdp2" if all(sharded) else "fsdp2 over part of the model"
+
+    def weights(self) -> list[torch.Tensor]:
+        return [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in super().weights()]
+
+    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+        return parameter.detach().full_tensor() if isinstance(parameter, DTensor) else parameter
+
+    def export(self, folder: Path) -> None:
+        _reshard(self.trainer.model)
+        super().export(folder)
+
+    def _keep_norm(self, norm: Any, *_: Any) -> None:
+        super()._keep_norm(self.whole(norm))
+
+
+class Zero(Sharded):
+    """DeepSpeed steps inside `backward`, over flat copies of the weights, and clips and skips by its own settings."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.deepspeed = trainer.model_wrapped
+        self.zero = self.deepspeed.optimizer
+        self.stage = int(self.deepspeed.zero_optimization_stage())
+        super().__init__(trainer)
+
+    @staticmethod
+    def runs(trainer: Any) -> bool:
+        deepspeed = sys.modules.get("deepspeed")
+        return deepspeed is not None and isinstance(trainer.model_wrapped, deepspeed.DeepSpeedEngine)
+
+    @property
+    def name(self) -> str:
+        partitioned = all(hasattr(parameter, "ds_tensor") for parameter in self.trainable)
+        return f"zero{self.stage}" if partitioned or self.stage < 3 else "zero3 over part of the model"
+
+    def settings(self) -> dict[str, Any]:
+        deepspeed = self.deepspeed
+        settings = {
+            "train.max_grad_norm": float(deepspeed.gradient_clipping()),
+            "train.batch_size": deepspeed.train_batch_size(),
+        }
+        for section, field in {"optimizer": "train.optimizer", "scheduler": "train.schedule"}.items():
+            if section in deepspeed.config:
+                settings[field] = f"DeepSpeed's {deepspeed.config[section].get('type')}"
+        return settings
+
+    def weights(self) -> list[torch.Tensor]:
+        """The 16-bit weights that the model computes with stand still for many steps at a low rate; these do not."""
+        if self.stage == 3:
+            masters = self.zero.fp32_partitioned_groups_flat
+        else:
+            masters = [master for group in super()._groups() for master in group]
+        return [piece for master in masters for piece in master.detach().view(-1).chunk(PIECES)]
+
+    def applied(self) -> bool:
+        return self._stepped and self.deepspeed.was_step_applied()
+
+    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+        import deepspeed
+
+        if parameter.requires_grad and (master := deepspeed.utils.safe_get_full_fp32_param(parameter)) is not None:
+            return master.to(self.weights()[0].dtype)
+        with deepspeed.zero.GatheredParameters([parameter]):
+            return parameter.detach().clone()
+
+    def _groups(self) -> list[list[torch.Tensor]]:
+        names = ("bit16_groups", "fp16_groups", "bf16_groups")
+        return next((getattr(self.zero, name) for name in names if hasattr(self.zero, name)), None) or super()._groups()
+
+    def _keep_norm(self, norm: Any, *_: Any) -> None:
+        """After an overflow ZeRO-3 still reports the norm of the step before, and -1 stands for one that is NaN."""
+        super()._keep_norm(norm)
+        if getattr(self.zero, "overflow", False) or (self.grad_norm or 0) < 0:
+            self.grad_norm = math.inf
+
+    def _on_step(self, *_: Any) -> None:
+        self._stepped = bool(self.held)
+
+
+def _reshard(model: Any) -> None:
+    """After a pass without a backward, as in sampling or evaluation, some modules still hold gathered 16-bit copies."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _declare_fp32(path: Path) -> None:
+    """transformers writes the type that the model computes in, and a loader that believed it would round the update."""
+    config = json.loads(path.read_text())
+    for section in (config, *config.values()):
+        if isinstance(section, dict) and "dtype" in section:
+            section["dtype"] = "float32"
+    path.write_text(json.dumps(config, indent=2) + "\n")

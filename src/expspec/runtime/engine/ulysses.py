@@ -1,0 +1,82 @@
+"""Feeding DeepSpeed's Ulysses attention so that an update is the one that DDP would make from the same rows.
+
+DeepSpeed's own data adapter cannot be resumed or reshuffled, and fails on a short last batch. The trainer's loss under
+it is a mean of the passes' means, where every other engine has the mean over the update's tokens. So here the ranks
+of a group load the same rows, each keeps its part of them, and each pass is weighted by its tokens.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import ParallelismConfig
+from accelerate.utils import DeepSpeedSequenceParallelConfig
+from torch.nn.functional import pad
+
+from expspec.runtime.engine.overrides import overridden
+
+IGNORED = -100
+
+
+def parallelism(size: int, replicas: int, attention: str) -> ParallelismConfig:
+    handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation=attention)
+    return ParallelismConfig(sp_backend="deepspeed", sp_size=size, dp_shard_size=replicas, sp_handler=handler)
+
+
+@dataclass
+class PartOfEachRow:
+    """A collator that pads a batch to `rows` rows and a length that splits, and keeps one part of that length."""
+
+    collate: Callable[[list[Any]], dict[str, torch.Tensor]]
+    rows: int
+    part: int
+    parts: int
+
+    def __call__(self, examples: list[Any]) -> dict[str, torch.Tensor]:
+        batch = self.collate(examples)
+        rows, length = batch["input_ids"].shape
+        padding = (0, -length % self.parts, 0, self.rows - rows)
+        positions = batch["position_ids"]
+        whole = {
+            "input_ids": pad(batch["input_ids"], padding),
+            "position_ids": pad(positions, padding),
+            # Shifted before the cut, since the last token of a part predicts the first of the next.
+            "shift_labels": pad(pad(batch["labels"][:, 1:], (0, 1), value=IGNORED), padding, value=IGNORED),
+        }
+        return {name: tensor.chunk(self.parts, dim=1)[self.part].contiguous() for name, tensor in whole.items()}
+
+
+def with_ulysses(trainer_class: type) -> type:
+    class Ulysses(trainer_class):  # type: ignore[valid-type, misc]
+        def get_train_dataloader(self) -> Any:
+            accelerator, size = self.accelerator, self.get_sp_size()
+            replica, part = divmod(accelerator.process_index, size)
+            collator = PartOfEachRow(self.data_collator, self.args.per_device_train_batch_size, part, size)
+            accelerator.deepspeed_ulysses_dl_adapter = lambda loader, _: loader
+            as_replica = {"num_processes": accelerator.num_processes // size, "process_index": replica}
+            with overridden(self, data_collator=collator), overridden(accelerator.state, **as_replica):
+                return super().get_train_dataloader()
+
+        def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+            """The trainer would multiply the loader's length by the size of a group."""
+            batch = self.get_total_train_batch_size(args)
+            with overridden(self, get_sp_size=lambda: 1, get_total_train_batch_size=lambda _: batch):
+                return super().set_initial_training_values(args, dataloader)
+
+        def get_batch_samples(self, *arguments: Any) -> Any:
+            batches, items = super().get_batch_samples(*arguments)
+            if batches:
+                own = torch.stack([(batch["shift_labels"] != IGNORED).sum() for batch in batches])
+                size = self.get_sp_size()
+                tokens = self.accelerator.gather(own.to(self.args.device)).view(-1, size, len(batches)).sum(dim=1)
+                mine = tokens[self.accelerator.process_index // size]
+                among = tokens if self.args.average_tokens_across_devices else mine
+                self._pass_weights = (mine * among.numel() / among.sum().clamp(min=1)).tolist()
+            return batches, items
+
+        def compute_loss(self, *arguments: Any, **keywords: Any) -> Any:
+            loss = super().compute_loss(*arguments, **keywords)
+            return loss * self._pass_weights.pop(0) if self.model.training else loss
+
+    return Ulysses
