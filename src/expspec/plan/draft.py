@@ -16,10 +16,14 @@ from expspec.spec.model import Spec
 
 @dataclass(frozen=True)
 class Draft:
-    """A contract with all that could be learnt of its inputs. Each derived value is None where it cannot be known."""
+    """A contract with all that could be learnt of its inputs. Each derived value is None where it cannot be known.
+
+    `compiled_batch` is a bundle's, which the job's start must judge instead of choosing anew.
+    """
 
     contract: Contract
     inputs: Inputs
+    compiled_batch: Batch | None = None
 
     @property
     def spec(self) -> Spec:
@@ -27,7 +31,7 @@ class Draft:
 
     @cached_property
     def batch(self) -> Batch | None:
-        return sizing.choose_batch(self.spec, self.inputs)
+        return self.compiled_batch or sizing.choose_batch(self.spec, self.inputs)
 
     @cached_property
     def rows(self) -> int | None:

@@ -23,6 +23,7 @@ from expspec.plan import resume as resuming
 from expspec.plan.carried import unpack
 from expspec.plan.draft import Draft, apply_rules
 from expspec.plan.plan import PLAN, Plan, read_plan
+from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
 from expspec.runtime.provenance import installed, opening
 from expspec.sources.inputs import Inputs, resolve
@@ -42,17 +43,26 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
         step, findings = resuming.last_whole_checkpoint(record)
     plan = replace(plan, contract=_rooted(plan.contract))
     inputs = resolve(plan.contract, weights=True, carried=unpack(plan.carried, bundle, plan.contract))
-    findings += [*apply_rules(Draft(plan.contract, inputs))[0], *_stack_findings(plan)]
+    findings += [*apply_rules(Draft(plan.contract, inputs, plan.batch))[0], *_stack_findings(plan)]
     if failures := [finding for finding in findings if finding.status == "fail"]:
         raise Refusal(*failures)
     warnings = [finding for finding in findings if finding.status == "warn"]
-    say(*(warning for warning in warnings if warning.rule in (resuming.RESUMABLE.id, STACK_SUPPORTED.id)))
+    say(
+        *(
+            warning
+            for warning in warnings
+            if warning.rule in (resuming.RESUMABLE.id, STACK_SUPPORTED.id, MEMORY_FITS.id)
+        )
+    )
 
     _claim(run_dir, fresh=record is None)
     _keep_bundle(bundle, run_dir / BUNDLE, plan)
     writer = RecordWriter(run_dir)
     writer.write("start", **opening(plan.requirements), plan=plan.to_json(run_dir), resume_from=step)
     writer.write("inputs", **_described(plan.contract, inputs, bundle, run_dir / BUNDLE))
+    for finding in findings:
+        if finding.rule == MEMORY_FITS.id and isinstance(finding.observed, dict):
+            writer.write("estimate", **finding.observed)
     for warning in warnings:
         writer.write("finding", finding=replace(warning, snippet=None).to_json())
     writer.close()

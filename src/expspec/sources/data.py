@@ -27,6 +27,7 @@ class DataFacts:
 
     `shapes` has the first place of each kind of row, such as ("prompt", "completion") or ("messages",), with a flag
     for conversations. `columns` counts the rows that have a value in each. `images` are the files that rows name.
+    The longest prompt and row are in bytes of text; `image_parts` says that some message holds an image or a video.
     """
 
     files: list[Path]
@@ -35,6 +36,9 @@ class DataFacts:
     shapes: dict[tuple[tuple[str, ...], bool], tuple[Path, int]] = field(default_factory=dict)
     first_system_message: tuple[Path, int] | None = None
     images: set[Path] = field(default_factory=set)
+    longest_prompt: int = 0
+    longest_row: int = 0
+    image_parts: bool = False
 
 
 def data_files(path: Path, source: DataSource, held_out: bool) -> list[Path]:
@@ -83,6 +87,9 @@ def survey(files: list[Path], source: DataSource) -> DataFacts:
         facts.shapes.setdefault((shapes[present], conversation is not None), (path, line))
         if conversation and conversation[0]["role"] == "system" and facts.first_system_message is None:
             facts.first_system_message = (path, line)
+        sizes = {name: _measure(row[name], facts) for name in shapes[present]}
+        facts.longest_prompt = max(facts.longest_prompt, sizes.get("prompt", 0))
+        facts.longest_row = max(facts.longest_row, sum(sizes.values()))
         if "image" in row or "images" in row:
             _note_images(facts, source, row, path, line)
     for present, rows in layouts.items():
@@ -122,6 +129,18 @@ def _first_conversation(row: Row, path: Path, line: int) -> list[dict[str, Any]]
             raise Refusal(DATA_READS.fail(message, file=shown(path), line=line))
         first = first or value
     return first
+
+
+def _measure(value: Any, facts: DataFacts) -> int:
+    """The bytes of text in a column's value, with 4 for a token id. Notes in `facts` if it holds an image."""
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode(errors="replace"))
+    if isinstance(value, dict):
+        facts.image_parts |= value.get("type") in ("image", "image_url", "video")
+        return _measure(value.get("content") or value.get("text"), facts)
+    if isinstance(value, list):
+        return 4 * len(value) if value and isinstance(value[0], int) else sum(_measure(v, facts) for v in value)
+    return 0
 
 
 def _is_conversation(value: Any) -> bool:

@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
-from expspec.spec.base import Many, Natural, Section, setting
+from expspec.spec.base import Many, Natural, Positive, Section, Share, setting
 from expspec.spec.pins import Source
+from expspec.spec.sampling import Sampling
 
 
 class DataSource(Source):
@@ -23,10 +24,22 @@ class DataSource(Source):
     )
 
 
+class TrainingSource(DataSource):
+    """A source of training rows: all of them, or one part of a mixture."""
+
+    weight: Positive | None = setting(
+        None,
+        doc="The part's share of each epoch, against the other parts' weights. Rows are repeated to reach it, and "
+        "never left out. Default: every row once.",
+    )
+    fraction: Share = setting(1.0, doc="Keep only this share of the rows, chosen by `seed`.", gt=0)
+
+
 class Data(Section):
     """What the model trains on, and what is held out."""
 
-    train: Many[DataSource] = setting(
+    train: Many[TrainingSource] = setting(
         doc="The training data: a source, or a list of them.", trl="dataset_name", min_length=1
     )
     eval: DataSource | None = setting(None, doc="Held-out data.")
+    sampling: Sampling | None = setting(None, doc="How GRPO draws its tasks. Default: all rows, in shuffled order.")

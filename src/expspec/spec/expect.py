@@ -14,3 +14,7 @@ class Expect(Section):
     min_effective_share: Share | None = setting(
         None, doc="The run fails if a smaller share of its steps is effective. Under a half always warns."
     )
+    min_score: float | None = setting(None, doc="The run fails with a lower held-out score at its last step.")
+    max_score: float | None = setting(None, doc="The run fails with a higher one, as for a loss.")
+    min_gain: float | None = setting(None, doc="The run fails if its held-out score improves on step 0 by less.")
+    gain_resolved: bool = setting(False, doc="The run fails unless the gain's 95% interval lies above 0.")

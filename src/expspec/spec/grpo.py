@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from expspec.spec.base import Count, Many, Natural, NonNegative, Positive, Section, Share, setting
+from expspec.spec.environment import Environment, Shaping
 from expspec.spec.pins import Context, Function
 
 
@@ -37,6 +38,10 @@ class Grpo(Section):
     )
     max_completion_tokens: Count = setting(256, doc="The longest completion.", trl="max_completion_length")
     rewards: Many[Reward] = setting((), doc="The rewards, which are summed by weight.", trl="reward_funcs")
+    environment: Environment | None = setting(
+        None, doc="Play episodes of several turns, each turn one completion.", trl="environment_factory"
+    )
+    shaping: Shaping | None = setting(None, doc="Reward the progress that the environment's potential measures.")
     kl_beta: NonNegative = setting(0.0, doc="Weight of the KL penalty against the starting model.", trl="beta")
     temperature: Positive = setting(1.0, doc="The sampling temperature.", trl="temperature")
     top_p: Share = setting(1.0, doc="Sample from the likeliest tokens that add up to this.", trl="top_p", gt=0)

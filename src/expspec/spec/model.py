@@ -7,11 +7,13 @@ from pydantic import Field
 
 from expspec.spec.base import FreeMapping, LocalPath, Natural, Section, setting
 from expspec.spec.data import Data
+from expspec.spec.evaluation import Eval
 from expspec.spec.expect import Expect
 from expspec.spec.grpo import Grpo
 from expspec.spec.pins import Code, ModelSource, TextSource
 from expspec.spec.target import Target
 from expspec.spec.train import Logging, Lora, Sft, Train
+from expspec.spec.vision import Vision
 
 SFT_BATCH_SIZE = 8
 PROMPTS_PER_ROLLOUT = 4
@@ -37,8 +39,10 @@ class Spec(Section):
     code: Code | None = setting(None, doc="The commit that holds the experiment's code.")
     train: Train = setting(doc="Optimisation.")
     lora: Lora | None = setting(None, doc="Train an adapter instead of all weights.", trl="use_peft")
+    vision: Vision | None = setting(None, doc="Settings for a vision-language model.")
     sft: Sft | None = setting(None, doc="Settings for `method: sft`.")
     grpo: Grpo | None = setting(None, doc="Settings for `method: grpo`.")
+    eval: Eval | None = setting(None, doc="Held-out evaluation. `data.eval` alone is scored with the defaults.")
     target: Target = setting(doc="Where and how the job runs.", kind="execution")
     stack: dict[str, str] = setting(
         {}, doc="Package versions that the job must find. Default: the newest supported.", kind="execution"

@@ -26,6 +26,8 @@ def load_rows(job: Job, field: str) -> list[Row]:
 def with_system_prompt(row: Row, prompt: str, method: str) -> Row:
     """A row of plain text becomes a conversation, since only that has a place for a system prompt."""
     row = dict(row)
+    if method == "grpo" and row.get("prompt") is None:  # a task of an environment needs none
+        row["prompt"] = ""
     for column, role in {"prompt": "user", **({"completion": "assistant"} if method == "sft" else {})}.items():
         if isinstance(row.get(column), str):
             row[column] = [{"role": role, "content": row[column]}]
