@@ -89,7 +89,8 @@ class GrpoTap(Tap):
             "groups": len(spread),
             "groups_with_signal": int(spread.sum()),
         }
-        self._cause = _no_signal(totals, bool(spread.any()))
+        # A trainer that knows better why a rollout has no signal says so in `expspec_cause`.
+        self._cause = getattr(trainer, "expspec_cause", None) or _no_signal(totals, bool(spread.any()))
         if SIGNAL not in rollout:
             rows = len(rollout["advantages"])
             own = spread.repeat_interleave(trainer.num_generations)[trainer.accelerator.process_index * rows :][:rows]

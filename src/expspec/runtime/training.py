@@ -111,7 +111,7 @@ class _Opening(transformers.TrainerCallback):
         observed["train.keep_checkpoints"] = self.checkpoints.keep
         for feature in self.features:
             observed |= feature.observe(trainer)
-        passes = len(trainer.callback_handler.train_dataloader) * trainer.get_sp_size()
+        passes = len(trainer.callback_handler.train_dataloader)
         per_epoch = max(1, -(-passes // args.gradient_accumulation_steps))
         sampler, epoch = order.live_sampler(trainer), state.global_step // per_epoch
         order.skip_epochs(sampler, epoch)
