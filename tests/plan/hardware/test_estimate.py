@@ -116,6 +116,20 @@ def test_a_vision_tower_is_not_certain_to_train_without_images(project):
     assert estimate(work).certain == 16 * ELEMENTS + 4 * (8_767_123_696 - ELEMENTS)
 
 
+def test_a_frozen_tower_has_no_optimizer(project):
+    parts = estimate(workload(project, QWEN3_VL_8B, {"vision.tower": "frozen"})[1]).parts
+    assert (parts["gradients"], parts["optimizer"]) == (4 * ELEMENTS, 8 * ELEMENTS)
+
+
+def test_an_episodes_history_counts_with_its_screenshots(project):
+    changes = {"vision.max_pixels": 500 * 32 * 32, "grpo.max_completion_tokens": 100}
+    _, one_turn = workload(project, QWEN3_VL_8B, changes, "grpo")
+    environment = {"function": "phone.py:Phone", "max_steps": 25, "history": 10}
+    _, episode = workload(project, QWEN3_VL_8B, changes | {"grpo.environment": environment}, "grpo")
+    assert (one_turn.image_tokens, episode.image_tokens) == (500, 5500)
+    assert episode.length - one_turn.length == 10 * (500 + 100 + 32)
+
+
 def test_label_smoothing_brings_back_the_whole_logits(project):
     changes = {"lora": {"rank": 8}, "sft.max_tokens": 4096, "train.batch_size": 1}
     tiled = estimate(workload(project, QWEN3_8B, changes)[1])

@@ -159,6 +159,7 @@ def test_heads_split_evenly(project, config, degree, status, words):
         ("grpo", {"grpo.max_completion_tokens": 1024}, 1500, "warn"),
         ("grpo", {"target.vllm.mode": "colocate", "trl.vllm_max_model_length": 8}, 10, "fail"),
         ("grpo", {"target.vllm.mode": "colocate", "trl.vllm_max_model_length": 4096}, 10, "fail"),
+        ("grpo", {"target.vllm.mode": "colocate", "trl.vllm_max_model_length": -1}, 10, "pass"),
         ("sft", {"sft.max_tokens": 4096}, 10, "pass"),
         ("sft", {"sft.max_tokens": 2048}, 3000, "pass"),
         ("sft", {"sft.max_tokens": None}, 3000, "warn"),

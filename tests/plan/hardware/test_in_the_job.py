@@ -21,19 +21,18 @@ TWO_RANKS = {"target.devices_per_node": 2}
 
 
 @pytest.mark.parametrize(
-    ("found", "here", "everywhere", "problem"),
+    ("found", "here", "problem"),
     [
-        ([H100], 1, 1, None),
-        ([H100] * 8, 4, 4, None),
-        ([H100, H100, A100], 2, 4, None),
-        ([H100] * 2, 4, 4, "needs 4 H100s on this machine, and torch sees 2 GPUs"),
-        ([H100, A100], 2, 2, "GPU 1 is NVIDIA A100"),
-        ([SLICE], 1, 1, "has 10.0 GiB"),
-        ([H100] * 8, 1, 1, "for one GPU and sees 8"),
+        ([H100], 1, None),
+        ([H100] * 8, 4, None),
+        ([H100, H100, A100], 2, None),
+        ([H100] * 2, 4, "needs 4 H100s on this machine, and torch sees 2 GPUs"),
+        ([H100, A100], 2, "GPU 1 is NVIDIA A100"),
+        ([SLICE], 1, "has 10.0 GiB"),
     ],
 )
-def test_gpus_present(found, here, everywhere, problem):
-    finding = judge_gpus(gpu_named("H100"), found, here, everywhere)
+def test_gpus_present(found, here, problem):
+    finding = judge_gpus(gpu_named("H100"), found, here)
     assert finding.status == ("fail" if problem else "pass")
     assert (problem or "") in finding.message
 
@@ -83,13 +82,6 @@ def on_this_gpu():
     return {"target.device": found.name, "target.gpu": facts, "train.precision": precision}
 
 
-@pytest.fixture
-def one_gpu():
-    import os
-
-    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-
-
 @pytest.mark.gpu
 def test_the_table_agrees_with_this_gpu():
     from expspec.runtime.features.hardware import visible_gpus
@@ -102,18 +94,18 @@ def test_the_table_agrees_with_this_gpu():
 
 
 @pytest.mark.gpu
-def test_another_gpu_is_refused(project, on_this_gpu, one_gpu):
-    run = train(project.spec("sft", on_this_gpu | {"target.device": "Z9000"}), env=one_gpu)
+def test_another_gpu_is_refused(project, on_this_gpu):
+    run = train(project.spec("sft", on_this_gpu | {"target.device": "Z9000"}))
     assert "gpus-present" in run.verify().rules("fail")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("changes", [{}, {"train.activation_checkpointing": True}, {"lora.rank": 16}], ids=str)
-def test_the_estimate_is_near_the_peak_on_a_gpu(project, on_this_gpu, one_gpu, changes):
+def test_the_estimate_is_near_the_peak_on_a_gpu(project, on_this_gpu, changes):
     sizes = {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
     build({"model_type": "llama", "vocab_size": 32000, **sizes}, "cpu").save_pretrained(project / "base")
     project.rows("pairs.jsonl", [{"text": " ".join(f"w{i * k % 56}" for k in range(1100))} for i in range(32)])
     usual = NO_CUDNN | {"train.learning_rate": 1e-4, "train.steps": 4, "target.micro_batch_size": 4}
-    run = train(project.spec("sft", on_this_gpu | usual | changes), env=one_gpu)
+    run = train(project.spec("sft", on_this_gpu | usual | changes))
     peak = run.verified().json["memory"]["allocated"]
     assert peak["estimated"] == pytest.approx(peak["measured"], rel=0.3)

@@ -68,7 +68,7 @@ def _tower(work: Workload) -> float:
         return 0
     patches = work.micro * work.image_tokens * tower.patches_per_token
     layer = patches * (10 * tower.hidden + 2 * tower.mlp) * work.compute
-    if work.adapter and not work.adapter.vision_elements:
+    if not work.trainable_in_tower:
         return layer
     return layer + tower.layers * (patches * tower.hidden * _stream(work) if work.checkpointing else layer)
 

@@ -56,12 +56,16 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Tower:
-    """A vision encoder's sizes, and how many of its patches become one token of the language model."""
+    """A vision encoder's sizes, and how many of its patches become one token of the language model.
+
+    `pixels_per_token` is None where the number of tokens does not follow from an image's area.
+    """
 
     layers: int
     hidden: int
     mlp: int
     patches_per_token: int
+    pixels_per_token: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

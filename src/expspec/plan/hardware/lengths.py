@@ -1,6 +1,8 @@
 """How long the sequences get. Planning loads no tokenizer, so text is measured in bytes."""
 
-from expspec.sources.inputs import Inputs, is_held_out
+from expspec.plan.hardware.layout import Tower
+from expspec.sources.data import DataFacts
+from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 
 # English runs at about 4 bytes a token, code and Chinese at about 3.
@@ -16,32 +18,53 @@ _IMAGE_COLUMNS = ("image", "images", "video", "videos")
 
 def longest_text(spec: Spec, inputs: Inputs) -> int | None:
     """The bytes of the longest prompt (GRPO) or row (SFT), with the system prompt. None if some data is not here."""
-    facts = [facts for name, facts in inputs.data.items() if not is_held_out(name)]
-    if len(facts) < len(spec.data.train):
+    if (facts := _training_data(spec, inputs)) is None:
         return None
-    return max(getattr(f, "longest_prompt" if spec.grpo else "longest_row", 0) for f in facts) + _system_bytes(spec)
+    return max(f.longest_prompt if spec.grpo else f.longest_row for f in facts) + _system_bytes(spec)
 
 
 def has_images(spec: Spec, inputs: Inputs) -> bool | None:
-    """None where the data is not here, or where something other than the data may bring them."""
-    facts = [facts for name, facts in inputs.data.items() if not is_held_out(name)]
-    if any(getattr(f, "image_parts", False) or any(f.columns[column] for column in _IMAGE_COLUMNS) for f in facts):
+    """None where the data is not here, or where an environment may bring them."""
+    facts = _training_data(spec, inputs)
+    if any(f.image_parts or any(f.columns[column] for column in _IMAGE_COLUMNS) for f in facts or ()):
         return True
-    other_functions = any(not name.startswith("grpo.rewards") for name in inputs.functions)
-    return None if len(facts) < len(spec.data.train) or other_functions else False
+    return None if facts is None or (spec.grpo and spec.grpo.environment) else False
 
 
-def planned_tokens(spec: Spec, inputs: Inputs, image_tokens: int) -> tuple[int, int]:
+def image_tokens(spec: Spec, inputs: Inputs, tower: Tower | None) -> int:
+    """The tokens of a sequence's images: one image for each turn that it holds."""
+    if tower is None or has_images(spec, inputs) is False:
+        return 0
+    pixels = spec.vision.max_pixels if spec.vision else None
+    each = pixels // tower.pixels_per_token if pixels and tower.pixels_per_token else ASSUMED_IMAGE_TOKENS
+    return each * (1 + _earlier_turns(spec))
+
+
+def planned_tokens(spec: Spec, inputs: Inputs, images: int) -> tuple[int, int]:
     """The prompt's and the completion's tokens to plan memory for. An SFT row counts as all prompt."""
     if spec.sft and spec.sft.max_tokens:
         return spec.sft.max_tokens, 0
-    text = longest_text(spec, inputs)
+    text, completion = longest_text(spec, inputs), spec.grpo.max_completion_tokens if spec.grpo else 0
     if text is None:
         tokens = ASSUMED_PROMPT_TOKENS if spec.grpo else ASSUMED_ROW_TOKENS
         tokens += _system_bytes(spec) // FEW_BYTES_PER_TOKEN
     else:
         tokens = text // FEW_BYTES_PER_TOKEN + TEMPLATE_TOKENS
-    return tokens + image_tokens, spec.grpo.max_completion_tokens if spec.grpo else 0
+    return tokens + images + _earlier_turns(spec) * (completion + TEMPLATE_TOKENS), completion
+
+
+def _earlier_turns(spec: Spec) -> int:
+    """The most turns of history in a prompt. With tools, all turns together are one completion."""
+    environment = spec.grpo.environment if spec.grpo else None
+    if environment is None or environment.protocol == "tools":
+        return 0
+    earlier = environment.max_steps - 1
+    return earlier if environment.history is None else min(earlier, environment.history)
+
+
+def _training_data(spec: Spec, inputs: Inputs) -> list[DataFacts] | None:
+    facts = [facts for name, facts in inputs.data.items() if name.startswith("data.train")]
+    return facts if len(facts) == len(spec.data.train) else None
 
 
 def _system_bytes(spec: Spec) -> int:

@@ -92,7 +92,7 @@ def estimate(work: Workload) -> Estimate:
 
 def _certain(work: Workload, lasting: dict[str, float], gradients: float, vllm: float, asleep: bool) -> float:
     """What an optimizer step holds. A vision tower gets no gradient without images, and paged states can leave."""
-    vision = work.adapter.vision_elements if work.adapter else work.model.vision_elements
+    vision = work.trainable_in_tower
     used = 1 if work.images or not vision else 1 - vision / work.trainable
     optimizer = 0 if work.optimizer.startswith("paged") else lasting["optimizer"]
     held = sum(lasting.values()) - lasting["optimizer"] + used * optimizer
@@ -105,12 +105,14 @@ def _working_bytes(work: Workload) -> int:
 
 
 def _frozen_weights(work: Workload) -> float:
+    if work.adapter is None:
+        return (work.model.elements - work.trainable) * work.frozen
     linear = work.model.linear_elements
     return linear * work.linear + (work.model.elements - linear) * work.frozen
 
 
 def _weights(work: Workload) -> float:
-    return (work.trainable * _working_bytes(work) + (_frozen_weights(work) if work.adapter else 0)) / work.shards
+    return (work.trainable * _working_bytes(work) + _frozen_weights(work)) / work.shards
 
 
 def _gradients(work: Workload) -> float:
@@ -150,9 +152,8 @@ def _buffers(work: Workload) -> tuple[float, float, float]:
         cast = trainable * work.compute if work.trained > work.compute else 0
         return (_gradients(work) if work.ranks > 1 else 0), cast + unpacked, step
     gathered = (2 * model.layer_elements + model.vocabulary_elements) * work.compute
-    # Unless it reduces them after every pass, FSDP2 keeps whole gradients until the last pass of an update.
-    deferred = work.accumulation > 1 and not work.syncs_each_pass and work.ranks > 1
-    unreduced = trainable if deferred else min(trainable, model.layer_elements + model.vocabulary_elements)
+    # The job has FSDP2 reduce in every pass, so only a layer's and the outer modules' gradients are ever whole.
+    unreduced = min(trainable, model.layer_elements + model.vocabulary_elements)
     return 0, gathered + unreduced * work.trained + unpacked, step
 
 

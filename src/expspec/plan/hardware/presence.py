@@ -26,16 +26,12 @@ class Found:
     capability: tuple[int, int]
 
 
-def judge_gpus(gpu: Gpu, found: Sequence[Found], here: int, everywhere: int) -> Finding:
-    """`found` are the GPUs that a process sees. `here` processes train on its machine, and `everywhere` in all."""
+def judge_gpus(gpu: Gpu, found: Sequence[Found], here: int) -> Finding:
+    """`found` are the GPUs that a process sees. `here` processes train on its machine."""
     if len(found) < here:
         message = f"The job needs {count(here, gpu.name)} on this machine, and torch sees {count(len(found), 'GPU')}."
         fix = "Check the allocation and CUDA_VISIBLE_DEVICES, and that torch is a CUDA build."
         return GPUS_PRESENT.fail(message, fix=fix, field="target.device", expected=here, observed=len(found))
-    if everywhere == 1 and len(found) > 1:
-        message = f"The job is for one GPU and sees {len(found)}, over which the trainer would spread by itself."
-        fix = "Choose one, as in CUDA_VISIBLE_DEVICES=0, or raise `target.devices_per_node`."
-        return GPUS_PRESENT.fail(message, fix=fix, field="target.devices_per_node", expected=1, observed=len(found))
     for index, other in enumerate(found[:here]):
         details = {"field": "target.device", "expected": gpu.name, "observed": other.name}
         if not gpu.matches(other.name):

@@ -13,6 +13,7 @@ from expspec.plan.hardware.fitting import Fit, best_fit, fit_with
 from expspec.plan.hardware.gpus import GPUS, Gpu
 from expspec.plan.hardware.memory import gib
 from expspec.plan.hardware.workload import Models
+from expspec.plan.vllm import memory_share
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 from expspec.spec.train import Lora
@@ -128,7 +129,7 @@ class Search:
         if ranks(spec) > 1:
             groups.append([_setting("target.strategy", name) for name in _SHARDING if name != target.strategy])
         if (vllm := target.vllm) and spec.grpo:
-            shares = sorted((0.15, 0.3, 0.45, 0.6, 0.9), key=lambda share: abs(share - (vllm.memory_share or 0.3)))
+            shares = sorted((0.15, 0.3, 0.45, 0.6, 0.9), key=lambda share: abs(share - memory_share(vllm)))
             groups.append([_setting("target.vllm.memory_share", share) for share in shares])
             if vllm.mode == "colocate":
                 wider = [n for n in (2, 4, 8) if n > vllm.tensor_parallel and target.devices_per_node % n == 0]

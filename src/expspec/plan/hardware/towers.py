@@ -11,7 +11,7 @@ _VISUAL = "model.visual"
 def qwen2_vl(build: Builder, config: Mapping[str, Any], text_hidden: int) -> Tower:
     vision = section(config, "vision_config")
     hidden = size(vision, "embed_dim", 1280)
-    tower = _qwen_sizes(vision, hidden, hidden * size(vision, "mlp_ratio", 4), depth=32)
+    tower = _qwen_sizes(vision, hidden, hidden * size(vision, "mlp_ratio", 4), depth=32, patch=14)
     _qwen_patches(build, vision, hidden, patch=14, bias=False)
     for block in _qwen_blocks(build, tower, norm_bias=True):
         _plain_mlp(build, f"{block}.mlp.fc1", f"{block}.mlp.fc2", hidden, tower.mlp, hidden)
@@ -21,7 +21,9 @@ def qwen2_vl(build: Builder, config: Mapping[str, Any], text_hidden: int) -> Tow
 
 def qwen2_5_vl(build: Builder, config: Mapping[str, Any], text_hidden: int) -> Tower:
     vision = section(config, "vision_config")
-    tower = _qwen_sizes(vision, size(vision, "hidden_size"), size(vision, "intermediate_size", 3420), depth=32)
+    tower = _qwen_sizes(
+        vision, size(vision, "hidden_size"), size(vision, "intermediate_size", 3420), depth=32, patch=14
+    )
     _qwen_patches(build, vision, tower.hidden, patch=14, bias=False)
     for block in _qwen_blocks(build, tower, norm_bias=False):
         build.gated_mlp(f"{block}.mlp", tower.hidden, tower.mlp, bias=True)
@@ -32,7 +34,7 @@ def qwen2_5_vl(build: Builder, config: Mapping[str, Any], text_hidden: int) -> T
 def qwen3_5(build: Builder, config: Mapping[str, Any], text_hidden: int) -> Tower:
     vision = section(config, "vision_config")
     hidden = size(vision, "hidden_size", 1152)
-    tower = _qwen_sizes(vision, hidden, size(vision, "intermediate_size", 4304), depth=27)
+    tower = _qwen_sizes(vision, hidden, size(vision, "intermediate_size", 4304), depth=27, patch=16)
     _qwen_patches(build, vision, hidden, patch=16, bias=True)
     build.weight(f"{_VISUAL}.pos_embed", "embedding", (size(vision, "num_position_embeddings", 2304), hidden))
     for block in _qwen_blocks(build, tower, norm_bias=True):
@@ -75,9 +77,9 @@ def _plain_mlp(build: Builder, first: str, second: str, inputs: int, width: int,
     build.linear(second, width, outputs, bias=True)
 
 
-def _qwen_sizes(vision: Mapping[str, Any], hidden: int, mlp: int, depth: int) -> Tower:
-    layers = size(vision, "depth", depth, most=MOST_LAYERS)
-    return Tower(layers, hidden, mlp, size(vision, "spatial_merge_size", 2) ** 2)
+def _qwen_sizes(vision: Mapping[str, Any], hidden: int, mlp: int, depth: int, patch: int) -> Tower:
+    layers, merged = size(vision, "depth", depth, most=MOST_LAYERS), size(vision, "spatial_merge_size", 2) ** 2
+    return Tower(layers, hidden, mlp, merged, merged * size(vision, "patch_size", patch) ** 2)
 
 
 def _qwen_patches(build: Builder, vision: Mapping[str, Any], hidden: int, patch: int, bias: bool) -> None:

@@ -10,11 +10,11 @@ from expspec.plan.hardware.adapters import Adapter, adapter_of
 from expspec.plan.hardware.architectures import architecture_of, context_length, quantization
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.hardware.layout import Architecture, UnknownArchitecture
-from expspec.plan.hardware.lengths import ASSUMED_IMAGE_TOKENS, has_images, planned_tokens
+from expspec.plan.hardware.lengths import has_images, image_tokens, planned_tokens
+from expspec.plan.vllm import memory_share
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 
-VLLM_SHARE = {"colocate": 0.3, "server": 0.9}
 # TRL unpacks these to train them, and vLLM keeps them packed, in this many bytes a weight.
 _UNPACKED_BY_TRL = {"fp8": 1, "mxfp4": 0.5}
 
@@ -67,13 +67,13 @@ class Workload:
     image_tokens: int
     sequence_parallel: int
     images: bool
+    tower_frozen: bool
     checkpointing: bool
     offloading: bool
     attention: str
     padded: bool
     lora_dropout: bool
     full_logits: bool
-    syncs_each_pass: bool
     reference: bool
     sampled: int
     gathers_to_sample: bool
@@ -102,7 +102,12 @@ class Workload:
 
     @property
     def trainable(self) -> int:
-        return self.adapter.elements if self.adapter else self.model.elements
+        learner = self.adapter or self.model
+        return learner.elements - (learner.vision_elements if self.tower_frozen else 0)
+
+    @property
+    def trainable_in_tower(self) -> int:
+        return 0 if self.tower_frozen else (self.adapter or self.model).vision_elements
 
     @property
     def autocasts(self) -> bool:
@@ -132,9 +137,8 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
     train, target, lora, grpo = spec.train, spec.target, spec.lora, spec.grpo
     arguments = trainer_arguments(spec, batch)
     compute = 4 if train.precision == "fp32" else 2
-    images = has_images(spec, inputs) if models.trained.tower else False
-    image_tokens = 0 if images is False else ASSUMED_IMAGE_TOKENS
-    prompt, completion = planned_tokens(spec, inputs, image_tokens)
+    pictured = image_tokens(spec, inputs, models.trained.tower)
+    prompt, completion = planned_tokens(spec, inputs, pictured)
     return Workload(
         models=models,
         adapter=adapter_of(models.trained, lora) if lora else None,
@@ -149,16 +153,16 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         accumulation=batch.accumulation,
         prompt_tokens=prompt,
         completion_tokens=completion,
-        image_tokens=min(image_tokens, prompt),
+        image_tokens=min(pictured, prompt),
         sequence_parallel=target.sequence_parallel,
-        images=bool(images),
+        images=bool(has_images(spec, inputs)),
+        tower_frozen=bool(spec.vision and spec.vision.tower == "frozen"),
         checkpointing=train.activation_checkpointing,
         offloading=bool(arguments.get("activation_offloading")),
         attention=target.attention,
         padded=batch.micro > 1 or bool(grpo),
         lora_dropout=bool(lora and lora.dropout),
         full_logits=bool(spec.sft and arguments.get("label_smoothing_factor")),
-        syncs_each_pass=_syncs_each_pass(arguments),
         reference=bool(grpo and grpo.kl_beta and not lora),
         sampled=(batch.rollout or 0) // batch.replicas if target.vllm is None else 0,
         gathers_to_sample=target.strategy == "zero3" and arguments.get("ds3_gather_for_generation") is not False,
@@ -171,11 +175,6 @@ def _nf4_bytes(double: bool) -> float:
     return 0.5 + ((1 + 4 / 256) if double else 4) / 64
 
 
-def _syncs_each_pass(arguments: Mapping[str, Any]) -> bool:
-    accumulation = (arguments.get("accelerator_config") or {}).get("gradient_accumulation_kwargs") or {}
-    return bool(accumulation.get("sync_each_batch"))
-
-
 def _sampler(spec: Spec, inputs: Inputs, arguments: Mapping[str, Any]) -> Sampler | None:
     vllm, gpu = spec.target.vllm, gpu_of(spec)
     if vllm is None or gpu is None or spec.grpo is None:
@@ -184,8 +183,8 @@ def _sampler(spec: Spec, inputs: Inputs, arguments: Mapping[str, Any]) -> Sample
     return Sampler(
         colocated=colocated,
         sleeps=colocated and bool(arguments.get("vllm_enable_sleep_mode")),
-        budget=int(gpu.memory * (vllm.memory_share or VLLM_SHARE[vllm.mode])),
+        budget=int(gpu.memory * memory_share(vllm)),
         tensor_parallel=vllm.tensor_parallel,
-        context=arguments.get("vllm_max_model_length") or context_length(config) or 0,
+        context=max(0, arguments.get("vllm_max_model_length") or context_length(config) or 0),
         number=_UNPACKED_BY_TRL.get(quantization(config) or "", 2),
     )

@@ -163,7 +163,7 @@ def context_holds_sequence(draft: Draft) -> Iterator[Finding]:
         yield CONTEXT_HOLDS.deferred(_NO_CONFIG.format("its context"), field=field)
         return
     context, whose = context_length(model.config), "the model's context"
-    if spec.target.vllm and (limit := spec.trl.get("vllm_max_model_length")):
+    if spec.target.vllm and (limit := spec.trl.get("vllm_max_model_length") or 0) > 0:  # -1 lets vLLM choose
         if context and limit > context:
             message = f"vLLM is asked for {limit:,} tokens, and the model's context is {context:,}."
             yield CONTEXT_HOLDS.fail(message, fix=f"Use {context:,} or less.", field="trl.vllm_max_model_length")

@@ -27,9 +27,8 @@ class Hardware(Feature):
 
     def configure(self, build: Build) -> None:
         if gpu := gpu_of(self.spec):
-            everywhere = int(os.environ.get("WORLD_SIZE", 1))
             here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            self.job.journal.report(judge_gpus(gpu, visible_gpus(), here, everywhere))
+            self.job.journal.report(judge_gpus(gpu, visible_gpus(), here))
         if not self.spec.target.cudnn_attention:
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.peak = _PeakMemory(self.job.journal)
