@@ -4,6 +4,7 @@ Both work over gloo. It is accelerate that offers them to GPUs only, and on CPUs
 """
 
 import os
+import warnings
 from typing import Any
 
 from accelerate import DistributedType, ParallelismConfig
@@ -18,6 +19,7 @@ def allow_on_cpu(args: Any) -> None:
         args.distributed_state.distributed_type = DistributedType.MULTI_GPU
         if args.world_size > 1:  # torch's default mesh is on the accelerator that it was built for
             args.parallelism_config = ParallelismConfig(dp_shard_size=args.world_size)
+            warnings.filterwarnings("ignore", "Slicing a flattened dim")
 
 
 def _start_deepspeed() -> None:
