@@ -5,18 +5,35 @@ Where the command would exit with 2, the function raises ExpspecError.
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from expspec.core.errors import SpecError
-from expspec.core.findings import Report
+from expspec.core.errors import ExpspecError, SpecError
+from expspec.core.findings import Finding, Report, Updates, WeightTotals
 from expspec.core.text import count, shown
+from expspec.diff import changes
+from expspec.diff.changes import Change, Diff
 from expspec.plan import validation
 from expspec.plan.plan import contract_at
 from expspec.spec import loader
 from expspec.spec.loader import Contract
 
-if TYPE_CHECKING:
-    from expspec.diff.changes import Diff
+__all__ = [
+    "Change",
+    "Contract",
+    "Diff",
+    "ExpspecError",
+    "Finding",
+    "Report",
+    "SpecError",
+    "Updates",
+    "WeightTotals",
+    "audit",
+    "compile",
+    "diff",
+    "load",
+    "pin",
+    "validate",
+    "verify",
+]
 
 PathLike = str | os.PathLike[str]
 
@@ -61,10 +78,8 @@ def compile(
         return _malformed(spec, error)
 
 
-def diff(a: PathLike | Contract, b: PathLike | Contract) -> "Diff":
+def diff(a: PathLike | Contract, b: PathLike | Contract) -> Diff:
     """Compare two specs, bundles or runs by meaning."""
-    from expspec.diff import changes
-
     return changes.diff(_stored_or_written(a), _stored_or_written(b))
 
 
@@ -75,6 +90,21 @@ def verify(
     from expspec.verify import run
 
     return run.verify(_stored_or_written(spec), Path(run_dir), base=_path(base), progress=progress)
+
+
+def audit(
+    path: PathLike,
+    base: PathLike | None = None,
+    *,
+    adapter: PathLike | None = None,
+    log_only: bool = False,
+    progress: bool = False,
+) -> Report:
+    """Tell whether any run trained, without a spec. `base` is a folder, or `REPO@REVISION` on the Hub."""
+    from expspec.verify import audit as auditing
+
+    where = None if base is None else os.fspath(base)
+    return auditing.audit(Path(path), where, adapter=_path(adapter), log_only=log_only, progress=progress)
 
 
 def _path(path: PathLike | None) -> Path | None:

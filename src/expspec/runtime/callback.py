@@ -5,10 +5,13 @@ from typing import Any
 
 from expspec.core.errors import Refusal
 from expspec.core.record import read_record
+from expspec.plan.expectations import Watch
 from expspec.runtime.journal import Journal
 from expspec.runtime.provenance import opening
 from expspec.runtime.recorder import Recorder
 from expspec.spec.expect import Expect
+
+STARTING_ADAPTER = ".starting-adapter"
 
 
 class ExpspecCallback(Recorder):
@@ -26,15 +29,25 @@ class ExpspecCallback(Recorder):
         run_dir = self.journal.run_dir
         run_dir.mkdir(parents=True, exist_ok=True)
         self.earlier = record.steps if (record := read_record(run_dir)) else []
-        self.watch, self.stopped = type(self.watch)(self.watch.expect), None
+        self.watch, self.stopped = Watch(self.watch.expect), None
         self.journal.close()
         self.journal = Journal(run_dir, is_main=state.is_world_process_zero)
         self.journal.write("start", **opening())
         base = Path(getattr(self.trainer.model.config, "_name_or_path", "") or "")
-        if base.name and base.is_dir():
-            self.journal.write("inputs", paths={"model": base.resolve()})
+        paths = {"model": base.resolve()} if base.name and base.is_dir() else {}
+        self.journal.write("inputs", paths=paths | self._starting_adapter(resumed=state.global_step > 0))
         self.journal.write("begin", resumed_from=state.global_step, steps=state.max_steps)
         super().on_train_begin(args, state, control)
+
+    def _starting_adapter(self, resumed: bool) -> dict[str, Path]:
+        """An adapter that was loaded already trained is kept, since only a change from it shows this run's work."""
+        folder, model = self.journal.run_dir.resolve() / STARTING_ADAPTER, self.trainer.model
+        if resumed:
+            return {"adapter": folder} if folder.is_dir() else {}
+        if not any("lora_B" in name and bool(weight.any()) for name, weight in model.named_parameters()):
+            return {}
+        model.save_pretrained(folder, selected_adapters=[model.active_adapter], is_main_process=self.journal.is_main)
+        return {"adapter": folder}
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.journal.close()

@@ -32,6 +32,7 @@ def weights_changed(case: Case) -> Iterator[Result]:
         yield PIN_HOLDS.unverified(message, fix="Restore it, or name a true copy with `--base`.", field="model")
     evidence = judge_weights(folder, base, progress=case.progress)
     yield from evidence.findings
+    yield from evidence.tables
     yield evidence.details
     if evidence.totals:
         yield evidence.totals

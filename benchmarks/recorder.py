@@ -1,0 +1,82 @@
+"""What the recorder adds to a training step of SmolLM2-135M, in time and in memory.
+
+    python benchmarks/recorder.py [--steps 6] [--model REPO_OR_DIR]
+
+All weights are trained, in fp32, on a small batch: the case in which the recorder's share is largest. Its hooks and
+listeners are timed inside the same steps that they are compared with, in CPU seconds. "Checksums" forces the path
+that it takes when few weights move, in which it reads every weight.
+"""
+
+import argparse
+import functools
+import tempfile
+import time
+
+import datasets
+import torch
+import transformers
+import trl
+
+from expspec.runtime import ExpspecCallback, movement
+from expspec.runtime.taps import Tap
+
+spent = {"recorder": 0.0}
+
+
+def timed(owner: type, name: str) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments, **keywords):
+        start = time.process_time()
+        result = original(*arguments, **keywords)
+        spent["recorder"] += time.process_time() - start
+        return result
+
+    setattr(owner, name, wrapped)
+
+
+class Clock(transformers.TrainerCallback):
+    """Notes both totals as each step ends. Halfway through, it turns the checksums on."""
+
+    def __init__(self, half: int) -> None:
+        self.half, self.marks = half, []
+
+    def on_step_end(self, args, state, control, **_):
+        self.marks.append((time.process_time(), spent["recorder"]))
+        if state.global_step == self.half + 1:
+            movement.PLENTY = 2**62
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=6, help="for each of the two paths")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    for owner, names in {ExpspecCallback: ("on_step_begin", "on_step_end"), Tap: ("_on_pass", "_on_loss")}.items():
+        for name in names:
+            timed(owner, name)
+    rows = [{"text": " ".join(f"{n} plus {k} is {n + k}." for k in range(7))} for n in range(256)]
+    with tempfile.TemporaryDirectory() as folder:
+        cpu = not torch.cuda.is_available()
+        settings = {"per_device_train_batch_size": 4, "max_length": 64, "activation_checkpointing": False}
+        quiet = {"save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no"}
+        args = trl.SFTConfig(folder, max_steps=2 * options.steps + 1, use_cpu=cpu, bf16=False, **settings, **quiet)
+        trainer = trl.SFTTrainer(options.model, args, train_dataset=datasets.Dataset.from_list(rows))
+        recorder, clock = ExpspecCallback(trainer), Clock(options.steps)
+        trainer.add_callback(recorder)
+        trainer.add_callback(clock)
+        trainer.train()
+    for name, first in (("usual path", 0), ("checksums", options.steps)):
+        whole, own = (
+            end - start for start, end in zip(clock.marks[first], clock.marks[first + options.steps], strict=True)
+        )
+        step = (whole - own) / options.steps
+        print(f"{name:<11} {own / options.steps * 1e3:6.1f} ms on a step of {step:.2f} s: {own / (whole - own):.2%}")
+    kept = sum(tensor.nbytes for tensor in (recorder._movement._sample, *recorder._movement._sums))
+    weights = sum(tensor.nbytes for tensor in recorder.engine.weights())
+    print(f"memory      {kept / 1e6:6.2f} MB beside {weights / 1e6:.0f} MB of weights: {kept / weights:.2%}")
+
+
+if __name__ == "__main__":
+    main()

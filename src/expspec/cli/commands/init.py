@@ -1,0 +1,35 @@
+import enum
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from expspec.cli.output import Json, finish
+from expspec.core.findings import Report
+from expspec.core.text import listed, shown
+
+
+class Method(enum.StrEnum):
+    grpo = "grpo"
+    sft = "sft"
+
+
+def command(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write. Default: here.")] = Path(),
+    method: Annotated[Method, typer.Option(case_sensitive=False, help="The training method.")] = Method.grpo,
+    as_json: Json = False,
+) -> None:
+    """Write a small experiment that is pinned and runs on a CPU, to start your own from.
+
+    \b
+    Example:
+      expspec init sums
+      expspec run sums/spec.yaml
+    """
+    from expspec.render.starter import SPEC, write_starter
+
+    files = write_starter(folder, method.value)
+    spec = shown(folder / SPEC)
+    summary = f"Wrote {listed(files, 'and')}.\nNext: expspec run {shlex.quote(spec)}"
+    finish(Report([], summary, details={"spec": spec, "files": files}), as_json)
