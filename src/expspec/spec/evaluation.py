@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from expspec.spec.base import Count, NonNegative, Section, setting
+from expspec.spec.base import Count, Natural, NonNegative, Section, setting
 from expspec.spec.pins import Context, Function
 
 
@@ -54,4 +54,7 @@ class Eval(Section):
     )
     hardware: str | None = setting(
         None, doc="The machine that scoring depends on, as you declare it. Scores carry it.", kind="execution"
+    )
+    allow_overlap: Natural = setting(
+        0, doc="Only warn while at most this many held-out rows are also in the training data.", kind="execution"
     )

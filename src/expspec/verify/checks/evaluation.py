@@ -1,0 +1,116 @@
+"""Held-out results: that they were taken, that they can tell anything, and that they meet `expect`."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.scores import read_evaluations
+from expspec.core.summaries import Summary, summarise, tables_of
+from expspec.core.text import count, listed
+from expspec.plan.evaluation import EVALUATED, Scoring, scored_in_job
+from expspec.spec.expect import Expect
+from expspec.verify.case import Case, Result, check
+
+SCORE_MET = Rule(
+    "score-as-expected",
+    reason="Updated does not mean improved. `expect` can demand a held-out score, or a gain over the starting model.",
+    fix="Train differently, or do not claim the result.",
+)
+SCORE_MOVES = Rule(
+    "score-moves",
+    reason="A held-out score that is the same at every evaluation comes from weights that stood still, or from a "
+    "scorer that cannot see them change.",
+    fix="Check the update counts, then the answers in the run's evaluations folder.",
+)
+JUDGED = Rule(
+    "items-judged",
+    reason="An empty judgement is left out, not scored 0. The mean is then over the other items, which may be easier.",
+    fix="Judge those items again, or report the count beside the score.",
+)
+
+
+@check(order=60)
+def held_out_results(case: Case) -> Iterator[Result]:
+    evaluations, stale = read_evaluations(case.record)
+    every_series = summarise(evaluations)
+    yield from stale
+    if every_series:
+        yield {"evaluations": [summary.to_json() for series in every_series for summary in series]}
+    for series in every_series:
+        yield from tables_of(series)
+        yield from series_findings(series)
+    yield from _on_interval(case, every_series)
+    if export := case.record.last("export"):
+        scoring = Scoring.of(case.contract)
+        own = [series for series in every_series if scoring.accepts(series[0].setup)]
+        finals = [series[-1] for series in own if series[-1].step == export["step"]]
+        for final in finals or [None]:
+            yield from demands(case.spec.expect, final)
+
+
+def series_findings(series: Sequence[Summary]) -> Iterator[Finding]:
+    last = series[-1]
+    if worst := max(series, key=lambda s: (s.pooled.left_out, s.step), default=None):
+        empty, total = worst.pooled.left_out, len(worst.items)
+        if empty:
+            message = f"{empty:,} of {count(total, 'item')} got no `{last.scorer}` score at step {worst.step}."
+            yield JUDGED.warn(message, field="eval.scorer", expected=total, observed=total - empty)
+    means = [summary.pooled.mean for summary in series if summary.pooled.mean is not None]
+    if len(means) > 1 and all(math.isclose(mean, means[0], rel_tol=1e-9) for mean in means):
+        message = f"Held-out `{last.scorer}` was {means[0]:.4g} at all {len(means)} evaluations."
+        yield SCORE_MOVES.warn(message, field="data.eval", observed=means[0])
+    elif len(means) > 1:
+        yield SCORE_MOVES.ok(f"Held-out `{last.scorer}` went from {means[0]:.4g} to {means[-1]:.4g}.")
+
+
+def demands(expect: Expect, final: Summary | None) -> Iterator[Finding]:
+    """What `expect` asks of the last step's scores."""
+    score, gain = final and final.pooled, final and final.gain
+    for name, bound, value in (
+        ("min_score", expect.min_score, score),
+        ("max_score", expect.max_score, score),
+        ("min_gain", expect.min_gain, gain),
+    ):
+        if bound is None:
+            continue
+        field, noun = f"expect.{name}", name[4:]
+        if not value or value.mean is None:
+            yield _no_scores(field, needs_base=noun == "gain")
+            continue
+        side, margin = ("least", value.mean - bound) if name.startswith("min") else ("most", bound - value.mean)
+        message = f"The held-out {noun} is {value.text(noun == 'gain')}, and the contract asks for at {side} {bound:g}."
+        status = "pass" if margin >= -1e-12 else "fail"
+        yield SCORE_MET.finding(status, message, field=field, expected=bound, observed=value.mean)
+    if expect.gain_resolved and (not gain or gain.mean is None):
+        yield _no_scores("expect.gain_resolved", needs_base=True)
+    elif expect.gain_resolved and gain:
+        said = "lies above 0" if gain.sign > 0 else "does not lie above 0"
+        message = f"The held-out gain is {gain.text(signed=True)}, an interval that {said}."
+        report = SCORE_MET.ok if gain.sign > 0 else SCORE_MET.fail
+        yield report(message, field="expect.gain_resolved", expected=True, observed=gain.sign > 0)
+
+
+def _no_scores(field: str, needs_base: bool) -> Finding:
+    steps = "step 0 and the last step" if needs_base else "the last step"
+    message = f"`{field}` needs scores for {steps} from the contract's scorer and judge, and the run lacks them."
+    return SCORE_MET.unverified(message, fix="Add them with `expspec eval`.", field=field)
+
+
+def _on_interval(case: Case, every_series: Sequence[Sequence[Summary]]) -> Iterator[Finding]:
+    """Each launch is held to its own interval. Only a contract with an `eval` section depends on the outcome."""
+    scoring = Scoring.of(case.launched.contract)
+    if not case.record.finished or case.begin is None or not scored_in_job(scoring, case.record):
+        return
+    due = {0, case.begin["steps"]}
+    for segment in case.record.segments:
+        every = (segment.last("begin") or {}).get("observed", {}).get("eval.every")
+        steps = {step.step for step in segment.steps}
+        due = due - (steps - {case.begin["steps"]}) | {step for step in steps if every and step % every == 0}
+    taken = {summary.step for series in every_series if scoring.accepts(series[0].setup) for summary in series}
+    if missing := sorted(due - taken):
+        ends = {0, case.begin["steps"]}.intersection(missing)
+        report = EVALUATED.unverified if ends and case.launched.spec.eval else EVALUATED.warn
+        yield report(f"The run has no held-out scores for step {listed(missing, 'and')}.", field="data.eval")
+    else:
+        yield EVALUATED.ok(f"All {len(due)} held-out evaluations were made.", field="data.eval")
