@@ -30,8 +30,10 @@ def is_secret_name(name: str) -> bool:
 
 
 def environment_secrets() -> list[str]:
-    """The value of every environment variable that is named like a credential, the longest first."""
-    values = (os.environ[name] for name in os.environ if is_secret_name(name) or name.endswith("_TOKEN"))
+    """The value of every environment variable that is named like a credential or in `target.secrets`, longest first."""
+    declared = os.environ.get("EXPSPEC_SECRETS", "").split(",")
+    names = (name for name in os.environ if is_secret_name(name) or name.endswith("_TOKEN") or name in declared)
+    values = (os.environ[name] for name in names)
     return sorted(filter(_worth_hiding, values), key=len, reverse=True)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from expspec.plan.batch import Batch
 from expspec.plan.engine import engine_arguments
+from expspec.plan.vllm import vllm_arguments
 from expspec.spec.grpo import Grpo
 from expspec.spec.model import Spec
 from expspec.spec.train import Lora, Sft
@@ -37,6 +38,7 @@ def trainer_arguments(spec: Spec, batch: Batch) -> dict[str, Any]:
         "run_name": spec.logging.run_name or spec.name,
         **(_grpo(spec.grpo, batch) if spec.grpo else _sft(spec.sft or Sft())),
         **engine_arguments(spec, batch),
+        **vllm_arguments(spec),
         **spec.trl,
     }
     loading = {"dtype": load_dtype(spec), "attn_implementation": spec.target.attention}
