@@ -3,11 +3,12 @@
 from typing import ClassVar
 
 from expspec.spec.base import Many, Natural, Positive, Section, Share, setting
+from expspec.spec.lineage import Described
 from expspec.spec.pins import Source
 from expspec.spec.sampling import Sampling
 
 
-class DataSource(Source):
+class DataSource(Described, Source):
     """Rows in one of TRL's dataset formats, as JSONL, JSON, CSV or Parquet: a file, a folder or a repository."""
 
     repo_type: ClassVar[str] = "dataset"

@@ -7,6 +7,7 @@ from pydantic import model_validator
 from expspec.spec.base import Count, Many, Natural, NonNegative, Positive, Section, Share, setting
 from expspec.spec.environment import Environment, Shaping
 from expspec.spec.pins import Context, Function
+from expspec.spec.teachers import DynamicSampling, Overlong, Routing, Teacher, TeacherName
 
 
 class Reward(Function):
@@ -42,6 +43,12 @@ class Grpo(Section):
         None, doc="Play episodes of several turns, each turn one completion.", trl="environment_factory"
     )
     shaping: Shaping | None = setting(None, doc="Reward the progress that the environment's potential measures.")
+    teachers: dict[TeacherName, Teacher] = setting(
+        {}, doc="Models to distil from, on the student's own completions, by name.", trl="teacher_model_name_or_path"
+    )
+    routing: Routing | None = setting(None, doc="Which teacher scores which row. A lone teacher needs none.")
+    overlong: Overlong | None = setting(None, doc="Penalise completions that come near the length limit.")
+    dynamic_sampling: DynamicSampling | None = setting(None, doc="Replace groups whose rewards are all equal.")
     kl_beta: NonNegative = setting(0.0, doc="Weight of the KL penalty against the starting model.", trl="beta")
     temperature: Positive = setting(1.0, doc="The sampling temperature.", trl="temperature")
     top_p: Share = setting(1.0, doc="Sample from the likeliest tokens that add up to this.", trl="top_p", gt=0)

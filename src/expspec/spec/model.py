@@ -10,6 +10,7 @@ from expspec.spec.data import Data
 from expspec.spec.evaluation import Eval
 from expspec.spec.expect import Expect
 from expspec.spec.grpo import Grpo
+from expspec.spec.lineage import Policy, Role
 from expspec.spec.pins import Code, ModelSource, TextSource
 from expspec.spec.target import Target
 from expspec.spec.train import Logging, Lora, Sft, Train
@@ -25,6 +26,7 @@ class Spec(Section):
     expspec: Literal[1] = setting(doc="The format's version.", kind="label")
     name: Annotated[str, Field(min_length=1, max_length=200)] = setting(doc="Names bundles and runs.", kind="label")
     description: str = setting("", doc="Free text.", kind="label")
+    role: Role | None = setting(None, doc="What the model is made for. Later runs inherit it.", kind="label")
     extends: LocalPath | None = setting(None, doc="A spec whose fields this one inherits.", kind="label", pin=True)
     method: Literal["grpo", "sft"] = setting(doc="The training method.")
     seed: Natural = setting(0, doc="Seeds initialisation, data order and sampling.", trl="seed", lt=2**32 - 4096)
@@ -48,6 +50,7 @@ class Spec(Section):
         {}, doc="Package versions that the job must find. Default: the newest supported.", kind="execution"
     )
     expect: Expect = setting(Expect.model_construct(), doc="What the run must show.", kind="execution")
+    policy: Policy | None = setting(None, doc="The models and data that the run may descend from.", kind="label")
     logging: Logging = setting(Logging.model_construct(), doc="Experiment trackers.", kind="execution")
     trl: FreeMapping = setting({}, doc="Any other argument of TRL's config class, checked by name and type.")
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from expspec.spec.base import FreeMapping, LocalPath, Many, Natural, Section, rebase, setting
+from expspec.spec.lineage import Declared
 
 REVISION = re.compile(r"[0-9a-f]{40}")
 SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -99,6 +100,9 @@ class ModelSource(Source):
     """A model folder. Its pin covers the weights, the tokenizer and the chat template."""
 
     config: LocalPath | None = setting(None, doc="A local copy of `config.json`, for planning offline.", pin=True)
+    lineage: Declared | None = setting(
+        None, doc="What the model descends from, where it is not the result of a run or a merge.", kind="label"
+    )
 
 
 class TextSource(Source):
