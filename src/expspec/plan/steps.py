@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from expspec.plan.batch import Batch
+from expspec.plan.mixture import epoch_counts
 from expspec.sources.inputs import Inputs
 from expspec.spec.fields import item_path
 from expspec.spec.model import Spec
@@ -15,11 +16,17 @@ def training_fields(spec: Spec) -> list[str]:
     return [item_path("data.train", index, len(spec.data.train)) for index in range(len(spec.data.train))]
 
 
-def training_rows(spec: Spec, inputs: Inputs) -> int | None:
-    """Rows in one epoch, as counted or else as pinned."""
+def source_rows(spec: Spec, inputs: Inputs) -> list[int] | None:
+    """The rows of each training source, as counted or else as pinned."""
     sources = zip(training_fields(spec), spec.data.train, strict=True)
     counts = [inputs.data[name].rows if name in inputs.data else source.rows for name, source in sources]
-    return None if None in counts else sum(rows or 0 for rows in counts)
+    return None if None in counts else [rows or 0 for rows in counts]
+
+
+def training_rows(spec: Spec, inputs: Inputs) -> int | None:
+    """Rows in one epoch, after a mixture's `fraction` and `weight`."""
+    counts = source_rows(spec, inputs)
+    return None if counts is None else sum(epoch_counts(spec.data.train, counts))
 
 
 def steps_per_epoch(spec: Spec, batch: Batch, rows: int) -> int:

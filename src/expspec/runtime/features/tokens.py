@@ -1,18 +1,22 @@
 """The data after tokenizing: rows dropped or cut, supervised tokens, and the end-of-turn token."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+from trl.data_utils import prepare_multimodal_messages
 
 from expspec.core.findings import Finding
 from expspec.core.text import count
 from expspec.plan.expectations import SUPERVISED, TOKENS_KEPT, TURN_ENDS
 from expspec.runtime.features.model import tokenizer_of
+from expspec.runtime.images import PLACE
 from expspec.runtime.job import Build, Feature
+from expspec.runtime.lengths import row_lengths
 
 LONGEST_PROMPTS = 64
+SAMPLED_ROWS = 16
 
 
 @dataclass
@@ -53,22 +57,81 @@ class SftTokens(Feature):
         self.job.journal.report(*token_findings(counts, limit))
 
 
+class ImageTokens(Feature):
+    """TRL tokenizes rows with images batch by batch, so it would meet one that does not fit in the middle of the run.
+
+    Every row's length is worked out. Those that are too long, and a sample of the rest, go through the real collator.
+    """
+
+    order = 18
+
+    def applies(self) -> bool:
+        return self.spec.sft is not None
+
+    def attach(self, trainer: Any) -> None:
+        dataset, limit, journal = trainer.train_dataset, trainer.args.max_length, self.job.journal
+        if PLACE not in dataset.column_names:
+            return
+        places = dataset[PLACE][:]
+        dataset = dataset.select({place: index for index, place in enumerate(places)}.values())
+        lengths = list(row_lengths(dataset, trainer.processing_class))
+        too_long = [index for index, length in enumerate(lengths) if limit and length > limit]
+        whole = replace(trainer.data_collator, max_length=None, pad_to_multiple_of=None)
+        image_token = getattr(trainer.model.config, "image_token_id", -1)
+        end_tokens = _end_tokens(trainer.processing_class)
+        counts = TokenCounts(len(dataset), kept=len(dataset), sequences=len(dataset), truncated=len(too_long))
+        taught_images = 0
+        sample = range(0, len(dataset), -(-len(dataset) // SAMPLED_ROWS))
+        for index in dict.fromkeys([*too_long, *sample]):
+            batch = whole([dataset[index]])
+            ids, taught = batch["input_ids"][0].numpy(), batch["labels"][0].numpy() != -100
+            taught[0] = False
+            if limit and (loss := _lost(ids == image_token, taught, limit)):
+                journal.report(_too_long(loss, dataset[index][PLACE], len(too_long), lengths, limit))
+            ids, taught = ids[:limit], taught[:limit]
+            counts.tokens += len(ids)
+            counts.supervised += int(taught.sum())
+            counts.ended += bool(np.isin(ids[taught], end_tokens).any())
+            taught_images += int((ids[taught] == image_token).sum())
+        looked_at = len({*too_long, *sample})
+        journal.write("tokens", **asdict(counts), looked_at=looked_at, longest=max(lengths))
+        journal.report(*token_findings(counts, limit, looked_at))
+        if taught_images:
+            message = f"{taught_images / counts.supervised:.0%} of the supervised tokens only stand for images."
+            fix = "Set `sft.loss_on` to `assistant`, or to `completion` for prompt-completion rows."
+            journal.report(SUPERVISED.warn(message, fix=fix, field="sft.loss_on"))
+
+
+def _lost(is_image: np.ndarray, taught: np.ndarray, limit: int) -> str | None:
+    if is_image[limit:].any():
+        return "cut an image"
+    return "leave nothing of the answer" if taught.any() and not taught[:limit].any() else None
+
+
+def _too_long(loss: str, place: str, too_long: int, lengths: list[int], limit: int) -> Finding:
+    file, _, line = place.rpartition(":")
+    message = (
+        f"Cutting this row to {limit:,} tokens would {loss}. {too_long:,} of {count(len(lengths), 'row')} exceed it."
+    )
+    fix = f"Raise `sft.max_tokens` to {max(lengths)}, the longest row's length, or lower `vision.max_pixels`."
+    return TOKENS_KEPT.fail(message, fix=fix, field="sft.max_tokens", file=file, line=int(line), observed=max(lengths))
+
+
 class PromptTokens(Feature):
     def applies(self) -> bool:
         return self.spec.grpo is not None
 
     def attach(self, trainer: Any) -> None:
         """TRL cuts no prompt, so one that overruns the model's positions would give noise, or a crash."""
-        dataset, tokenizer = trainer.train_dataset, tokenizer_of(trainer)
+        dataset = trainer.train_dataset
         positions = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
-        if "prompt" not in dataset.column_names or tokenizer is not trainer.processing_class:
+        prompts = dataset["prompt"][:] if "prompt" in dataset.column_names else [None]
+        if not all(prompts):  # an environment writes them
             return
-        prompts = sorted(dataset["prompt"], key=lambda prompt: len(str(prompt)))[-LONGEST_PROMPTS:]
-        texts = [
-            p if isinstance(p, str) else tokenizer.apply_chat_template(p, tokenize=False, add_generation_prompt=True)
-            for p in prompts
-        ]
-        longest = max(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]))
+        if "images" in dataset.column_names:
+            longest = max(row_lengths(dataset, trainer.processing_class, prompts_only=True))
+        else:
+            longest = _longest_text(prompts, trainer)
         self.job.journal.write("tokens", rows=len(dataset), longest_prompt=longest)
         if positions and longest + trainer.max_completion_length > positions:
             message = (
@@ -77,6 +140,16 @@ class PromptTokens(Feature):
             )
             fix = "Filter out long prompts, or lower `grpo.max_completion_tokens`."
             self.job.journal.report(TOKENS_KEPT.warn(message, fix=fix, field="grpo.max_completion_tokens"))
+
+
+def _longest_text(prompts: list[Any], trainer: Any) -> int:
+    processor, tokenizer, texts = trainer.processing_class, tokenizer_of(trainer), []
+    for prompt in sorted(prompts, key=lambda prompt: len(str(prompt)))[-LONGEST_PROMPTS:]:
+        if not isinstance(prompt, str):
+            messages = prompt if processor is tokenizer else prepare_multimodal_messages(prompt)
+            prompt = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        texts.append(prompt)
+    return max(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]))
 
 
 def count_tokens(rows: int, dataset: Any, end_tokens: list[int], limit: int | None) -> TokenCounts:
@@ -101,13 +174,16 @@ def count_tokens(rows: int, dataset: Any, end_tokens: list[int], limit: int | No
     return counts
 
 
-def token_findings(counts: TokenCounts, limit: int | None) -> Iterator[Finding]:
+def token_findings(counts: TokenCounts, limit: int | None, looked_at: int | None = None) -> Iterator[Finding]:
+    """`looked_at` is the number of rows whose tokens were counted, where that is not all."""
     field, rows = "sft.max_tokens", count(counts.rows, "row")
     if not counts.supervised:
         cause = f": each was cut to {limit} tokens before its answer began" if limit else ""
         yield SUPERVISED.fail(f"None of the {rows} has a supervised token{cause}.", field=field, observed=0)
         return
-    yield SUPERVISED.ok(f"{counts.supervised:,} of {counts.tokens:,} tokens are supervised.", field="sft.loss_on")
+    among = f" in {looked_at} of the {rows}" if looked_at and looked_at < counts.rows else ""
+    message = f"{counts.supervised:,} of {counts.tokens:,} tokens{among} are supervised."
+    yield SUPERVISED.ok(message, field="sft.loss_on")
     dropped = counts.rows - counts.kept if counts.kept == counts.sequences else 0
     if dropped > 0:
         message = f"{dropped:,} of {rows} were dropped: no supervised token was left within {limit} tokens."

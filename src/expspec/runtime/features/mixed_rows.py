@@ -1,0 +1,50 @@
+"""GRPO on data in which only some rows have images, which TRL gets wrong in three ways."""
+
+from typing import Any
+
+from expspec.runtime.job import Feature
+from expspec.runtime.wrapping import listen
+
+_IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
+
+
+class RowsWithoutImages(Feature):
+    def applies(self) -> bool:
+        return self.spec.grpo is not None
+
+    def attach(self, trainer: Any) -> None:
+        if "images" not in trainer.train_dataset.column_names:
+            return
+        listen(trainer, "_generate", _empty_lists)
+        listen(trainer, "_generate_and_score_completions", _count_by_row)
+        log_probabilities = trainer._get_per_token_logps_and_entropies
+
+        def by_row(*arguments: Any, **keywords: Any) -> Any:
+            _count_by_row(keywords)
+            return log_probabilities(*arguments, **keywords)
+
+        trainer._get_per_token_logps_and_entropies = by_row
+        for model in filter(None, (trainer.model, trainer.ref_model)):
+            for module in model.modules():
+                if hasattr(type(module), "get_image_features"):
+                    module.register_forward_pre_hook(_without_unused_pixels, with_kwargs=True)
+
+
+def _empty_lists(generated: tuple[Any, ...], *_: Any) -> None:
+    """TRL would hand the processor None for a row without images."""
+    if images := generated[-2]:
+        images[:] = [row or [] for row in images]
+
+
+def _count_by_row(batch: dict[str, Any], *_: Any) -> None:
+    """Idefics3's pixels are laid out by row. Given as many images as rows, TRL would deal them out by image."""
+    if batch.get("pixel_attention_mask") is not None and batch["pixel_values"].ndim == 5:
+        batch["num_images"] = [1] * len(batch["pixel_values"])
+
+
+def _without_unused_pixels(module: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A micro-batch of text rows still gets its slice of the rollout's pixels, on which the tower would crash."""
+    tokens = keywords.get("input_ids")
+    if keywords.get("pixel_values") is None or tokens is None or (tokens == module.config.image_token_id).any():
+        return arguments, keywords
+    return arguments, {name: value for name, value in keywords.items() if name not in _IMAGE_INPUTS}

@@ -1,0 +1,81 @@
+"""What each part of a mixture gave to the run."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from expspec.core.findings import Finding, Table
+from expspec.core.rules import Rule
+from expspec.core.text import count
+from expspec.plan.mixture import weighted_shares
+from expspec.plan.steps import training_fields
+from expspec.verify.case import Case, Result, check
+from expspec.verify.frequencies import off_target
+
+SHARES_KEPT = Rule(
+    "mixture-shares-kept",
+    reason="A part's share of the training is counted in the batches themselves. Rows that are too long, or an order "
+    "that never reaches a part, change it without a word.",
+    fix="Check `sft.max_tokens` against each part, and that the rows are shuffled.",
+)
+
+_NOTABLE_LOSS = 0.05
+
+
+@check(order=50)
+def mixture_shares(case: Case) -> Iterator[Result]:
+    mixture, spec = case.record.last("mixture"), case.launched.spec
+    if mixture is None or not case.steps:
+        return
+    fields = training_fields(spec)
+    try:
+        columns = {name: [int(n) for n in mixture[name]] for name in ("rows", "kept", "in_epoch", "usable")}
+        parts = {field: {name: column[i] for name, column in columns.items()} for i, field in enumerate(fields)}
+        seen: Counter[str] = Counter()
+        for event in case.record.events("parts"):
+            seen.update(dict(zip(fields, map(int, event["sequences"]), strict=True)))
+    except (KeyError, IndexError, TypeError, ValueError):
+        yield SHARES_KEPT.unverified("The record of the mixture cannot be read.", field="data.train")
+        return
+    if mixture.get("counted") and not seen.total():
+        yield SHARES_KEPT.unverified("The record does not say which parts the steps took.", field="data.train")
+        return
+    if seen:
+        tested = bool(weighted_shares(spec.data.train)) and spec.data.sampling is None
+        message = f"{count(seen.total(), 'sequence')} came from {count(len(+seen), 'part')}."
+        yield from list(_problems(parts, seen, tested)) or [SHARES_KEPT.ok(message, field="data.train")]
+    basis = seen or Counter({field: part["in_epoch"] for field, part in parts.items()})
+    report: list[dict[str, Any]] = []
+    for (field, part), source in zip(parts.items(), spec.data.train, strict=True):
+        share = basis[field] / (basis.total() or 1)
+        counts = {"sequences": seen[field] if seen else None, "share": share, "steps": share * len(case.steps)}
+        report.append({"field": field, "source": source.file or source.location, **part, **counts})
+    yield {"mixture": report}
+    rows = [
+        (p["source"], p["rows"], p["kept"], p["in_epoch"], f"{p['share']:.1%}", f"{p['steps']:.1f}") for p in report
+    ]
+    title = (
+        "Mixture" if seen or len(parts) == 1 else "Mixture (shares of an epoch's rows; the batches were not counted)"
+    )
+    yield Table(title, ("part", "rows", "kept", "per epoch", "share", "steps"), rows)
+
+
+def _problems(parts: dict[str, dict[str, int]], seen: Counter[str], tested: bool) -> Iterator[Finding]:
+    """Batches are held to the rows that the trainer could use, and those to the rows that it was given."""
+    given, usable = (sum(part[name] for part in parts.values()) or 1 for name in ("in_epoch", "usable"))
+    shares = {field: part["usable"] / usable for field, part in parts.items()}
+    for field in off_target(shares, seen)[:1] if tested else ():
+        observed = seen[field] / seen.total()
+        message = f"`{field}` gave {observed:.1%} of {seen.total():,} sequences; its weight asks {shares[field]:.1%}."
+        yield SHARES_KEPT.fail(message, field=f"{field}.weight", expected=shares[field], observed=observed)
+    for field, part in parts.items():
+        asked = part["in_epoch"] / given
+        if shares[field] < asked * (1 - _NOTABLE_LOSS):
+            message = (
+                f"{part['in_epoch'] - part['usable']:,} of the {part['in_epoch']:,} rows of `{field}` were dropped, "
+                f"so its share fell from {asked:.1%} to {shares[field]:.1%}."
+            )
+            yield SHARES_KEPT.finding("warn" if part["usable"] else "fail", message, field=field)
+        elif not seen[field]:
+            message = f"The run ended before it reached a row of `{field}`."
+            yield SHARES_KEPT.warn(message, fix="Train for longer, or raise the part's weight.", field=field)

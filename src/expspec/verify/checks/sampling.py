@@ -1,0 +1,105 @@
+"""The tasks that the groups got, against `data.sampling`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from expspec.core.findings import Finding, Table
+from expspec.core.record import Event
+from expspec.core.text import count
+from expspec.plan.sampling import FOLLOWS_PRIOR, target_shares
+from expspec.spec.sampling import Sampling
+from expspec.verify.case import Case, Result, check
+from expspec.verify.frequencies import off_target, unlikely
+
+FIELD = "data.sampling"
+
+
+@dataclass(frozen=True)
+class _Group:
+    task: int
+    category: str
+    how: str
+    replay_chance: float
+    signal: bool
+
+
+@check(order=50)
+def sampling_follows_contract(case: Case) -> Iterator[Result]:
+    settings, grpo = case.launched.spec.data.sampling, case.launched.spec.grpo
+    if settings is None or grpo is None or not case.steps:
+        return
+    events, pool = case.record.events("draws"), case.record.last("tasks")
+    try:
+        rollouts = [_groups(event) for event in events]
+        shares = target_shares(settings, (pool or {})["categories"])
+    except (KeyError, TypeError, ValueError):
+        yield FOLLOWS_PRIOR.unverified("The record of the draws cannot be read.", field=FIELD)
+        return
+    due = range(1, len(case.steps) + 1, case.launched.batch.updates_per_rollout * grpo.iterations)
+    if missing := sorted(set(due) - {event["step"] for event in events}):
+        yield FOLLOWS_PRIOR.unverified(f"The record has no draws for the rollout of step {missing[0]}.", field=FIELD)
+        return
+    groups = [group for rollout in rollouts for group in rollout]
+    seen = Counter(group.category for group in groups)
+    problems = [*_whole_groups(events), *_frequencies(shares, seen), *_choices(settings, rollouts)]
+    message = f"Each of {count(len(groups), 'group')} had one task, at frequencies that fit the contract."
+    yield from problems or [FOLLOWS_PRIOR.ok(message, field=FIELD)]
+    signal = Counter(group.category for group in groups if group.signal)
+    replays = Counter(group.category for group in groups if group.how == "replay")
+    categories = {
+        name: {"target": share, "groups": seen[name], "replayed": replays[name], "with_signal": signal[name]}
+        for name, share in shares.items()
+    }
+    yield {"sampling": {"groups": len(groups), "categories": categories}}
+    rows = [
+        (name, f"{share:.1%}", f"{seen[name] / len(groups):.1%}", seen[name], replays[name], signal[name])
+        for name, share in shares.items()
+    ]
+    yield Table("Tasks drawn", ("category", "target", "observed", "groups", "replayed", "with signal"), rows)
+
+
+def _groups(event: Event) -> list[_Group]:
+    columns = zip(*(event[name] for name in ("tasks", "categories", "how", "replay_chance", "signal")), strict=True)
+    groups = [_Group(int(task), str(name), how, float(chance), signal) for task, name, how, chance, signal in columns]
+    if not groups:
+        raise ValueError("a rollout without groups")
+    return groups
+
+
+def _whole_groups(events: Sequence[Event]) -> Iterator[Finding]:
+    if event := next((event for event in events if event.get("split")), None):
+        message = f"At step {event['step']} the ranks gave different tasks to the completions of one group."
+        yield FOLLOWS_PRIOR.fail(message, field=FIELD)
+
+
+def _frequencies(shares: dict[str, float], seen: Counter[str]) -> Iterator[Finding]:
+    for name in off_target(shares, seen)[:1]:
+        asked, observed = shares.get(name, 0.0), seen[name] / seen.total()
+        message = f"`{name}` had {seen[name]:,} of {seen.total():,} groups ({observed:.1%}); its target is {asked:.1%}."
+        yield FOLLOWS_PRIOR.fail(message, field=f"{FIELD}.prior", expected=asked, observed=observed)
+
+
+def _choices(settings: Sampling, rollouts: Sequence[Sequence[_Group]]) -> Iterator[Finding]:
+    """The chance of a replay is worked out anew: the contract's, once the category has a task to replay."""
+    field = f"{FIELD}.replay_probability"
+    replayable: dict[str, set[int]] = {}
+    chances: Counter[float] = Counter()
+    for rollout in rollouts:
+        for group in rollout:
+            known = replayable.setdefault(group.category, set())
+            if group.how == "replay" and group.task not in known:
+                yield FOLLOWS_PRIOR.fail(f"Task {group.task} was replayed without having had signal.", field=field)
+                return
+            if group.how not in ("replay", "ucb" if settings.ucb else "fresh"):
+                yield FOLLOWS_PRIOR.fail(f"Task {group.task} was drawn as `{group.how}`.", field=f"{FIELD}.ucb")
+                return
+            most = settings.replay_probability if known else 0.0
+            chances[max(0.0, min(most, group.replay_chance)) if settings.adaptive_replay else most] += 1
+        for group in rollout:
+            (replayable[group.category].add if group.signal else replayable[group.category].discard)(group.task)
+    replays = sum(group.how == "replay" for rollout in rollouts for group in rollout)
+    if unlikely(chances, replays):
+        expected = sum(chance * groups for chance, groups in chances.items())
+        message = f"{replays:,} of {chances.total():,} groups were replays, where about {expected:,.0f} should be."
+        yield FOLLOWS_PRIOR.fail(message, field=field, expected=expected, observed=replays)
