@@ -10,6 +10,7 @@ from typing import Any
 from expspec.core.errors import Refusal
 from expspec.core.hashing import files_below
 from expspec.core.text import listed, shown
+from expspec.sources.parts import lifted
 from expspec.sources.problems import AVAILABLE, DATA_READS
 from expspec.sources.rows import Row, read_rows
 from expspec.sources.splits import choose
@@ -18,6 +19,7 @@ from expspec.spec.pins import is_url
 
 _CONVERSATIONS = ("prompt", "completion", "messages")
 _TRAINED_ON = (*_CONVERSATIONS, "text", "input_ids")
+_WITH_IMAGES = {"image", "images", *_CONVERSATIONS}
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 
 
@@ -56,7 +58,7 @@ def rows_of(files: Sequence[Path], columns: Mapping[str, str]) -> Iterator[tuple
         for line, row in read_rows(path):
             if columns:
                 row = _renamed(row, columns, path, line)
-            yield path, line, _from_sharegpt(row) if "conversations" in row else row
+            yield path, line, lifted(_from_sharegpt(row) if "conversations" in row else row)
 
 
 def image_paths(data_file: Path, row: Row) -> list[Path]:
@@ -101,7 +103,7 @@ def survey(files: list[Path], source: DataSource) -> DataFacts:
 def tally(files: list[Path], source: DataSource) -> DataFacts:
     """Only `rows` and `images`, which is all that a pin needs; whether the rows can be trained on is left open."""
     facts = DataFacts(files)
-    columns = {ours: theirs for ours, theirs in source.columns.items() if {ours, theirs} & {"image", "images"}}
+    columns = {ours: theirs for ours, theirs in source.columns.items() if {ours, theirs} & _WITH_IMAGES}
     for path, line, row in rows_of(files, columns):
         facts.rows += 1
         if "image" in row or "images" in row:

@@ -86,7 +86,8 @@ def with_parents(names: Iterable[str]) -> list[str]:
 
 
 @functools.lru_cache(maxsize=16)
-def adapter_of(architecture: Architecture, lora: Lora) -> Adapter:
+def adapter_of(architecture: Architecture, lora: Lora, frozen: str | None = None) -> Adapter:
+    """`frozen` is a regular expression for the modules that get no adapter."""
     by_name = {module.name: module for module in (*architecture.modules, *old_experts(architecture))}
     names = with_parents(by_name)
     saved = tuple(f"{name}." for name in matching(names, list(lora.train_fully)))
@@ -97,6 +98,7 @@ def adapter_of(architecture: Architecture, lora: Lora) -> Adapter:
         chosen = [n for n, m in by_name.items() if m.kind in ("linear", *stacked_kinds) and n not in containers]
     else:
         chosen = matching(names, lora_targets(lora))
+    chosen = [name for name in chosen if not (frozen and re.fullmatch(frozen, name))]
     modules, stacked, unsupported = [], [], []
     for name in (name for name in chosen if not f"{name}.".startswith(saved)):
         module = by_name.get(name)

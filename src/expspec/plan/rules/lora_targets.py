@@ -23,6 +23,7 @@ from expspec.plan.hardware.adapters import (
 from expspec.plan.hardware.architectures import known_architecture
 from expspec.plan.hardware.layout import Architecture
 from expspec.plan.hardware.lengths import has_images
+from expspec.plan.vision import frozen_pattern
 from expspec.spec.train import Lora
 from expspec.weights import read_headers
 
@@ -44,7 +45,8 @@ def lora_targets_match(draft: Draft) -> Iterator[Finding]:
     if model is None:
         yield TARGETS_MATCH.deferred("The model's config.json is not here; the job matches the targets.", field=FIELD)
     elif architecture := known_architecture(model.config):
-        yield from _by_architecture(lora, architecture, has_images(draft.spec, draft.inputs))
+        images, frozen = has_images(draft.spec, draft.inputs), frozen_pattern(draft.spec.vision)
+        yield from _by_architecture(lora, architecture, images, frozen)
     elif shapes := _saved_shapes(draft.inputs.paths.get("model")):
         yield from _by_saved_names(lora, shapes)
     else:
@@ -60,8 +62,10 @@ def _compiles(lora: Lora) -> bool:
         return False
 
 
-def _by_architecture(lora: Lora, architecture: Architecture, images: bool | None) -> Iterator[Finding]:
-    adapter, stacked = adapter_of(architecture, lora), old_experts(architecture)
+def _by_architecture(
+    lora: Lora, architecture: Architecture, images: bool | None, frozen: str | None
+) -> Iterator[Finding]:
+    adapter, stacked = adapter_of(architecture, lora, frozen), old_experts(architecture)
     names = with_parents(module.name for module in (*architecture.modules, *stacked))
     adaptable = [module.name for module in (*architecture.modules, *stacked) if module.kind in ADAPTABLE]
     problems = list(_unmatched(lora, names, adaptable, sure=True))
@@ -84,7 +88,9 @@ def _cannot_learn(lora: Lora, adapter: Adapter, images: bool | None) -> Finding 
         message = f"The targets match `{min(adapter.unsupported, key=len)}`, which is not a layer that LoRA can adapt."
         return TARGETS_MATCH.fail(message, field=FIELD)
     if not adapter.modules and not adapter.stacked:
-        return TARGETS_MATCH.fail("Every target is in `train_fully`, so no module gets an adapter.", field=FIELD)
+        return TARGETS_MATCH.fail(
+            "Every target is frozen or in `train_fully`, so no module gets an adapter.", field=FIELD
+        )
     if adapter.elements == adapter.vision_elements and images is False:
         message = "The targets match only the vision tower, and the data has no images, so the adapter cannot learn."
         return TARGETS_MATCH.fail(message, fix="Add modules of the language model, such as `q_proj`.", field=FIELD)
