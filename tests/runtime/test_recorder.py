@@ -91,7 +91,7 @@ def test_a_constant_reward_stops_at_patience(project, value, decay, beta):
             {"grpo.rewards": [{"function": "rewards.py:odd", "weight": 0}, {"function": "rewards.py:constant"}]},
             "same reward",
         ),
-        ({"train.learning_rate": 1e-30}, "no trainable weight moved"),
+        ({"train.learning_rate": 1e-60}, "no trainable weight moved"),
     ],
 )
 def test_each_way_of_learning_nothing_is_named(project, changes, cause):
@@ -174,7 +174,7 @@ def test_a_reward_that_saturates_only_warns_unless_the_contract_asks_for_more(pr
         ),
         ("model.model.norm.weight.register_hook(lambda grad: grad * float('nan'))", "training-finite", 1),
         ("trainer.args.learning_rate = 1e-6", "setting-took-effect", 0),
-        ("model.to(torch.bfloat16)", "setting-took-effect", 0),
+        ("trainer.accelerator.state._mixed_precision = 'bf16'", "setting-took-effect", 0),
     ],
 )
 def test_a_trainer_that_is_not_the_contracts_is_stopped(project, statement, rule, steps):

@@ -123,7 +123,7 @@ class Project:
             for parent in parents:
                 node = node[int(parent)] if isinstance(node, list) else node.setdefault(parent, {})
             if value is ...:
-                del node[key]
+                node.pop(key, None)
             else:
                 node[key] = copy.deepcopy(value)
         path = self.write(name, yaml.safe_dump(content, sort_keys=False))
