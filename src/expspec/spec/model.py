@@ -12,6 +12,7 @@ from expspec.spec.expect import Expect
 from expspec.spec.grpo import Grpo
 from expspec.spec.lineage import Policy, Role
 from expspec.spec.pins import Code, ModelSource, TextSource
+from expspec.spec.serve import Serve
 from expspec.spec.target import Target
 from expspec.spec.train import Logging, Lora, Sft, Train
 from expspec.spec.vision import Vision
@@ -50,6 +51,7 @@ class Spec(Section):
         {}, doc="Package versions that the job must find. Default: the newest supported.", kind="execution"
     )
     expect: Expect = setting(Expect.model_construct(), doc="What the run must show.", kind="execution")
+    serve: Serve | None = setting(None, doc="How the model is served, and its serving gates.", kind="execution")
     policy: Policy | None = setting(None, doc="The models and data that the run may descend from.", kind="label")
     logging: Logging = setting(Logging.model_construct(), doc="Experiment trackers.", kind="execution")
     trl: FreeMapping = setting({}, doc="Any other argument of TRL's config class, checked by name and type.")

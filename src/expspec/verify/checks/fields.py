@@ -26,6 +26,8 @@ def settings_took_effect(case: Case) -> Iterator[Result]:
         entry = asked.get(path) or replace(launched[path], value=None, is_default=False)
         if entry.kind == "label" or inside_missing_section(path, asked, launched):
             continue
+        if path.split(".")[0] == "serve":  # it plays no part in training, and gate results are held to it instead
+            continue
         finding = _compare(case, path, entry, launched.get(path), observed)
         if finding is None:
             continue
