@@ -81,7 +81,7 @@ def load(path: Path | str, *, target: Path | None = None, overlay: Node | None =
     if target is not None:
         site = _mapping(read_tree(target, _folder(target, root)))
         tree = merge(tree, Node({"target": site.child("target") or site}, tree.place))
-    spec = with_defaults(_validated(tree))
+    spec = spec_of(tree)
     return Contract(spec, root, Context.of(spec.code, root), path, tree)
 
 
@@ -167,7 +167,8 @@ def _mapping(tree: Node) -> Node:
     return tree
 
 
-def _validated(tree: Node) -> Spec:
+def spec_of(tree: Node) -> Spec:
+    """The spec that a finished tree describes. Raises SpecError, with every fault, where it is malformed."""
     data = {key: value for key, value in tree.plain().items() if not key.startswith("x-")}
     secrets = faults.secret_faults(tree)
     found = list(faults.section_faults(tree, data))
@@ -183,7 +184,7 @@ def _validated(tree: Node) -> Spec:
         hidden = {(secret.file, secret.line) for secret in secrets}
         found = [replace(fault, snippet=None) if (fault.file, fault.line) in hidden else fault for fault in found]
         raise SpecError(*_in_order([*secrets, *found]))
-    return spec
+    return with_defaults(spec)
 
 
 def _in_order(found: Iterable[Finding]) -> list[Finding]:

@@ -88,7 +88,7 @@ def typed(entry: dict[str, Any], value: Any, *, numbers: bool = False) -> Any:
     types, choices = entry["types"], entry.get("choices")
     if value is None or isinstance(value, dict | list):
         if ("null" if value is None else type(value).__name__) in types:
-            return free_value(_as_trl_reads(value, numbers))
+            return as_trl_reads(value, numbers)
     elif "null" in types and "str" not in types and str(value).lower() == "none":
         return None
     elif choices and str(value).lower() in choices:
@@ -103,15 +103,15 @@ def typed(entry: dict[str, Any], value: Any, *, numbers: bool = False) -> Any:
     raise ValueError(listed([*(choices or []), *words], most=50))
 
 
-def _as_trl_reads(value: Any, numbers: bool) -> Any:
-    """TRL's own files are YAML 1.1, in which a bare `no` or `off` is false."""
+def as_trl_reads(value: Any, numbers: bool = False) -> Any:
+    """Type a value that no field describes as TRL's own files would: in YAML 1.1 a bare `no` or `off` is false."""
     if isinstance(value, dict):
-        return {key: _as_trl_reads(item, numbers) for key, item in value.items()}
+        return {str(key): as_trl_reads(item, numbers) for key, item in value.items()}
     if isinstance(value, list):
-        return [_as_trl_reads(item, numbers) for item in value]
+        return [as_trl_reads(item, numbers) for item in value]
     if not isinstance(value, Scalar) or (value.quoted and not numbers):
-        return value
-    return _SWITCHES.get(value.lower(), Scalar(value))
+        return free_value(value)
+    return _SWITCHES.get(value.lower(), free_value(Scalar(value)))
 
 
 def _scalar(name: str, value: Any) -> Any:

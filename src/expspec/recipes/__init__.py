@@ -1,0 +1,1 @@
+"""TRL, open-r1 and alignment-handbook recipes, turned into specs."""

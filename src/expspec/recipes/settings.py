@@ -1,0 +1,224 @@
+"""The trainer's settings: those whose form or default differs from TRL's, then all that carry over by name."""
+
+import math
+from typing import Any
+
+from expspec.core.text import closest, listed
+from expspec.recipes.recipe import Recipe
+from expspec.recipes.translation import Translation
+from expspec.spec import trl_keys
+from expspec.spec.faults import field_for
+
+# GRPO's defaults: each value with the first release that no longer had it. None stands for a spec's default.
+_GRPO_DEFAULTS: dict[str, list[tuple[tuple[int, int] | None, Any]]] = {
+    "beta": [((0, 19), 0.04), (None, None)],
+    "temperature": [((0, 18), 0.9), (None, None)],
+    "loss_type": [((0, 16), "grpo"), ((0, 22), "bnpo"), (None, None)],
+    "max_completion_length": [((0, 24), 256), (None, 512)],
+}
+_LORA_DEFAULTS = {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
+_QUANTIZATION = ("load_in_", "bnb_", "use_bnb_")
+_TRACKERS = ("wandb", "tensorboard")
+_PUBLISHING = "A run is not published before it is verified. To push as it trains, set this under `trl:`."
+_NO_EFFECT = {
+    "do_train": "A spec always trains.",
+    "env": "A spec holds no environment. Set these variables where the job is launched.",
+    "fsdp_config": "The bundle has an FSDP config of its own.",
+    "save_safetensors": "Weights are always saved as safetensors.",
+    "logging_dir": "Logs go to the run folder.",
+    "dataset_configs": "Today's TRL takes one `dataset_config`. For a subset, set `data.train.subset`.",
+    "vllm_enforce_eager": "TRL no longer passes it to vLLM.",
+    "vllm_dtype": "TRL no longer passes it to vLLM.",
+    "vllm_enable_prefix_caching": "TRL no longer passes it to vLLM.",
+}
+
+
+def translate_length(work: Translation) -> None:
+    recipe = work.recipe
+    default_rate = 1e-6 if work.method == "grpo" else 2e-5
+    work.set("train.learning_rate", recipe.number("learning_rate", "train.learning_rate", default_rate, "float", 0))
+    if (steps := recipe.number("max_steps", "train.steps", -1, least=-math.inf)) > 0:
+        work.set("train.steps", steps)
+        recipe.leave("num_train_epochs", "`max_steps` overrides it.")
+    else:
+        epochs = recipe.number("num_train_epochs", "train.epochs", 3.0, "float", 0)
+        work.set("train.epochs", int(epochs) if epochs.is_integer() else epochs)
+    work.carry("seed", "seed", 42)
+    _warmup(work)
+    _saves(work, steps)
+
+
+def translate_precision(work: Translation, config: Recipe) -> None:
+    recipe, to = work.recipe, "train.precision"
+    loading = recipe.peek("model_init_kwargs")
+    inner = {name: value for name, value in loading.items() if value} if isinstance(loading, dict) else {}
+    dtype = recipe.take("dtype", to) or inner.get("dtype") or inner.get("torch_dtype")
+    launched = config.take("mixed_precision", to)
+    fp16 = recipe.flag("fp16", to, launched == "fp16")
+    bf16 = recipe.flag("bf16", to, not fp16)
+    precision = "fp16-mixed" if fp16 else "bf16-mixed" if bf16 or dtype == "bfloat16" else "fp32"
+    work.set(to, precision)
+    if dtype == "bfloat16" and "lora" not in work.spec and "strategy" not in work.spec["target"]:
+        message = (
+            "The recipe loads bf16 weights. Under DeepSpeed or FSDP an fp32 copy was trained, as in this spec; without "
+            "them the bf16 weights were, and small updates were rounded away."
+        )
+        work.assume(to, message, "`precision: bf16` does the latter, in less memory.")
+
+
+def translate_lora(work: Translation) -> None:
+    recipe = work.recipe
+    if not recipe.flag("use_peft", "lora", not recipe.groups.isdisjoint({"lora", "peft", "peft_config"})):
+        for name in recipe.starting("lora_", "use_rslora", "use_dora", *_QUANTIZATION):
+            recipe.leave(name, "`use_peft` is off.")
+        return
+    for name, default in _LORA_DEFAULTS.items():
+        work.carry(name, field_for(name) or "", default)
+    if recipe.peek("lora_target_modules") is None:
+        message = "The recipe leaves LoRA's modules to PEFT, which takes `q_proj` and `v_proj` in most models."
+        work.assume("lora.targets", message)
+    work.carry("lora_target_modules", "lora.targets", ["q_proj", "v_proj"])
+    if recipe.flag("load_in_4bit", "lora.quantize"):
+        work.set("lora.quantize", "nf4")
+    usual = {"bias": "none", "lora_task_type": "CAUSAL_LM", "use_dora": False, "load_in_8bit": False}
+    usual |= {"bnb_4bit_quant_type": "nf4", "lora_target_parameters": []}
+    for name, value in usual.items():
+        if recipe.peek(name, value) == value:
+            recipe.take(name, "lora")
+        recipe.leave(name, "The spec's adapter has no such option.", matters=True)
+    recipe.leave("bnb_4bit_quant_storage", "It follows from `target.strategy`.")
+
+
+def translate_sft(work: Translation) -> None:
+    recipe = work.recipe
+    if "max_length" in recipe.open:
+        work.set("sft.max_tokens", recipe.take("max_length", "sft.max_tokens"))
+    completion = recipe.number("completion_only_loss", "sft.loss_on", None, "bool", 0)
+    if recipe.flag("assistant_only_loss", "sft.loss_on"):
+        work.set("sft.loss_on", "assistant")
+    elif completion is not None:
+        work.set("sft.loss_on", "completion" if completion else "all")
+    if recipe.peek("packing_strategy") == "ffd":
+        recipe.take("packing_strategy", "trl.packing_strategy")
+        work.set("trl.packing_strategy", "bfd")
+
+
+def translate_grpo(work: Translation) -> None:
+    recipe = work.recipe
+    unset = [name for name in _GRPO_DEFAULTS if recipe.peek(name) is None]
+    if work.release is None and "vllm_device" in {key.written for key in recipe.keys} and unset:
+        work.release = (0, 15)
+        message = f"`vllm_device` last had an effect in TRL 0.15, so {_names(unset)} took that release's default."
+        work.assume("grpo", message, "For another release, pass `--trl-version`.")
+    elif work.release is None and unset:
+        message = f"TRL's default has changed for {_names(unset)}, which the recipe leaves out. The spec has today's."
+        work.assume("grpo", message, "For the defaults of the recipe's own release, pass `--trl-version`.")
+    for name, history in _GRPO_DEFAULTS.items():
+        default = next(value for until, value in history if until is None or work.before(*until))
+        work.carry(name, field_for(name, "grpo") or "", default)
+    if isinstance(scale := recipe.peek("scale_rewards"), bool):
+        recipe.take("scale_rewards", "grpo.scale_rewards")
+        work.set("grpo.scale_rewards", "group" if scale else "none")
+    if recipe.peek("top_k") == -1:
+        recipe.take("top_k", "grpo.top_k")
+    work.carry("top_k", "grpo.top_k", 50 if work.release in ((0, 16), (0, 17)) else None)
+
+
+def translate_logging(work: Translation) -> None:
+    recipe = work.recipe
+    named = recipe.peek("report_to") or []
+    trackers = [str(name).lower() for name in (named if isinstance(named, list) else [named])]
+    kept = [name for name in trackers if name in _TRACKERS]
+    lost = [name for name in trackers if name not in (*_TRACKERS, "none")]
+    if lost and not kept:
+        recipe.leave("report_to", f"A spec logs to {listed(_TRACKERS)}, not to {listed(lost)}.")
+    elif lost:
+        work.assume("logging.report_to", f"A spec cannot log to {listed(lost)}.", "The run record has every metric.")
+    recipe.take("report_to", "logging.report_to")
+    if kept:
+        work.set("logging.report_to", kept)
+    for name in recipe.starting("push_to_hub", "hub_"):
+        recipe.leave(name, _PUBLISHING)
+
+
+def translate_the_rest(work: Translation) -> None:
+    """Each key goes to its typed field, or under `trl:`, or is left with a reason."""
+    recipe, known = work.recipe, trl_keys.table()[work.method]
+    _model_loading(work)
+    reasons = trl_keys.RESERVED | trl_keys.REMOVED | _NO_EFFECT
+    for name in list(recipe.open):
+        field = field_for(name, work.method)
+        if name in reasons:
+            recipe.leave(name, reasons[name], matters=name in ("max_prompt_length", "load_best_model_at_end"))
+        elif field and _section_is_off(work, field):
+            recipe.leave(name, f"The recipe does not use what `{field}` sets.")
+        elif field:
+            work.carry(name, field)
+        elif name in known:
+            work.carry(name, f"trl.{name}")
+        else:
+            hint = f" Did it mean `{match}`?" if (match := closest(name, known)) and _is_slip(name, match) else ""
+            reason = f"{work.method.upper()}Config has no such argument; only the recipe's own script could read it."
+            recipe.leave(name, reason + hint, matters=True)
+
+
+def _section_is_off(work: Translation, field: str) -> bool:
+    """Setting a field of these sections would turn the section on."""
+    if field.startswith("target.vllm"):
+        return "vllm" not in work.spec["target"]
+    return field.startswith("lora") and "lora" not in work.spec
+
+
+def _model_loading(work: Translation) -> None:
+    """`model_init_kwargs` without what has a typed field."""
+    loading = work.recipe.peek("model_init_kwargs")
+    if not isinstance(loading, dict):
+        return
+    work.recipe.take("model_init_kwargs", "trl.model_init_kwargs")
+    typed = trl_keys.NESTED_SHADOWS["model_init_kwargs"]
+    for name, value in loading.items():
+        if name not in typed:
+            work.spec.setdefault("trl", {}).setdefault("model_init_kwargs", {})[name] = value
+        elif typed[name] != "train.precision":
+            work.assume(typed[name], f"`model_init_kwargs.{name}` is not carried over.", f"Set `{typed[name]}`.")
+
+
+def _warmup(work: Translation) -> None:
+    recipe = work.recipe
+    if recipe.peek("lr_scheduler_type") == "constant":
+        for name in ("warmup_steps", "warmup_ratio"):
+            recipe.leave(name, "transformers' `constant` schedule ignores it; a spec's would not.")
+        return
+    key = recipe.open.get("warmup_steps")
+    steps = recipe.number("warmup_steps", "train.warmup_steps", 0, "float", 0)
+    if key and steps:
+        recipe.leave("warmup_ratio", "`warmup_steps` overrides it.")
+        key.to = "train.warmup_ratio" if steps < 1 else "train.warmup_steps"
+        work.set(key.to, steps if steps < 1 else int(steps))
+    work.carry("warmup_ratio", "train.warmup_ratio")
+
+
+def _saves(work: Translation, steps: int) -> None:
+    recipe, to = work.recipe, "train.save_every"
+    strategy = recipe.peek("save_strategy", "steps")
+    key = recipe.open.get("save_steps")
+    if strategy != "steps":
+        if strategy not in (False, "no"):
+            recipe.leave("save_strategy", f"A spec saves every so many updates, not by {strategy}. Set `{to}`.")
+        recipe.leave("save_steps", "`save_strategy` is not `steps`.")
+    elif every := recipe.number("save_steps", to, 500 if "save_strategy" in recipe.open else 0, "float", 0):
+        if every >= 1 or steps > 0:
+            work.set(to, int(every) if every >= 1 else math.ceil(every * steps))
+        elif key:
+            key.to, key.reason = None, f"It is a share of steps that are not counted yet. Set `{to}`."
+    recipe.take("save_strategy", to)
+    if "save_every" not in work.spec["train"]:
+        recipe.leave("save_total_limit", f"It needs `{to}`.")
+
+
+def _is_slip(name: str, match: str) -> bool:
+    return len(set(name) ^ set(match)) <= 1 and abs(len(name) - len(match)) <= 2
+
+
+def _names(keys: list[str]) -> str:
+    return listed((f"`{key}`" for key in keys), "and")
