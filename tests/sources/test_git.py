@@ -105,6 +105,8 @@ def test_code_by_url_comes_from_the_commit_not_the_working_tree(repo):
     repo.write("rewards.py", "broken(")
     facts = resolve(load(spec)).functions["grpo.rewards.0"]
     assert (len(facts.files), facts.file.is_relative_to(repo.folder)) == (4, False)
+    child = repo.write("runs/child.yaml", "extends: ../spec.yaml\n")
+    assert (failures(child), load(child).digest) == ([], load(spec).digest)
     facts.file.write_text("altered in the cache")
     assert failures(spec) == []
 

@@ -2,6 +2,7 @@ import codecs
 import csv
 import io
 import json
+import sys
 from pathlib import Path
 
 import pyarrow
@@ -71,12 +72,14 @@ def test_parquet(tmp_path):
     ("name", "content", "line", "said"),
     [
         ("a.jsonl", JSONL + '\n{"prompt": "cut', 5, "Not valid JSON"),
-        ("a.jsonl", JSONL + "{'prompt': 1}\n", 4, "Not valid JSON"),
+        ("a.jsonl", JSONL + "{'prompt': 1}\n", 4, "quotes other than"),
+        ("a.jsonl", "// note\n" + JSONL, 1, "a comment"),
+        ("a.jsonl", JSONL.replace("\n", ",\n"), 1, "a comma after the last item"),
         ("a.jsonl", JSONL + "7\n", 4, "not a JSON object"),
         ("a.jsonl", JSONL + "[" * 100_000, 4, "nested too deeply"),
         ("a.jsonl", b'{"a": 1}\n{"a": "caf\xe9"}\n', 2, "not UTF-8"),
         ("a.jsonl", codecs.BOM_UTF16_LE + b"{\0}", 1, "not UTF-8 or UTF-16"),
-        ("a.json", '[\n{"a": 1},\n]', 3, "Not valid JSON"),
+        ("a.json", '[\n{"a": 1},\n]', 3 if sys.version_info < (3, 13) else 2, "JSON: .*comma"),
         ("a.json", '[{"a": 1}, 2]', None, "Item 2 is not a JSON object"),
         ("a.csv", "a,b\n1,2\n1,2,3\n", 3, "3 cells, and the header on line 1 has 2"),
         ("a.csv", "a,b\n1\n", 2, "1 cell, and"),

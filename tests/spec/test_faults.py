@@ -1,5 +1,6 @@
 import pytest
 
+from expspec.spec.loader import load
 from support.cli import expspec
 
 
@@ -86,7 +87,7 @@ def test_all_errors_come_in_one_go_in_the_order_of_the_file(specs):
         ("", "description: \x07\n", "control character '\\x07'"),
         ("", "<<<<<<< HEAD\nseed: 1\n=======\nseed: 2\n>>>>>>> other\n", "merge conflict"),
         ("  device", "\tdevice", "indented with a tab"),
-        ("  device", "\xa0\xa0device", "no-break spaces"),
+        ("expspec: 1", "```yaml\nexpspec: 1", "a Markdown fence"),
     ],
 )
 def test_one_mistake_gets_one_message(specs, old, new, said):
@@ -126,3 +127,14 @@ def test_a_credential_is_refused_and_never_shown(specs, line, flags):
     secret = "hf_" + "aB3" * 12
     result = expspec("validate", specs.edited("", line.replace("SECRET", secret) + "\n"), *flags)
     assert (result.code, secret[:20] in result.text) == (1, False)
+
+
+def test_a_key_named_like_a_credential(specs):
+    def with_args(args):
+        return specs.edited(':correct"', f':correct"\n      args: {args}')
+
+    assert [fault.rule for fault in specs.faults(with_args("{api_key: plain-words}"))] == ["no-secret-in-spec"]
+    assert len(load(with_args("{api_key_env: judge_key_2, password: $JUDGE_PASSWORD}")).spec.grpo.rewards[0].args) == 2
+    assert (
+        load(specs.edited("train.jsonl", "train.jsonl\n    columns: {secret: hidden_word}")).spec.data.train[0].columns
+    )

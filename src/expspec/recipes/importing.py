@@ -30,8 +30,10 @@ KEY_KEPT = Rule(
 )
 
 _GRPO_SIGNS = ("num_generations", "reward_funcs", "reward_weights", "use_vllm", "num_iterations", "scale_rewards")
-_OTHER_SIGNS = ("beta", "max_prompt_length", "max_completion_length", "label_smoothing", "rpo_alpha", "kl_coef")
-_OTHER_SIGNS += ("teacher_model_name_or_path", "reward_model_path", "center_rewards_coefficient", "desirable_weight")
+_OTHER_SIGNS = (
+    *("beta", "max_prompt_length", "max_completion_length", "label_smoothing", "rpo_alpha", "kl_coef"),
+    *("teacher_model_name_or_path", "reward_model_path", "center_rewards_coefficient", "desirable_weight"),
+)
 _ESSENTIAL = ("model", "data", "train.learning_rate", "train.batch_size", "grpo.group_size", "grpo.rewards")
 
 

@@ -66,11 +66,11 @@ def translate_data(work: Translation) -> None:
         parts = _mixer(work, mixture) if isinstance(mixture.value, dict) else _mixture(work, mixture)
         for name in ("dataset_name", "dataset_config", "dataset_train_split"):
             recipe.leave(name, "The mixture overrides it.")
-    elif name := recipe.text("dataset_name", "data.train"):
-        dataset = _source(work, name) | _given(subset=recipe.text("dataset_config", "data.train.subset"))
+    elif named := recipe.text("dataset_name", "data.train"):
+        dataset = _source(work, named) | _given(subset=recipe.text("dataset_config", "data.train.subset"))
         split = recipe.text("dataset_train_split", "data.train.split")
         parts = [dataset | _given(split=None if split == "train" else split)]
-        held_out = None if name.lower().endswith(SUFFIXES) else dataset
+        held_out = None if named.lower().endswith(SUFFIXES) else dataset
     else:
         raise _lacking(work, "data", "dataset_name")
     columns = {ours: recipe.text(name, "data.train.columns") for name, ours in _COLUMNS.items()}

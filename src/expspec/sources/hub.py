@@ -39,7 +39,7 @@ def list_files(repo: str, revision: str, repo_type: str = "model") -> list[str]:
 
     with _explained(repo, revision):
         info = HfApi().repo_info(repo, revision=revision, repo_type=repo_type, timeout=_TIMEOUT_SECONDS)
-    names = sorted(sibling.rfilename for sibling in info.siblings or ())
+    names = sorted(sibling.rfilename for sibling in getattr(info, "siblings", None) or ())
     if info.sha == revision:
         listing = _own_listing(repo, revision, repo_type)
         with contextlib.suppress(OSError):

@@ -17,6 +17,7 @@ Row = dict[str, Any]
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
 _DECODER = json.JSONDecoder()
+_NOT_JSON = {("```",): "a Markdown fence", ("#", "//", "/*"): "a comment", ("'", "“"): 'quotes other than "'}
 _NOT_BLANK = re.compile(r"\S")
 
 
@@ -83,9 +84,18 @@ def _parse(path: Path, text: str, first_line: int, decode: Callable[[str], Any] 
     try:
         return decode(text)
     except json.JSONDecodeError as error:
-        raise _bad(path, first_line + error.lineno - 1, f"Not valid JSON: {error.msg}, column {error.colno}.") from None
+        message = f"Not valid JSON: {_cause(text, error)}, column {error.colno}."
+        raise _bad(path, first_line + error.lineno - 1, message) from None
     except (RecursionError, ValueError):
         raise _bad(path, first_line, "The JSON is nested too deeply, or holds an absurdly long number.") from None
+
+
+def _cause(text: str, error: json.JSONDecodeError) -> str:
+    """What people write that JSON does not allow, by name."""
+    here, before = text[error.pos : error.pos + 8], text[max(0, error.pos - 200) : error.pos].rstrip()
+    if (here.startswith(("}", "]")) and before.endswith(",")) or here.strip() == ",":
+        return "a comma after the last item"
+    return next((cause for start, cause in _NOT_JSON.items() if here.startswith(start)), error.msg)
 
 
 def _row(path: Path, line: int | None, value: Any, what: str = "The line") -> Row:

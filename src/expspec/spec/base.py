@@ -5,6 +5,7 @@ import math
 import os
 import re
 import types
+import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
@@ -124,7 +125,7 @@ def _shapes(section: type[Section]) -> dict[str, _Shape]:
 
 
 def _fold(text: str) -> str:
-    return text.strip().lower().replace("_", "-")
+    return unicodedata.normalize("NFKC", text).strip().lower().replace("_", "-")
 
 
 def whole_number(value: Any) -> Any:

@@ -39,6 +39,7 @@ NO_SECRET = Rule(
     fix="Remove the credential, and give it to the job as an environment variable.",
 )
 
+_POINTERS = ("_env", "_var", "_file", "_path", "_name", "_column")
 _EXPECTED = {
     "int_parsing": "must be a whole number",
     "int_type": "must be a whole number",
@@ -159,9 +160,19 @@ def secret_faults(root: Node) -> list[Finding]:
     found = (
         NO_SECRET.fail(f"`{field}` holds a credential.", field=field, **place.details() | {"snippet": None})
         for field, name, text, place in _scalars(root, "", "")
-        if holds_secret(text, hidden) or (is_secret_name(name) and len(text) >= 8)
+        if holds_secret(text, hidden) or _is_named_secret(field, name, text)
     )
     return list(itertools.islice(found, MAX_FAULTS))
+
+
+def _is_named_secret(field: str, name: str, text: str) -> bool:
+    """A key like `api_key` holds one, unless it only says where the job finds it, or is a field of ours."""
+    if not is_secret_name(name) or len(text) < 8:
+        return False
+    general = re.sub(r"\.\d+(?=\.|$)", "", field)
+    if general in declared() or general.endswith(f".columns.{name}"):
+        return False
+    return not (name.lower().endswith(_POINTERS) or re.fullmatch(r"\$\{?\w+\}?|[A-Z]+(_[A-Z]+)+", text))
 
 
 def _scalars(node: Node, field: str, name: str) -> Iterator[tuple[str, str, str, Place]]:
@@ -201,7 +212,7 @@ def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> F
         meant, fix = elsewhere[0], f"It belongs at `{elsewhere[0]}`."
     elif top is Spec and key in trl_keys.RESERVED | trl_keys.REMOVED:
         fix = (trl_keys.RESERVED | trl_keys.REMOVED)[key]
-    elif top is Spec and key in trl_keys.table().get(method if method in ("sft", "grpo") else "sft"):
+    elif top is Spec and key in trl_keys.table()["grpo" if method == "grpo" else "sft"]:
         fix = "That is an argument of TRL's; move it under `trl:`."
     elif match := closest(key, siblings) or {"lr": "learning_rate"}.get(key):
         meant, fix = siblings.get(match), f"Did you mean `{match}`?"

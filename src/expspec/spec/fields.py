@@ -73,12 +73,17 @@ def declared(
     return table
 
 
+@functools.cache
+def _settings(section: type[Section]) -> list[tuple[str, FieldInfo, bool]]:
+    """A section's fields but for its pins, each with whether it holds sections."""
+    own = section.model_fields.items()
+    return [(name, info, section_in(info.annotation) is not None) for name, info in own if not marker(info, "pin")]
+
+
 def _walk(section: Section, prefix: str, kind: Kind) -> Iterator[tuple[str, Kind, Any, FieldInfo]]:
-    for name, info in type(section).model_fields.items():
-        if marker(info, "pin"):
-            continue
+    for name, info, holds_sections in _settings(type(section)):
         path, own, value = prefix + name, marker(info, "kind") or kind, getattr(section, name)
-        if section_in(info.annotation) is None:
+        if not holds_sections:
             yield path, own, value, info
             continue
         if isinstance(value, tuple):

@@ -16,8 +16,8 @@ from expspec.core.text import shown
 from expspec.spec import faults, fields
 from expspec.spec.base import Section
 from expspec.spec.model import Spec, with_defaults
-from expspec.spec.pins import Context, Pinned, locate
-from expspec.spec.tree import MAX_FILES, WITHIN_LIMITS, Budget, Node, read_tree
+from expspec.spec.pins import Context, Pinned, is_url, locate
+from expspec.spec.tree import MAX_FILES, WITHIN_LIMITS, Budget, Node, Scalar, read_tree
 
 S = TypeVar("S", bound=Section)
 
@@ -170,6 +170,8 @@ def _mapping(tree: Node) -> Node:
 def spec_of(tree: Node) -> Spec:
     """The spec that a finished tree describes. Raises SpecError, with every fault, where it is malformed."""
     data = {key: value for key, value in tree.plain().items() if not key.startswith("x-")}
+    if isinstance(code := data.get("code"), dict) and is_url(str(code.get("git"))):
+        _name_from_top(data)
     secrets = faults.secret_faults(tree)
     found = list(faults.section_faults(tree, data))
     method = str(data.get("method")).lower()
@@ -185,6 +187,16 @@ def spec_of(tree: Node) -> Spec:
         found = [replace(fault, snippet=None) if (fault.file, fault.line) in hidden else fault for fault in found]
         raise SpecError(*_in_order([*secrets, *found]))
     return with_defaults(spec)
+
+
+def _name_from_top(value: Any) -> None:
+    """A function that a `code` URL pins is named from the repository's top, in whichever file it is written."""
+    if isinstance(value, dict):
+        if isinstance(value.get("function"), str) and value.get("sha256") is None:
+            value["function"] = Scalar(value["function"])
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        _name_from_top(item)
 
 
 def _in_order(found: Iterable[Finding]) -> list[Finding]:

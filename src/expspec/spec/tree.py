@@ -44,6 +44,7 @@ WITHIN_LIMITS = Rule(
 LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 
 _IDLE_TABS = re.compile(r"^\t[ \t]*+(?=#|$)", re.MULTILINE)  # before a comment or nothing, they indent nothing
+_PASTED_SPACES = re.compile(r"^[ \xa0]+|(?<=[:,-])\xa0+|\xa0(?=#)", re.MULTILINE)
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "null", "map", "seq"))}
@@ -155,6 +156,17 @@ def parse_tree(text: str, path: Path, folder: str = ".", budget: Budget | None =
     budget = budget or Budget()
     document = Document(path, text, folder, budget.files)
     budget.files += 1
+    try:
+        return _built(document, text, budget)
+    except SpecError as error:
+        # Text from a web page has no-break spaces. They count as spaces only where it is no YAML otherwise.
+        respaced = _PASTED_SPACES.sub(lambda match: " " * len(match[0]), text) if "\xa0" in text else text
+        if respaced == text or error.findings[0].rule != YAML_PARSES.id:
+            raise
+    return _built(document, respaced, budget)
+
+
+def _built(document: Document, text: str, budget: Budget) -> Node:
     builder = _Builder(document, yaml.parse(_IDLE_TABS.sub("", text), Loader=_LOADER), budget)
     try:
         root = builder.root()
@@ -198,7 +210,8 @@ class _Builder:
                 items.append(self.node(inner, depth + 1))
             if event.flow_style:
                 self.check_commas(items)
-            place = Place(self.document, start.line, start.column, inner.end_mark.line, inner.end_mark.column)
+            end = inner.end_mark or end
+            place = Place(self.document, start.line, start.column, end.line, end.column)
             value = items if isinstance(event, yaml.SequenceStartEvent) else self.mapping(items)
             node = Node(value, place, flow=bool(event.flow_style))
         if event.anchor:
@@ -231,9 +244,8 @@ class _Builder:
                 self.fault(key.place, "A key must be a name.", "Quote the text if the braces are part of it.")
             elif key.value == "<<" and not key.value.quoted:
                 self.merge(merged, key.place, node)
-            elif key.value[:1] == "\xa0":
-                message = "This line is indented with no-break spaces, which YAML takes for part of the key."
-                self.fault(key.place, message, "Indent with plain spaces.")
+            elif key.value[:1] == "\xa0" and not key.value.quoted:
+                self.fault(key.place, "This key starts with a no-break space.", "Use plain spaces.")
             elif key.value in own:
                 first = (own[key.value].key or key.place).line + 1
                 self.fault(key.place, f"`{key.value}` is already set on line {first}.", "Keep one of the two.")
@@ -290,9 +302,8 @@ def _syntax_fault(error: yaml.YAMLError, document: Document, text: str) -> Findi
     if re.match(r" *\t", source):
         message = "This line is indented with a tab, and YAML does not say how wide a tab is."
         return YAML_PARSES.fail(message, fix="Indent with spaces.", **details)
-    if re.match(r" *\xa0", source):
-        message = "This line is indented with no-break spaces, which YAML takes for text."
-        return YAML_PARSES.fail(message, fix="Indent with plain spaces.", **details)
+    if source.startswith("```"):
+        return YAML_PARSES.fail("This line is a Markdown fence.", fix="Remove both fences.", **details)
     if re.match(r"(<{7}|={7}|>{7})( |$)", source) or "\n=======\n" in text:
         return YAML_PARSES.fail("The file holds the markers of a merge conflict.", fix="Resolve it.", **details)
     problem, context = getattr(error, "problem", ""), getattr(error, "context", None)
