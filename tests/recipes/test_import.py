@@ -4,11 +4,14 @@ from pathlib import Path
 import pytest
 import yaml
 
+from expspec.spec.base import marker
+from expspec.spec.fields import declared
 from expspec.spec.loader import load
 from support.cli import expspec
 
 SFT = {"model_name_or_path": "org/model", "dataset_name": "org/set"}
 GRPO = SFT | {"num_generations": 6, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+SWITCHES = ("bf16", "fp16", "use_peft", "use_cpu", "use_vllm", "completion_only_loss", "assistant_only_loss")
 SECRET = "hf_" + "aB3" * 12
 
 
@@ -264,3 +267,12 @@ def test_any_value_gives_a_well_formed_spec_or_none(key):
         Path("spec.yaml").unlink(missing_ok=True)
         result = run(GRPO | {key: value})
         assert Path("spec.yaml").exists() == (result.code == 0), result.text
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_no_name_that_a_field_claims_stops_an_import(method):
+    names = {name for _, info in declared().values() for name in marker(info, "trl") or ()}
+    for name in sorted(names - {"reward_weights", "generation_batch_size", *SFT}):
+        Path("spec.yaml").unlink(missing_ok=True)
+        spec, _, _ = imported(SFT | {name: True if name in SWITCHES else 2}, "--method", method)
+        assert (spec.lora is not None) == (name == "use_peft")

@@ -51,7 +51,7 @@ def translate_batch(work: Translation, given: int | None) -> int:
             f"Assumed {count(replicas, noun)}, the fewest on which the recipe's arithmetic works: {replicas} × "
             f"{sizes.micro} per device × {sizes.accumulation} accumulated = {batch} sequences per update."
         )
-        work.assume("train.batch_size", message, "More GPUs gave a larger batch: pass `--gpus` or `--accelerate`.")
+        work.assume("train.batch_size", message, "On more, its batch was larger: pass `--gpus` or `--accelerate`.")
     if work.method == "grpo":
         _rollout(work, sizes, replicas)
     if may_count_prompts and sizes.micro * replicas % sizes.group:

@@ -7,7 +7,9 @@ from expspec.core.text import closest, listed
 from expspec.recipes.recipe import Recipe
 from expspec.recipes.translation import Translation
 from expspec.spec import trl_keys
+from expspec.spec.base import section_in
 from expspec.spec.faults import field_for
+from expspec.spec.fields import declared
 
 # GRPO's defaults: each value with the first release that no longer had it. None stands for a spec's default.
 _GRPO_DEFAULTS: dict[str, list[tuple[tuple[int, int] | None, Any]]] = {
@@ -150,8 +152,9 @@ def translate_the_rest(work: Translation) -> None:
         field = field_for(name, work.method)
         if name in reasons:
             recipe.leave(name, reasons[name], matters=name in ("max_prompt_length", "load_best_model_at_end"))
-        elif field and _section_is_off(work, field):
-            recipe.leave(name, f"The recipe does not use what `{field}` sets.")
+        elif field and not _takes_a_bare_value(work, field):
+            reason = f"Its place in a spec is `{field}`, which needs more than this key gives."
+            recipe.leave(name, reason, matters=bool(recipe.peek(name)))
         elif field:
             work.carry(name, field)
         elif name in known:
@@ -162,11 +165,12 @@ def translate_the_rest(work: Translation) -> None:
             recipe.leave(name, reason + hint, matters=True)
 
 
-def _section_is_off(work: Translation, field: str) -> bool:
-    """Setting a field of these sections would turn the section on."""
-    if field.startswith("target.vllm"):
-        return "vllm" not in work.spec["target"]
-    return field.startswith("lora") and "lora" not in work.spec
+def _takes_a_bare_value(work: Translation, field: str) -> bool:
+    """Not if the field is a section, nor if setting it would turn on a section that the recipe does not use."""
+    if section_in(declared()[field][1].annotation) is not None:
+        return False
+    parent = field.rpartition(".")[0]
+    return parent in ("", "sft", "logging", "vision") or isinstance(work.get(parent), dict)
 
 
 def _model_loading(work: Translation) -> None:

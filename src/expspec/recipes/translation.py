@@ -40,12 +40,20 @@ class Translation:
             section = section.setdefault(parent, {})
         section[name] = value
 
+    def get(self, path: str) -> Any:
+        value: Any = self.spec
+        for name in path.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
     def unset(self, path: str) -> None:
-        *parents, name = path.split(".")
-        section = self.spec
-        for parent in parents:
-            section = section.get(parent, {})
-        section.pop(name, None)
+        """Remove a field, and a section that it leaves empty."""
+        parent, _, name = path.rpartition(".")
+        section = self.get(parent) if parent else self.spec
+        if isinstance(section, dict):
+            section.pop(name, None)
+            if parent and not section:
+                self.unset(parent)
 
     def carry(self, name: str, to: str, default: Any = None) -> None:
         """Put the key's value into a field; without the key, TRL's default where ours differs."""

@@ -208,8 +208,9 @@ def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> F
         meant, fix = ours, f"That is TRL's name for `{ours}`; use that."
     elif (match := closest(key, siblings)) and match.replace("_", "") == re.sub(r"[\W_]", "", key.lower()):
         meant, fix = siblings[match], f"Did you mean `{match}`?"
-    elif len(elsewhere) == 1:
-        meant, fix = elsewhere[0], f"It belongs at `{elsewhere[0]}`."
+    elif ours or len(elsewhere) == 1:
+        meant = ours or elsewhere[0]
+        fix = f"It belongs at `{meant}`."
     elif top is Spec and key in trl_keys.RESERVED | trl_keys.REMOVED:
         fix = (trl_keys.RESERVED | trl_keys.REMOVED)[key]
     elif top is Spec and key in trl_keys.table()["grpo" if method == "grpo" else "sft"]:
