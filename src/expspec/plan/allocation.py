@@ -1,7 +1,10 @@
 """What a job asks a scheduler for. Every node gets the same, since none of the schedulers mixes sizes well."""
 
+import os
 from dataclasses import dataclass
 
+from expspec.core.errors import ExpspecError
+from expspec.core.text import listed
 from expspec.plan.vllm import server_devices, server_has_own_node
 from expspec.spec.model import Spec
 from expspec.spec.site import Slurm, seconds_of
@@ -38,3 +41,9 @@ def has_own_python(spec: Spec) -> bool:
     """Whether the target chooses the job's Python and variables, so that those of the launching shell say nothing."""
     target = spec.target
     return bool(target.setup or target.image or (target.slurm and target.slurm.modules))
+
+
+def require_secrets(spec: Spec) -> None:
+    if missing := [name for name in spec.target.secrets if not os.environ.get(name)]:
+        message = f"The environment lacks {listed(missing, 'and')}, which `target.secrets` names."
+        raise ExpspecError(message, fix="Export each before the launch. No bundle or record ever holds its value.")

@@ -1,6 +1,8 @@
 """Whether a run may be continued, and from which checkpoint."""
 
-from collections.abc import Mapping
+import contextlib
+import fcntl
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,15 @@ from expspec.core.record import BUNDLE, RECORD, Record, is_running, read_record
 from expspec.core.text import listed, shown
 from expspec.plan.batch import Batch
 from expspec.plan.expectations import RESUMABLE
-from expspec.plan.plan import plan_from_json
+from expspec.plan.folder import require_ours
+from expspec.plan.plan import PLAN, plan_from_json
 from expspec.spec.loader import Contract
 
 HASHED_UP_TO = 1 << 30
+SLURM_LOG, SLURM_JOB, REFUSAL = "slurm.log", "slurm.job", "refusal.json"
+# `expspec run` names a file for the findings of a refused job, and a pipe that closes when the command is killed.
+REFUSAL_VARIABLE, LIFELINE = "EXPSPEC_REFUSAL", "EXPSPEC_LIFELINE"
+_BEFORE_THE_RECORD = (BUNDLE, SLURM_LOG, SLURM_JOB, REFUSAL)
 
 
 def earlier_launches(run_dir: Path, resume: bool) -> Record | None:
@@ -23,15 +30,38 @@ def earlier_launches(run_dir: Path, resume: bool) -> Record | None:
     if run_dir.exists() and not run_dir.is_dir():
         raise ExpspecError(f"{shown(run_dir)} is a file.", fix="Choose another run folder.")
     if (record := read_record(run_dir)) is None:
-        if run_dir.exists() and any(entry.name != BUNDLE for entry in run_dir.iterdir()):
+        if run_dir.exists() and any(entry.name not in _BEFORE_THE_RECORD for entry in run_dir.iterdir()):
             what = f"has no {RECORD} to resume from" if resume else "is not empty"
             raise ExpspecError(f"{shown(run_dir)} {what}.", fix="Choose a new run folder.")
+        require_ours(run_dir / BUNDLE)
         return None
     if not resume:
         raise ExpspecError(f"{shown(run_dir)} already holds a run.", fix="Choose a new run folder, or pass `--resume`.")
-    if is_running(run_dir):
+    if is_running(run_dir) or _is_launching(run_dir):
         raise ExpspecError(f"The run in {shown(run_dir)} is still going.", fix="Wait for it, or stop it first.")
     return record
+
+
+@contextlib.contextmanager
+def launching(run_dir: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Hold a prepared run, also through the minutes before its first rank locks the record."""
+    with (run_dir / BUNDLE / PLAN).open("r+b" if kind == fcntl.LOCK_EX else "rb") as file:
+        try:
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ExpspecError(f"Another launch has {shown(run_dir)}.", fix="Wait for it, or stop it first.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+
+
+def _is_launching(run_dir: Path) -> bool:
+    try:
+        with contextlib.suppress(OSError), launching(run_dir, fcntl.LOCK_SH):
+            pass
+    except ExpspecError:
+        return True
+    return False
 
 
 def require_same(record: Record, contract: Contract, batch: Batch) -> None:

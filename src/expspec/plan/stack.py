@@ -1,5 +1,6 @@
 """The package versions that a bundle asks for."""
 
+from expspec.plan.engine import engine_requirements
 from expspec.spec.model import Spec
 
 NEWEST = {
@@ -17,6 +18,9 @@ SUPPORTED = {
     "transformers": ">=5.24,<5.28,!=5.25.0",
     "trl": "==1.20.0",
 }
+# vLLM is built for one torch, and trails transformers. TRL's client for its server needs the last two.
+WITH_VLLM = {"vllm": "0.35.0", "torch": "2.14.0", "transformers": "5.25.1", "aiohttp": None, "requests": None}
+VLLM_ACCEPTS = {"vllm": "==0.35.0", "torch": "==2.14.0", "transformers": "<5.26"}
 _MATH_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "get_cosine_scaled_reward")
 
 
@@ -24,8 +28,9 @@ def requirements(spec: Spec) -> dict[str, str | None]:
     """Each package that the job imports, with its exact version, or None where any will do."""
     packages: dict[str, str | None] = dict(NEWEST)
     packages |= dict.fromkeys(spec.logging.report_to)
-    if "8bit" in spec.train.optimizer or "32bit" in spec.train.optimizer:
-        packages["bitsandbytes"] = None
+    packages |= engine_requirements(spec)
+    if spec.target.vllm:
+        packages |= WITH_VLLM
     if spec.grpo and any(reward.builtin in _MATH_REWARDS for reward in spec.grpo.rewards):
         packages["math-verify"] = None
     return dict(sorted((packages | spec.stack).items()))

@@ -1,23 +1,22 @@
 """Compiling a contract: the files of its bundle, and writing or checking them."""
 
-import json
-import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report
 from expspec.core.hashing import files_below
-from expspec.core.jsonio import dumps
 from expspec.core.rules import Rule
-from expspec.core.text import listed, shown
+from expspec.core.text import shown
 from expspec.plan.carried import gather
 from expspec.plan.draft import Draft
-from expspec.plan.plan import PLAN, make_plan
+from expspec.plan.folder import with_plan, write_bundle
+from expspec.plan.plan import make_plan
 from expspec.plan.validation import describe, validate
-from expspec.render.launcher import launcher_files
+from expspec.render.kubernetes import kubernetes_file
+from expspec.render.launcher import how_to_start, launcher_files
+from expspec.render.skypilot import skypilot_file
 from expspec.render.templating import render, slug
+from expspec.render.wheel import WHEEL, own_wheel
 from expspec.spec.loader import Contract
 
 BUNDLE_CURRENT = Rule(
@@ -25,29 +24,39 @@ BUNDLE_CURRENT = Rule(
     reason="A committed bundle that no longer follows from its spec would launch another experiment than it seems to.",
     fix="Run `expspec compile` on the spec, without `--check`.",
 )
+INSTALLABLE = Rule(
+    "job-can-install-expspec",
+    reason="A pod or a cloud machine starts without expspec, which is not on PyPI.",
+    fix="Compile with `--wheel`, or set `target.install`, or a `target.image` that has expspec.",
+)
 
 
 def compile_bundle(
-    contract: Contract, out: Path | None = None, *, offline: bool = False, check: bool = False
+    contract: Contract, out: Path | None = None, *, offline: bool = False, check: bool = False, wheel: bool = False
 ) -> Report:
     """Validate, then write the bundle or, with `check`, compare it with what is there."""
     draft, report = validate(contract, offline=offline)
     if report.verdict == "fail":
         return report
-    folder = out or Path("generated", slug(contract.spec.name))
-    files = bundle_files(draft, folder)
+    folder, target = out or Path("generated", slug(contract.spec.name)), contract.spec.target
+    files = bundle_files(draft, folder, wheel=wheel)
     findings = _differences(folder, files) if check else []
     if check:
         summary = f"{shown(folder)} is {'out of date' if findings else 'up to date'}."
     else:
         write_bundle(folder, files)
-        summary = f"Wrote {shown(folder)}: {describe(draft)}."
+        summary = " ".join(filter(None, [f"Wrote {shown(folder)}: {describe(draft)}.", how_to_start(contract.spec)]))
+    if target.launcher in ("kubernetes", "skypilot") and not (wheel or target.install or target.image):
+        findings += contract.located([INSTALLABLE.warn("The job has nowhere to get expspec.", field="target.launcher")])
     details = {**report.details, "bundle": str(folder), "files": sorted(files)}
     return replace(report, findings=[*report.findings, *findings], summary=summary, details=details)
 
 
-def bundle_files(draft: Draft, folder: Path) -> dict[str, bytes]:
-    """The bundle of a valid draft, for the place `folder`. One spec and one place always give the same bytes."""
+def bundle_files(draft: Draft, folder: Path, *, wheel: bool = False) -> dict[str, bytes]:
+    """The bundle of a valid draft, for the place `folder`. One spec and one place always give the same bytes.
+
+    Only the wheel, which is expspec's own code, differs between two commits of one version.
+    """
     carried, originals = gather(draft.inputs)
     plan = make_plan(draft, carried)
     files = {
@@ -55,52 +64,13 @@ def bundle_files(draft: Draft, folder: Path) -> dict[str, bytes]:
         "requirements.txt": render("requirements.txt", version=plan.version, requirements=plan.requirements),
         **launcher_files(plan),
         **{name: original.read_bytes() for name, original in originals.items()},
+        **({WHEEL: own_wheel()} if wheel else {}),
     }
-    content = plan.to_json(folder) | {"files": sorted([PLAN, *files])}
-    return {PLAN: (dumps(content, indent=2) + "\n").encode(), **files}
-
-
-def write_bundle(folder: Path, files: dict[str, bytes]) -> None:
-    """Write a new folder and move it into place, so that a failure leaves the old bundle whole."""
-    _require_ours(folder)
-    folder = folder.resolve()
-    fresh, old = (folder.with_name(f".{folder.name}.{os.getpid()}.{part}") for part in ("new", "old"))
-    try:
-        for name, content in files.items():
-            (fresh / name).parent.mkdir(parents=True, exist_ok=True)
-            (fresh / name).write_bytes(content)
-            if name.endswith((".sh", ".sbatch")):
-                (fresh / name).chmod(0o755)
-        if folder == Path.cwd():  # moving it would leave the user's shell in a deleted folder
-            for name in files_below(folder):
-                (folder / name).unlink()
-            shutil.copytree(fresh, folder, dirs_exist_ok=True)
-            return
-        if folder.exists():
-            folder.rename(old)
-        fresh.rename(folder)
-    finally:
-        for leftover in (fresh, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-
-
-def _require_ours(folder: Path) -> None:
-    """A folder may be replaced only if each file in it is one that its `plan.json` lists."""
-    fix = "Choose another `--out`, or move what is there."
-    if not folder.exists():
-        return
-    if not folder.is_dir():
-        raise ExpspecError(f"{shown(folder)} is a file.", fix=fix)
-    try:
-        plan = json.loads((folder / PLAN).read_bytes())
-        ours = set(plan["files"]) if "expspec" in plan else set()
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
-    present = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
-    foreign = [str(name) for name in present if name.as_posix() not in ours and "__pycache__" not in name.parts]
-    if foreign:
-        message = f"{shown(folder)} holds files that compile did not write: {listed(foreign, 'and', most=3)}."
-        raise ExpspecError(message, fix=fix)
+    if plan.spec.target.launcher == "kubernetes":
+        files["kubernetes.yaml"] = kubernetes_file(plan, with_plan(plan, plan.contract.root, files))
+    elif plan.spec.target.launcher == "skypilot":
+        files["skypilot.yaml"] = skypilot_file(plan, files, draft.inputs, folder)
+    return with_plan(plan, folder, files)
 
 
 def _differences(folder: Path, files: dict[str, bytes]) -> list[Finding]:

@@ -1,8 +1,11 @@
 """Checkpoints: recording each one, keeping the newest, and saving one when the job is asked to stop."""
 
+import contextlib
 import os
 import shutil
 import signal
+import threading
+import time
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -11,6 +14,7 @@ from transformers import TrainerCallback
 from expspec.core.record import STOP_REQUEST
 from expspec.plan.resume import manifest
 from expspec.runtime.job import Job
+from expspec.runtime.processes import STOP_SIGNALS, SUPERVISOR
 
 
 class StopRequest:
@@ -19,18 +23,32 @@ class StopRequest:
     def __init__(self, job: Job) -> None:
         self._file = job.run_dir / STOP_REQUEST
         self._signalled = False
-        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-        for number in (signal.SIGTERM, signal.SIGUSR1):
+        for number in STOP_SIGNALS:
             signal.signal(number, self._on_signal)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            threading.Thread(target=_end_with_launcher, daemon=True).start()
 
     def _on_signal(self, *_: Any) -> None:
         self._signalled = True
 
     def made(self) -> bool:
-        if self._launcher not in (None, os.getppid()):
-            os._exit(1)  # torchrun was killed, and its workers, in sessions of their own, were not
         return any(gather_object([self._signalled or self._file.exists()]))
+
+    def answer(self, step: int) -> None:
+        """A Slurm job requeues itself only if the file is no longer empty."""
+        self._file.write_text(f"saved step {step}\n")
+
+
+def _end_with_launcher() -> None:
+    """torchrun's workers have sessions of their own, and would outlive a SIGKILL that ends the rest of the job."""
+    launcher, supervisor = os.getppid(), int(os.environ.get(SUPERVISOR, os.getpid()))
+    with contextlib.suppress(ProcessLookupError):
+        while os.getppid() == launcher:
+            os.kill(supervisor, 0)
+            time.sleep(0.1)
+    os._exit(1)
 
 
 class Checkpoints(TrainerCallback):
@@ -64,3 +82,4 @@ class Checkpoints(TrainerCallback):
             shutil.rmtree(run_dir / f"checkpoint-{self.saved.pop(0)}", ignore_errors=True)
         if self.paused:
             journal.write("pause", step=step)
+            self.request.answer(step)

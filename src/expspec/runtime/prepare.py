@@ -5,9 +5,8 @@
 A launch that is refused here leaves the folder as it was.
 """
 
-import json
+import contextlib
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,21 +17,25 @@ from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding
 from expspec.core.jsonio import dumps, write_atomic
 from expspec.core.record import ALREADY_FINISHED, BUNDLE, RECORD, STOP_REQUEST, RecordWriter
+from expspec.core.secrets import redact
 from expspec.core.text import listed, shown
+from expspec.core.version import __version__
 from expspec.plan import resume as resuming
+from expspec.plan.allocation import require_secrets
 from expspec.plan.carried import unpack
 from expspec.plan.draft import Draft, apply_rules
-from expspec.plan.plan import PLAN, Plan, read_plan
+from expspec.plan.folder import keep_bundle, require_intact, sources_root
+from expspec.plan.plan import Plan, read_plan
 from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
 from expspec.runtime.provenance import installed, opening
 from expspec.sources.inputs import Inputs, resolve
 from expspec.spec.loader import Contract
-from expspec.spec.pins import Source
 
 
 def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     plan = read_plan(bundle)
+    require_intact(bundle)
     record = resuming.earlier_launches(run_dir, resume)
     step, findings = 0, list[Finding]()
     if record is not None:
@@ -41,7 +44,8 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
             print(f"The run in {shown(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
             return ALREADY_FINISHED
         step, findings = resuming.last_whole_checkpoint(record)
-    plan = replace(plan, contract=_rooted(plan.contract))
+    require_secrets(plan.spec)
+    plan = replace(plan, contract=replace(plan.contract, root=sources_root(plan.contract)))
     inputs = resolve(plan.contract, weights=True, carried=unpack(plan.carried, bundle, plan.contract))
     findings += [*apply_rules(Draft(plan.contract, inputs, plan.batch))[0], *_stack_findings(plan)]
     if failures := [finding for finding in findings if finding.status == "fail"]:
@@ -56,7 +60,7 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     )
 
     _claim(run_dir, fresh=record is None)
-    _keep_bundle(bundle, run_dir / BUNDLE, plan)
+    keep_bundle(bundle, run_dir / BUNDLE, plan.contract.root)
     writer = RecordWriter(run_dir)
     writer.write("start", **opening(plan.requirements), plan=plan.to_json(run_dir), resume_from=step)
     writer.write("inputs", **_described(plan.contract, inputs, bundle, run_dir / BUNDLE))
@@ -81,31 +85,36 @@ def main(arguments: list[str]) -> int:
     try:
         return prepare(Path(arguments[0]).resolve(), Path(arguments[1]).resolve(), "--resume" in arguments[2:])
     except ExpspecError as error:
-        say(*error.findings)
-        return 1 if isinstance(error, Refusal) else 2
+        return refused(error)
     except OSError as error:
-        say(*ExpspecError(f"{error.strerror}.", file=error.filename).findings)
-        return 2
+        return refused(ExpspecError(f"{error.strerror}.", file=error.filename))
 
 
-def _rooted(contract: Contract) -> Contract:
-    """A bundle that was moved finds its local sources below EXPSPEC_ROOT, or else the working directory."""
-    if chosen := os.environ.get("EXPSPEC_ROOT"):
-        return replace(contract, root=Path(chosen).resolve())
-    local = [p.path for p in contract.pinned.values() if isinstance(p, Source) and p.path and not p.carried]
-    candidates = (contract, replace(contract, root=Path.cwd()))
-    return next((c for c in candidates if all(c.local(path).exists() for path in local)), contract)
+def refused(error: ExpspecError) -> int:
+    """Say why, and give the exit code. `expspec run` asks for the findings in a file, to report them itself."""
+    code = 1 if isinstance(error, Refusal) else 2
+    if wanted := os.environ.get(resuming.REFUSAL_VARIABLE):
+        with contextlib.suppress(OSError):
+            write_atomic(Path(wanted), dumps({"code": code, "findings": redact([f.to_json() for f in error.findings])}))
+            if os.environ.get("EXPSPEC_VERIFY") == "0":
+                return code
+    say(*error.findings)
+    return code
 
 
 def _stack_findings(plan: Plan) -> Iterator[Finding]:
     versions = installed(plan.requirements)
     if lacking := [package for package, version in versions.items() if version is None]:
-        fix = "Install the bundle's requirements.txt or, in a clone of expspec, `pip install '.[train]'`."
+        extra = "vllm" if plan.spec.target.vllm else "train"
+        fix = f"Run the bundle's install.sh or, in a clone of expspec, `pip install '.[{extra}]'`."
         raise ExpspecError(f"Training needs {listed(lacking, 'and')}, which {sys.executable} lacks.", fix=fix)
     for package, wanted in plan.spec.stack.items():
         if not same_version(wanted, found := versions[package] or ""):
             message = f"The spec asks for {package} {wanted}, and {found} is installed."
             yield STACK_SUPPORTED.fail(message, fix="Install the bundle's requirements.txt.", field=f"stack.{package}")
+    if plan.version != __version__:
+        message = f"The bundle was compiled by expspec {plan.version}, and {__version__} is installed."
+        yield STACK_SUPPORTED.warn(message, fix="Run the bundle's install.sh, or compile the spec again.")
     if "trl" not in plan.spec.stack and not same_version(
         wanted := plan.requirements["trl"] or "", versions["trl"] or ""
     ):
@@ -130,18 +139,6 @@ def _claim(run_dir: Path, fresh: bool) -> None:
                 f"Another launch has just taken {shown(run_dir)}.", fix="Choose another folder."
             ) from None
     (run_dir / STOP_REQUEST).unlink(missing_ok=True)
-
-
-def _keep_bundle(bundle: Path, copy: Path, plan: Plan) -> None:
-    """The run gets a bundle of its own, so that a later compile cannot change the code under it."""
-    if copy.resolve() == bundle:
-        return
-    content = json.loads((bundle / PLAN).read_bytes())
-    shutil.rmtree(copy, ignore_errors=True)
-    for name in content["files"]:
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(bundle / name, copy / name)
-    write_atomic(copy / PLAN, dumps(content | plan.to_json(copy), indent=2) + "\n")
 
 
 def _described(contract: Contract, inputs: Inputs, bundle: Path, copy: Path) -> dict[str, Any]:

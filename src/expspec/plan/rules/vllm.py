@@ -1,0 +1,71 @@
+"""What vLLM and TRL would refuse, or ignore, only once the model is loaded."""
+
+from collections.abc import Iterator
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import count, listed
+from expspec.plan.batch import ranks
+from expspec.plan.draft import Draft, check
+from expspec.plan.rules.settings import STACK_SUPPORTED
+from expspec.plan.stack import VLLM_ACCEPTS, WITH_VLLM
+from expspec.plan.vllm import measures_gap
+from expspec.spec.model import Spec
+
+VLLM_APPLIES = Rule(
+    "vllm-settings-apply",
+    reason="vLLM samples GRPO's rollouts on GPUs. Some of its settings hold in one mode only, or exclude another.",
+    fix="Change or remove the setting that the message names.",
+)
+
+
+@check
+def vllm_settings_apply(draft: Draft) -> Iterator[Finding]:
+    spec, vllm, trl = draft.spec, draft.spec.target.vllm, draft.spec.trl
+    if vllm is None:
+        for key in (key for key in trl if key.startswith("vllm_")):
+            message = f"`{key}` does nothing on this target, which samples without vLLM."
+            yield VLLM_APPLIES.warn(message, fix="Set `target.vllm`, or remove the key.", field=f"trl.{key}")
+        return
+    if obstacle := _obstacle(spec):
+        yield VLLM_APPLIES.fail(
+            obstacle, fix="Remove `target.vllm`; `null` removes an inherited one.", field="target.vllm"
+        )
+        return
+    if vllm.mode == "colocate" and ranks(spec) % vllm.tensor_parallel:
+        message = f"{count(ranks(spec), 'GPU')} cannot be split into groups of {vllm.tensor_parallel}."
+        divisors = [n for n in range(1, spec.target.devices_per_node + 1) if ranks(spec) % n == 0]
+        yield VLLM_APPLIES.fail(message, fix=f"Use {listed(divisors)}.", field="target.vllm.tensor_parallel")
+    if vllm.mode == "colocate" and vllm.own_node:
+        yield VLLM_APPLIES.fail("`own_node` needs `mode: server`.", field="target.vllm.own_node")
+    if vllm.mode == "server" and trl.get("vllm_enable_sleep_mode"):
+        yield VLLM_APPLIES.fail("A server has its own GPUs, and never sleeps.", field="trl.vllm_enable_sleep_mode")
+    if trl.get("use_transformers_continuous_batching"):
+        message = "With vLLM, transformers samples nothing."
+        yield VLLM_APPLIES.fail(message, field="trl.use_transformers_continuous_batching")
+    if vllm.max_logprob_gap is not None and not measures_gap(spec):
+        message = "Without the correction TRL does not measure the gap that `target.vllm.max_logprob_gap` bounds."
+        fix = "Keep the correction, or set `max_logprob_gap: null`."
+        yield VLLM_APPLIES.fail(message, fix=fix, field="trl.vllm_importance_sampling_correction")
+    by_token = str(trl.get("vllm_importance_sampling_mode")).startswith("token")
+    if spec.grpo and spec.grpo.loss_type == "vespo" and measures_gap(spec) and not by_token:
+        fix = "Set `trl.vllm_importance_sampling_mode` to `token_truncate` or `token_mask`."
+        yield VLLM_APPLIES.fail("`vespo` corrects for vLLM token by token.", fix=fix, field="grpo.loss_type")
+
+
+@check
+def stack_resolves_with_vllm(draft: Draft) -> Iterator[Finding]:
+    for package, accepted in VLLM_ACCEPTS.items():
+        if draft.spec.target.vllm and (version := draft.spec.stack.get(package)):
+            from packaging.specifiers import SpecifierSet
+
+            if not any(SpecifierSet(accepted).filter([version])):
+                message = f"With vLLM the stack resolves for {package}{accepted}, not for {version}."
+                fix = f"Remove the entry, to get {WITH_VLLM[package]}."
+                yield STACK_SUPPORTED.fail(message, fix=fix, field=f"stack.{package}", observed=version)
+
+
+def _obstacle(spec: Spec) -> str | None:
+    if spec.grpo is None:
+        return "SFT samples nothing, so vLLM would do nothing."
+    return "vLLM needs a GPU, and the target is a CPU." if spec.target.device == "cpu" else None

@@ -1,0 +1,91 @@
+"""How the nodes of a job meet. Each keeps a connection to the first, and so learns at once when the other end is gone.
+
+The first node listens only once the run is prepared, on the port after torch's. A connection therefore tells the
+others that they may start, which no file could: one left by a killed launch looks the same.
+"""
+
+import contextlib
+import json
+import os
+import select
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from expspec.core.errors import ExpspecError
+
+Patience = Callable[[], None]
+"""Called between attempts. It raises to give up."""
+
+
+@dataclass
+class Link:
+    """A connection between the first node and another. `said` is the last that came over it."""
+
+    connection: socket.socket
+    said: dict[str, Any] | None = None
+    _partial: bytes = b""
+
+    @property
+    def own_address(self) -> str:
+        return str(self.connection.getsockname()[0]).removeprefix("::ffff:")
+
+    def say(self, **values: Any) -> None:
+        with contextlib.suppress(OSError):
+            self.connection.sendall(json.dumps(values).encode() + b"\n")
+
+    def is_open(self) -> bool:
+        """Also takes in what has arrived. Whoever sends anything but a short line of JSON is no node of the job."""
+        try:
+            while select.select([self.connection], [], [], 0)[0]:
+                if not (received := self.connection.recv(4096)):
+                    return False
+                *lines, self._partial = (self._partial + received)[-8192:].split(b"\n")
+                self.said = dict(json.loads(lines[-1])) if lines else self.said
+        except (OSError, ValueError, TypeError):
+            return False
+        return True
+
+
+def gather(nodes: int, patience: Patience) -> dict[int, Link]:
+    """On the first node: a link to each of the others, by rank."""
+    links: dict[int, Link] = {}
+    strangers: list[Link] = []
+    both = socket.has_dualstack_ipv6()
+    try:
+        listener = socket.create_server(
+            ("", _port()), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both, backlog=nodes
+        )
+    except OSError as error:
+        message = f"Port {_port()}, on which the nodes meet, cannot be opened: {os.strerror(error.errno or 0)}."
+        raise ExpspecError(message, fix="Set EXPSPEC_MAIN_PORT to the first of two free ports.") from None
+    with listener:
+        while len(links) < nodes - 1:
+            patience()
+            while select.select([listener], [], [], 0)[0]:
+                strangers.append(Link(listener.accept()[0]))
+            strangers = [link for link in strangers if link.is_open()]
+            links = {
+                link.said["rank"]: link for link in strangers if link.said and link.said.get("rank") in range(1, nodes)
+            }
+    for link in links.values():
+        link.say(begin=True)
+    return links
+
+
+def join(rank: int, patience: Patience) -> Link:
+    """On any other node: the link to the first, once all nodes are there."""
+    while True:
+        with contextlib.suppress(OSError):
+            link = Link(socket.create_connection((os.environ["EXPSPEC_MAIN_HOST"], _port()), timeout=5))
+            link.say(rank=rank)
+            while link.is_open() and link.said is None:
+                patience()
+            if link.said is not None:
+                return link
+        patience()
+
+
+def _port() -> int:
+    return int(os.environ["EXPSPEC_MAIN_PORT"]) + 1

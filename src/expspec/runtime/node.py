@@ -1,0 +1,201 @@
+"""The job's second act on one node, without torch: meet the other nodes, start vLLM's server, and run the ranks.
+
+    python -m expspec.runtime.node RUN_DIR COMMAND...
+
+In COMMAND the word NODE_RANK stands for this node's rank. Whatever this starts ends with it.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.record import BUNDLE, STOP_REQUEST, Record, RecordWriter, read_record
+from expspec.core.text import count, shown
+from expspec.plan.allocation import allocation
+from expspec.plan.expectations import JOB_RUNS
+from expspec.plan.plan import read_plan
+from expspec.plan.resume import LIFELINE, launching
+from expspec.plan.vllm import SERVER_RUNS, SERVER_URL, server_devices, server_has_own_node
+from expspec.runtime import meeting
+from expspec.runtime.journal import stop_event
+from expspec.runtime.prepare import say
+from expspec.runtime.processes import STOP_SIGNALS, Child
+from expspec.runtime.server import Server, split_devices
+from expspec.spec.model import Spec
+
+LOOPBACK = "127.0.0.1"
+TICK_SECONDS = 0.1
+MEETING_SECONDS = 2 * 3600
+LAST_WORDS_SECONDS = 30
+
+
+class _Leave(Exception):
+    """The node has nothing more to do, and nothing to record."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+class Node:
+    def __init__(self, run_dir: Path, rank: int) -> None:
+        self.run_dir, self.rank = run_dir, rank
+        self.links: dict[int, meeting.Link] = {}
+        self.server: Server | None = None
+        self._begun = rank == 0
+        self._stopping = self._quitting = False
+        self._parent, self._since = os.getppid(), time.monotonic()
+        self._lifeline = [int(os.environ.pop(LIFELINE))] if LIFELINE in os.environ else []
+        self._cleanup = contextlib.ExitStack()
+        for number in (*STOP_SIGNALS, signal.SIGQUIT):
+            signal.signal(number, self._on_signal)
+
+    def run(self, command: list[str]) -> int:
+        with self._cleanup:
+            try:
+                return self._work(command)
+            except _Leave as leave:
+                return leave.code
+            except ExpspecError as error:
+                say(*error.findings)
+                if self._begun:
+                    self._record("stop", **stop_event(error.findings[0]))
+                return 1
+
+    def _work(self, command: list[str]) -> int:
+        if self.rank:
+            print(f"Node {self.rank} waits for the first, {os.environ['EXPSPEC_MAIN_HOST']}.", file=sys.stderr)
+            self.links = {0: meeting.join(self.rank, self._await_first)}
+            self._begun = True
+        spec = read_plan(self.run_dir / BUNDLE).spec
+        if self.rank == 0:
+            try:
+                self._cleanup.enter_context(launching(self.run_dir))
+            except ExpspecError as error:  # the record is the other launch's
+                say(*error.findings)
+                return 2
+            if (nodes := allocation(spec).nodes) > 1:
+                print(f"Waiting for {count(nodes - 1, 'more node')}.", file=sys.stderr)
+                self.links = meeting.gather(nodes, self._await_others)
+        environment = self._sampler(spec) if spec.target.vllm else {}
+        code = 0
+        if self.rank < spec.target.nodes:
+            code = self._train([str(self.rank) if word == "NODE_RANK" else word for word in command], environment)
+        while self.rank and code == 0 and self._all_linked():
+            self._tick()
+        return code
+
+    def _sampler(self, spec: Spec) -> dict[str, str]:
+        """Start or await the server, where this node has a part in that. Gives the variables for its trainers."""
+        apart, last = server_has_own_node(spec), spec.target.nodes
+        link = self.links.get(0 if self.rank else last if apart else 1)
+        # Left to itself, vLLM finds its address by a route to the internet, which a compute node may not have.
+        address = link.own_address if link and (apart or not server_devices(spec)) else LOOPBACK
+        environment = {"VLLM_HOST_IP": os.environ.get("VLLM_HOST_IP", address)}
+        if not server_devices(spec):
+            return environment
+        if self.rank == (last if apart else 0):
+            inputs = self._read().last("inputs") or {}
+            self.server = Server(spec, self.run_dir, inputs["paths"]["model"], address)
+            self._cleanup.callback(self.server.stop)
+            print(f"Starting vLLM at {self.server.url}; its log is {shown(self.server.log)}.", file=sys.stderr)
+            while not self.server.is_ready():
+                self._await_server()
+            if apart and link:
+                link.say(url=self.server.url)
+            environment[SERVER_URL] = self.server.url
+        elif self.rank == 0 and link:
+            while "url" not in (link.said or {}):
+                self._await_server()
+            environment[SERVER_URL] = (link.said or {})["url"]
+        if not apart:
+            environment["CUDA_VISIBLE_DEVICES"] = split_devices(spec)[0]
+        if self.rank == 0:
+            for other in self.links.values():
+                other.say(ready=True)
+        while 0 < self.rank < last and "ready" not in (self.links[0].said or {}):  # torch would not wait so long
+            self._await_server()
+        return environment
+
+    def _train(self, command: list[str], environment: dict[str, str]) -> int:
+        ranks = Child(command, environment, deaf=True)
+        self._cleanup.callback(ranks.end)
+        while ranks.code is None:
+            self._tick()
+            if not self._all_linked():  # the ranks here are about to fail too, or would hang in a collective
+                ranks.wait(LAST_WORDS_SECONDS)
+                break
+        return 0 if ranks.code == 0 else 1
+
+    def _tick(self) -> None:
+        """A moment's wait. The job ends at once with the script, or with the `expspec run`, that started it."""
+        if select.select(self._lifeline, [], [], TICK_SECONDS)[0] or self._quitting or os.getppid() != self._parent:
+            raise _Leave(1)
+        if self._stopping and self._begun:
+            (self.run_dir / STOP_REQUEST).touch()
+        if self.server:
+            self.server.require_alive()
+
+    def _await_first(self) -> None:
+        self._tick()
+        if self._stopping:
+            raise _Leave(3)
+        if (record := read_record(self.run_dir)) and record.finished:
+            raise _Leave(0)
+        self._require_time()
+        time.sleep(5 * TICK_SECONDS)
+
+    def _await_others(self) -> None:
+        self._tick()
+        self._pause_if_asked()
+        self._require_time()
+
+    def _await_server(self) -> None:
+        self._tick()
+        self._pause_if_asked()
+        if self._all_linked():
+            return
+        if self.rank or self._read().segments[-1].last("stop"):
+            raise _Leave(0 if self.rank else 1)
+        raise Refusal(SERVER_RUNS.fail("A node was lost while the vLLM server was starting."))
+
+    def _pause_if_asked(self) -> None:
+        """Before the ranks have started there is nothing to save."""
+        if self.rank == 0 and (self.run_dir / STOP_REQUEST).exists():
+            self._record("pause", step=self._read().segments[-1].start["resume_from"])
+            raise _Leave(0)
+
+    def _require_time(self) -> None:
+        if time.monotonic() - self._since > MEETING_SECONDS:
+            fix = "Check that every node started, and reaches EXPSPEC_MAIN_HOST on EXPSPEC_MAIN_PORT and the next port."
+            raise Refusal(JOB_RUNS.fail(f"The nodes did not all meet within {MEETING_SECONDS // 3600} hours.", fix=fix))
+
+    def _all_linked(self) -> bool:
+        return all(link.is_open() for link in self.links.values())
+
+    def _read(self) -> Record:
+        record = read_record(self.run_dir)
+        assert record is not None, "the run is prepared"
+        return record
+
+    def _record(self, kind: str, **values: Any) -> None:
+        with contextlib.suppress(OSError), contextlib.closing(RecordWriter(self.run_dir)) as writer:
+            writer.write(kind, **values)
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        self._stopping = True
+        self._quitting |= number == signal.SIGQUIT
+
+
+def main(arguments: list[str]) -> int:
+    rank = int(os.environ.get("EXPSPEC_NODE_RANK") or os.environ.get("SLURM_PROCID") or 0)
+    return Node(Path(arguments[0]).resolve(), rank).run(arguments[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,64 @@
+"""Child processes that a signal to the job does not cut short, and that never outlive it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import IO
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+SUPERVISOR = "EXPSPEC_SUPERVISOR"
+
+# Waits for its input to close, which happens however this process ends, and then kills a process group.
+_GUARD = "trap '' TERM INT HUP; read -r _; kill -s KILL -- \"-$1\" 2>/dev/null"
+
+
+class Child:
+    """A command in a session of its own.
+
+    With `deaf` it starts with the stop signals blocked, since a scheduler sends them to every process. torchrun, which
+    would kill its workers in the middle of their save, stays deaf; each worker unblocks them once it can save.
+    """
+
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None = None, deaf: bool = False
+    ) -> None:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if deaf else ())
+        try:
+            self.process = subprocess.Popen(
+                command,
+                env={**os.environ, **environment, SUPERVISOR: str(os.getpid())},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            guard = ["sh", "-c", _GUARD, "guard", str(self.process.pid)]
+            self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    @property
+    def code(self) -> int | None:
+        return self.process.poll()
+
+    def wait(self, seconds: float) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(seconds)
+
+    def end(self, grace: float = 0) -> None:
+        """Ask it to end, if `grace` gives it time to, and then kill all that is left of its process group."""
+        if grace:
+            self.process.terminate()
+            self.wait(grace)
+        self._guard.communicate()
+        self.process.kill()
+        self.process.wait()
+
+
+def free_port(host: str) -> int:
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.bind((host, 0))
+        return int(probe.getsockname()[1])

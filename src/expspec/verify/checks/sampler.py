@@ -1,0 +1,39 @@
+"""Were the rollouts the policy's own? With vLLM they come from a second copy of the weights."""
+
+from collections.abc import Iterator
+from statistics import median
+
+from expspec.core.text import count
+from expspec.plan.vllm import GAP_WINDOW, SAMPLER_AGREES, gaps, too_far_apart
+from expspec.verify.case import Case, Result, check
+
+_FIELD = "target.vllm.max_logprob_gap"
+
+
+@check(order=18)
+def sampler_matches_trainer(case: Case) -> Iterator[Result]:
+    """The bound is that of the spec which the run is held to or, where that has no vLLM, of the launch."""
+    launched = case.launched.spec.target.vllm
+    if launched is None or not case.steps:
+        return
+    bound, measured = (case.spec.target.vllm or launched).max_logprob_gap, gaps(case.steps)
+    if not measured:
+        if bound is not None:
+            message = "The record has no gap between the trainer's and vLLM's log-probabilities."
+            yield SAMPLER_AGREES.unverified(message, fix="Launch it again with TRL's correction on.", field=_FIELD)
+        return
+    typical, (worst_step, worst) = median(gap for _, gap in measured), max(measured, key=lambda item: item[1])
+    yield {"logprob_gap": {"median": typical, "max": worst, "steps": len(measured)}}
+    stop = case.record.segments[-1].last("stop")
+    if bound is None or (stop and stop["rule"] == SAMPLER_AGREES.id):
+        return
+    windows = (measured[first : first + GAP_WINDOW] for first in range(max(1, len(measured) - GAP_WINDOW + 1)))
+    details = {"field": _FIELD, "expected": bound}
+    if failure := next(filter(None, (too_far_apart(window, bound) for window in windows)), None):
+        yield failure
+    elif worst > bound:
+        message = f"At step {worst_step:,} the log-probabilities were {worst:.3g} apart; the median is {typical:.3g}."
+        yield SAMPLER_AGREES.warn(message, observed=worst, **details)
+    else:
+        message = f"Over {count(len(measured), 'step')} the log-probabilities were at most {worst:.3g} apart."
+        yield SAMPLER_AGREES.ok(message, observed=worst, **details)
