@@ -13,8 +13,8 @@ from expspec.spec.model import Spec
 
 DATA_FORMAT = Rule(
     "data-format",
-    reason="GRPO rows have a `prompt`. SFT rows have `messages`, `prompt` and `completion`, or `text`. "
-    "TRL chooses its treatment of all rows by the first one.",
+    reason="GRPO rows have a `prompt`, unless an environment takes them as tasks. SFT rows have `messages`, `prompt` "
+    "and `completion`, or `text`. TRL chooses its treatment of all rows by the first one.",
     fix="Give all rows one form. `columns` renames: `columns: {prompt: question}`.",
 )
 LOSS_APPLIES = Rule(
@@ -50,7 +50,7 @@ def data_format(draft: Draft) -> Iterator[Finding]:
                 message = f"This row lacks {needed}. The data's columns: {listed(facts.columns, 'and') or 'none'}."
                 yield DATA_FORMAT.fail(message, **_at(field, place))
                 return
-            forms.setdefault((form, conversational), _at(field, place))
+            forms.setdefault((form, conversational or form == "task"), _at(field, place))
         if spec.prompt and facts.first_system_message:
             message = "This row has a system message of its own, and the spec pins a `prompt`."
             yield PROMPT_APPLIES.fail(message, **_at("prompt", facts.first_system_message))
@@ -81,6 +81,8 @@ def _uses(draft: Draft, form: Form) -> Iterator[Finding]:
 
 
 def _form(spec: Spec, columns: tuple[str, ...]) -> str | None:
+    if spec.grpo and spec.grpo.environment:
+        return "task"
     if spec.grpo:
         return "prompt" if "prompt" in columns else None
     if "input_ids" in columns:
@@ -94,7 +96,7 @@ def _named(form: Form) -> str:
     name, conversational = form
     if name == "messages":
         return "a conversation"
-    plain = {"text": "plain text", "input_ids": "a list of tokens"}
+    plain = {"text": "plain text", "input_ids": "a list of tokens", "task": "a task of the environment"}
     return (
         plain.get(name or "")
         or f"a {name}{' pair' if '-' in (name or '') else ''} of {'messages' if conversational else 'text'}"

@@ -15,7 +15,7 @@ from expspec.spec.grpo import Reward
 REWARD_COUNTS = Rule(
     "reward-has-weight",
     reason="Without a reward of nonzero weight every completion scores alike, and GRPO has nothing to learn from.",
-    fix="Add a reward to `grpo.rewards`, with a weight other than 0.",
+    fix="Add a reward to `grpo.rewards`, or a `grpo.environment`, with a weight other than 0.",
 )
 REWARD_CALLABLE = Rule(
     "reward-callable",
@@ -30,10 +30,13 @@ FROM_TRAINER = frozenset({"prompts", "completions", "completion_ids", "trainer_s
 def reward_has_weight(draft: Draft) -> Iterator[Finding]:
     if (grpo := draft.spec.grpo) is None:
         return
-    if not grpo.rewards:
+    sources = {f"grpo.rewards.{index}": reward.weight for index, reward in enumerate(grpo.rewards)}
+    for name, source in {"environment": grpo.environment, "shaping": grpo.shaping}.items():
+        sources |= {} if source is None else {f"grpo.{name}": source.weight}
+    if not sources:
         yield REWARD_COUNTS.fail("GRPO has no source of reward.", field="grpo.rewards")
-    elif not any(reward.weight for reward in grpo.rewards):
-        yield REWARD_COUNTS.fail("Every reward has weight 0.", field="grpo.rewards.0.weight")
+    elif not any(sources.values()):
+        yield REWARD_COUNTS.fail("Every reward has weight 0.", field=f"{next(iter(sources))}.weight")
 
 
 @check
@@ -84,7 +87,9 @@ def _columns(draft: Draft, field: str, name: str, wanted: list[str]) -> Iterator
     if not all(parts):
         return
     columns = {column for part in parts if part for column in part.columns} - {"prompt", "completion"}
-    if lacking := [column for column in wanted if column not in columns and column != "environments"]:
+    environment = draft.spec.grpo and draft.spec.grpo.environment
+    played = {"environments", *(["outcomes"] if environment.protocol == "steps" else [])} if environment else set()
+    if lacking := [column for column in wanted if column not in columns | played]:
         given = listed(sorted(columns), "and") or "no column"
         message = f"`{name}` needs {listed(lacking, 'and')}, and the data gives it {given}."
         yield REWARD_CALLABLE.fail(

@@ -1,0 +1,99 @@
+"""Playing held-out tasks, inside a job or from a saved model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from expspec.runtime.agent.encoding import Encoder, Prompts
+from expspec.runtime.agent.environments import Environments, Factory
+from expspec.runtime.agent.episode import Episode, fingerprint
+from expspec.runtime.agent.play import Player, room_of
+from expspec.runtime.agent.tools import ToolPlayer, tools_of
+from expspec.sources.rows import Row
+from expspec.spec.environment import Environment
+
+Result = dict[str, Any]
+
+
+def play_rows(
+    model: Any,
+    processor: Any,
+    factory: Factory,
+    section: Environment,
+    rows: Sequence[Row],
+    *,
+    config: GenerationConfig | None = None,
+    batch_size: int = 8,
+) -> list[Result]:
+    """Play each row once, in one process. `config` defaults to greedy turns of at most 256 tokens."""
+    tokenizer = Encoder(processor).tokenizer
+    if section.protocol == "tools" and getattr(tokenizer, "response_template", None) is None:
+        from trl.chat_template_utils import add_response_schema
+
+        add_response_schema(processor)
+    if config is None:
+        own = model.generation_config.eos_token_id
+        ends = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
+        config = GenerationConfig(max_new_tokens=256, do_sample=False, repetition_penalty=1.0, eos_token_id=ends)
+    environments = Environments(factory, section, sees_images=tokenizer is not processor)
+    try:
+        player = player_of(environments, processor, {}, room_of(model, config.max_new_tokens))
+        return play_share(player, model, config, rows, batch_size)
+    finally:
+        environments.close()
+
+
+def player_of(
+    environments: Environments,
+    processor: Any,
+    options: Mapping[str, Any],
+    room: int | None,
+    gather: Callable[[list[Any]], list[Any]] = list,
+) -> Player:
+    if environments.section.protocol == "steps":
+        return Player(environments, Encoder(processor, options), room, gather)
+    tools = list(tools_of(environments.instance(0)).values())
+    return ToolPlayer(environments, Encoder(processor, {**options, "tools": tools}), room, gather)
+
+
+def play_share(
+    player: Player, model: Any, config: GenerationConfig, rows: Sequence[Row], batch_size: int, **generating: Any
+) -> list[Result]:
+    """Play this rank's rows. A row's seed comes from its content, so every evaluation meets the same episodes."""
+    ends = set(np.atleast_1d(config.eos_token_id).tolist())
+    if player.encoder.sees_images:  # as in training: one in an action would stand for no image
+        generating["suppress_tokens"] = [model.config.image_token_id]
+
+    def sample(prompts: Prompts) -> tuple[list[list[int]], None]:
+        inputs = player.encoder.tensors(prompts, prompts.ids, "left", model.device)
+        with torch.no_grad():
+            output = model.generate(**inputs, generation_config=config, **generating)
+        answers = output[:, inputs["input_ids"].size(1) :].tolist()
+        return [ids[: next((i + 1 for i, token in enumerate(ids) if token in ends), None)] for ids in answers], None
+
+    results: list[Result] = []
+    for start in range(0, max(player.gather([len(rows)])), batch_size):
+        episodes = [Episode(row, fingerprint(_given(row))) for row in rows[start : start + batch_size]]
+        player.play(episodes, sample)
+        results += map(_result, episodes)
+    return results
+
+
+def _given(row: Row) -> Row:
+    return {name: value for name, value in row.items() if name != "prompt" and value is not None}
+
+
+def _result(episode: Episode) -> Result:
+    """An episode that the environment broke has no score, since it says nothing of the policy."""
+    actions = [turn.action for turn in episode.turns]
+    if episode.error:
+        completion = "\n".join([*actions, f"[environment error] {episode.error}"])
+        return {"score": None, "extra": {"environment_errors": 1.0}, "completion": completion}
+    extra = {name: float(value) for name, value in episode.info.items() if isinstance(value, Real)}
+    extra = {name: value for name, value in extra.items() if name not in ("success", "score_only")}
+    extra |= {"turns": float(len(actions)), "return": sum(episode.rewards), "environment_errors": 0.0}
+    return {"score": int(episode.success), "extra": extra, "completion": "\n".join(actions)}
