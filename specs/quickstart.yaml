@@ -18,7 +18,8 @@ data:
 
 train:
   learning_rate: 3e-4
-  steps: 16
+  schedule: constant
+  steps: 10
   precision: fp32
   activation_checkpointing: false
 lora: {rank: 8, alpha: 16}
