@@ -67,13 +67,14 @@ def compile(
     *,
     offline: bool = False,
     check: bool = False,
+    wheel: bool = False,
     target: PathLike | None = None,
 ) -> Report:
     """Validate, then write a bundle to `out` (default `generated/NAME`); with `check`, only compare with it."""
     from expspec.render.bundle import compile_bundle
 
     try:
-        return compile_bundle(_contract(spec, target), _path(out), offline=offline, check=check)
+        return compile_bundle(_contract(spec, target), _path(out), offline=offline, check=check, wheel=wheel)
     except SpecError as error:
         return _malformed(spec, error)
 

@@ -11,6 +11,9 @@ def command(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to write. Default: generated/NAME.")] = None,
     offline: Offline = False,
     check: Annotated[bool, typer.Option("--check", help="Write nothing; fail if the bundle is out of date.")] = False,
+    wheel: Annotated[
+        bool, typer.Option("--wheel", help="Add a wheel of this very expspec, for the bundle's install.sh.")
+    ] = False,
     target: TargetFile = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -24,4 +27,4 @@ def command(
     """
     from expspec import api
 
-    finish(api.compile(spec, out, offline=offline, check=check, target=target), as_json, verbose)
+    finish(api.compile(spec, out, offline=offline, check=check, wheel=wheel, target=target), as_json, verbose)
