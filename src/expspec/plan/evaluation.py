@@ -56,6 +56,11 @@ class Scoring:
         return self.kind in ("function", "reward", *MATCHERS)
 
     @property
+    def samples(self) -> bool:
+        """Whether the model generates at all: one answer, or the turns of an episode."""
+        return self.generates or self.kind == "environment"
+
+    @property
     def lower_is_better(self) -> bool:
         return self.kind == "loss" or self.settings.lower_is_better
 
@@ -82,7 +87,7 @@ class Scoring:
         }
         setup["eval.scorer"] = entries["eval.scorer"].value if self.kind == "function" else {"builtin": self.kind}
         setup["eval.lower_is_better"] = self.lower_is_better
-        return setup | ({"eval.max_completion_tokens": self.max_tokens} if self.generates else {})
+        return setup | ({"eval.max_completion_tokens": self.max_tokens} if self.samples else {})
 
     def accepts(self, setup: Mapping[str, Any]) -> bool:
         """Whether scores are the contract's own. A judge or machine that it leaves open may be any."""

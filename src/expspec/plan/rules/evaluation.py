@@ -102,7 +102,7 @@ def _settings(draft: Draft, scoring: Scoring) -> Iterator[Finding]:
     if kind != OUTSIDE and spec.target.sequence_parallel > 1:
         fix = "Set `eval.scorer: {builtin: outside}`, and score the finished run with `expspec eval --spec`."
         yield SCORABLE.fail("Under Ulysses the job cannot evaluate.", fix=fix, field="target.sequence_parallel")
-    idle = [] if scoring.generates else ["max_completion_tokens", "temperature", "batch_size"]
+    idle = [] if scoring.samples else ["max_completion_tokens", "temperature", "batch_size"]
     idle += ["every", "id", "category"] if kind == OUTSIDE else []
     idle += [] if spec.data.eval else ["group", "allow_overlap"]
     for name in idle:
