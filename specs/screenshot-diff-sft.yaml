@@ -43,3 +43,20 @@ eval:
 
 target:
   device: H100  # assumed: the GPU that served it
+
+# The adapter was merged to bf16 and served so: `expspec merge`, then `expspec serve`.
+serve:
+  device: H100
+  quantize: fp8
+  scheduling: sync  # the other kind had crashed
+  offline: true
+  max_images: 2
+  # It merged several samples for each request, and the gates went through it. Its name and flags are assumed.
+  proxy: [python, screenshot-diff/proxy.py, --host, "{host}", --port, "{port}", --upstream, "{upstream}"]
+  gates:
+    startup_seconds: 500
+    requests: 70
+    concurrency: 14
+    seconds: 14
+    prompt: What changed?  # assumed
+    images: [screenshot-diff/before.png, screenshot-diff/after.png]  # assumed

@@ -6,14 +6,19 @@ method: sft
 
 model:
   path: models/vision
+  sha256: "3ee01c1fbee99cef1dd1837744570dbc800b42f657224a1fbf952b7c412d15ff"
 data:
   train:
     path: screenshot-diff/train.jsonl
+    sha256: "84f1807c267ffb79cee4db434a4e7113337ad345b78f2c7149f39bf125d0e08a"
+    rows: 32
     origin: screenshot-diff/make.py
     licence: Apache-2.0
     labeller: the script that drew the frames
   eval:
     path: screenshot-diff/dev.jsonl
+    sha256: "571bf52a295b12cc7f28ad42407df5f579df97fb6db334b699641b2968bd80e2"
+    rows: 8
     origin: screenshot-diff/make.py
     licence: Apache-2.0
     labeller: the script that drew the frames
