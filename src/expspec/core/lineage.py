@@ -1,0 +1,184 @@
+"""A model's lineage, as a run's record and a model's folder store it. `read_lineage` reads either."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from expspec.core.errors import Refusal
+from expspec.core.hashing import sha256_file
+from expspec.core.jsonio import digest_of, dumps, write_atomic
+from expspec.core.record import MODEL, read_record
+from expspec.core.rules import Rule
+from expspec.core.text import decode, shown
+
+FORMAT = 1
+LINEAGE = "lineage.json"
+VERDICT = ".verdict.json"
+"""Written by `verify`, after the export. It is hidden so that it is no part of the folder's pin."""
+
+LINEAGE_INTACT = Rule(
+    "lineage-intact",
+    reason=f"A model's {LINEAGE} names the weights that it is about, and says nothing of any others.",
+    fix=f"Restore the folder. If the weights were changed on purpose, delete {LINEAGE} and declare their `lineage`.",
+)
+
+
+@dataclass(frozen=True)
+class Data:
+    """Data that a model was trained on."""
+
+    name: str
+    revision: str | None = None
+    file: str | None = None
+    sha256: str | None = None
+    origin: str | None = None
+    licence: str | None = None
+    labeller: str | None = None
+
+
+class Parent(NamedTuple):
+    relation: Literal["base", "teacher", "merged", "declared"]
+    model: "Model"
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A model, and through `parents` all that it descends from.
+
+    An `outside` model is one that expspec did not make. `repo`, `revision` and `sha256` are how its child found it.
+    `digest` and `verdict` are a run's; `settings` are a merge's. Where `ancestors_declared` or `data_declared`, a
+    spec's author has vouched for whatever is not on record, here and in every ancestor.
+    """
+
+    name: str
+    kind: Literal["run", "merge", "outside"]
+    role: str | None = None
+    method: str | None = None
+    repo: str | None = None
+    revision: str | None = None
+    sha256: str | None = None
+    digest: str | None = None
+    verdict: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    data: tuple[Data, ...] = ()
+    parents: tuple[Parent, ...] = ()
+    ancestors_declared: bool = False
+    data_declared: bool = False
+
+    @cached_property
+    def id(self) -> str:
+        return digest_of(self._own_json())[:16]
+
+    def descents(self) -> Iterator[tuple[Parent, ...]]:
+        """For each ancestor, once and depth first, the links that lead from this model to it."""
+        seen = set()
+        pending: list[tuple[Parent, ...]] = [(parent,) for parent in reversed(self.parents)]
+        while pending:
+            links = pending.pop()
+            if links[-1].model.id not in seen:
+                seen.add(links[-1].model.id)
+                yield links
+                pending += [(*links, parent) for parent in reversed(links[-1].model.parents)]
+
+    @property
+    def ancestors(self) -> list["Model"]:
+        return [links[-1].model for links in self.descents()]
+
+    def to_json(self) -> dict[str, Any]:
+        """This model first, then each ancestor once; parents are named by `id`."""
+        return {"models": [{"id": model.id, **model._own_json()} for model in (self, *self.ancestors)]}
+
+    def _own_json(self) -> dict[str, Any]:
+        own = {f.name: getattr(self, f.name) for f in fields(self)}
+        own["data"] = [{key: value for key, value in asdict(data).items() if value} for data in self.data]
+        own["parents"] = [{"relation": relation, "id": model.id} for relation, model in self.parents]
+        return {key: value for key, value in own.items() if value}
+
+
+def read_lineage(folder: Path) -> Model | None:
+    """The model of a run's folder, or of a folder that a run or a merge wrote. None where nothing is on record.
+
+    Raises Refusal where it is damaged.
+    """
+    record = read_record(folder)
+    if record and (event := record.last("lineage")):
+        return replace(_parsed(event, record.path), verdict=_verdict(folder / MODEL))
+    if not (folder / LINEAGE).is_file():
+        return None
+    model = _parsed(_read(folder / LINEAGE), folder / LINEAGE)
+    return replace(model, verdict=_verdict(folder)) if model.kind == "run" else model
+
+
+def write_lineage(folder: Path, model: Model, hashes: Mapping[str, str]) -> None:
+    """Store the lineage in a model's folder, bound to the weights among `hashes`."""
+    weights = {name: digest for name, digest in hashes.items() if name.endswith(".safetensors")}
+    write_atomic(folder / LINEAGE, dumps({"format": FORMAT, "weights": weights, **model.to_json()}, indent=2) + "\n")
+
+
+def weights_described(folder: Path) -> Any:
+    """The SHA-256 of each weight file that the folder's lineage is about."""
+    return _read(folder / LINEAGE).get("weights")
+
+
+def keep_verdict(folder: Path, verdict: str) -> None:
+    """Leave a run's verdict with its model, for those who start from it. A folder that is read-only gets none."""
+    with contextlib.suppress(OSError):
+        known = _verdict(folder)
+        # Evidence that has gone missing since, such as the base, takes nothing from an earlier verdict.
+        if known is None or verdict not in (known, "unverified"):
+            write_atomic(folder / VERDICT, dumps({"verdict": verdict, "lineage": sha256_file(folder / LINEAGE)}) + "\n")
+
+
+def _verdict(folder: Path) -> str | None:
+    with contextlib.suppress(Refusal, OSError):
+        kept = _read(folder / VERDICT)
+        if kept.get("lineage") == sha256_file(folder / LINEAGE):
+            return str(kept.get("verdict"))
+    return None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(decode(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, "it is not valid JSON", getattr(error, "lineno", None)) from None
+    if not isinstance(content, dict) or content.get("format", FORMAT) != FORMAT:
+        raise _damaged(path, "it has a format that this expspec does not know")
+    return content
+
+
+def _parsed(content: Mapping[str, Any], path: Path) -> Model:
+    made: dict[str, Model] = {}
+
+    def model(key: str) -> Model:
+        if key not in made:
+            entry = listed[key]
+            data = tuple(Data(**_known(Data, item)) for item in entry.get("data", ()))
+            parents = tuple(Parent(link["relation"], model(link["id"])) for link in entry.get("parents", ()))
+            made[key] = Model(**_known(Model, entry) | {"data": data, "parents": parents})
+            if made[key].kind not in ("run", "merge", "outside"):
+                raise TypeError(key)
+        return made[key]
+
+    try:
+        listed = {entry["id"]: entry for entry in content["models"]}
+        return model(content["models"][0]["id"])
+    except (LookupError, TypeError, AttributeError, RecursionError):
+        raise _damaged(path, "it is not as expspec writes it") from None
+
+
+def _known(kind: type, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The entry's values for the fields of a class. A later release may have added others."""
+    declared = {f.name: f.type for f in fields(kind)}
+    values = {name: value for name, value in entry.items() if name in declared}
+    if any(declared[name] in (str, str | None) and not isinstance(value, str) for name, value in values.items()):
+        raise TypeError(kind)
+    return values
+
+
+def _damaged(path: Path, cause: str, line: int | None = None) -> Refusal:
+    return Refusal(LINEAGE_INTACT.fail(f"The lineage cannot be read: {cause}.", file=shown(path), line=line))
