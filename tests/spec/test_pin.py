@@ -142,6 +142,12 @@ def test_one_mapping_for_two_splits_is_refused_whole(project):
     assert (project / "spec.yaml").read_text() == text
 
 
+def test_a_pin_that_would_not_read_back_is_not_written(project):
+    text = HEAD + MODEL + "data:\n  train: {path: pairs.jsonl, columns: {} \xa0# pasted\n  }\n"
+    result = expspec("pin", project.write("spec.yaml", text))
+    assert (result.code, (project / "spec.yaml").read_text()) == (2, text)
+
+
 def test_an_edit_made_meanwhile_is_not_lost(project):
     spec = project.spec("sft", pin=False)
     contract = load(spec)

@@ -66,6 +66,7 @@ class _File:
 
     document: Document
     edits: dict[tuple[Position, Position, str], str] = field(default_factory=dict)
+    values: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.tree = parse_tree(self.document.text, self.document.path)
@@ -79,6 +80,7 @@ class _File:
         home = self.holders.get(_start(_key(sibling)))
         if home is None:
             raise self.refusal("The pins cannot be written into this layout")
+        self.values.add(text)
         old = home.child(key)
         if old is not None and self.holders.get(_start(_key(old))) is home:
             start, end, written = _replacement(old, text)
@@ -98,13 +100,18 @@ class _File:
         mark = next((mark for mark in _MARKED if raw.startswith(mark)), b"")
         encoding = _MARKED.get(mark) or encoding_of(raw[:4])
         content = mark + self.applied(raw.removeprefix(mark).decode(encoding)).encode(encoding)
-        try:
-            intact = _without_pins(parse_tree(decode(content), path).plain()) == _without_pins(self.tree.plain())
-        except ExpspecError:
-            intact = False
-        if not intact:
+        if not self.is_intact(decode(content)):
             raise self.refusal("The pins cannot be written into this layout")
         return content
+
+    def is_intact(self, text: str) -> bool:
+        """Whether the edited text means what the file did, but for pins that read back as they were written."""
+        try:
+            tree = parse_tree(text, self.document.path)
+        except ExpspecError:
+            return False
+        written = set().union(*(_texts(parse_tree(value, self.document.path)) for value in self.values))
+        return _without_pins(tree.plain()) == _without_pins(self.tree.plain()) and written <= _texts(tree)
 
     def applied(self, text: str) -> str:
         offsets = [0, *(match.end() for match in LINE_END.finditer(text))]
@@ -184,6 +191,12 @@ def _insertion(home: Node, sibling: Node, key: str, text: str) -> tuple[Position
     line = _end(sibling)[0]
     indent = " " * _key(sibling).column
     return (line, len(home.place.document.lines[line])), f"\n{indent}{key}: {text}"
+
+
+def _texts(node: Node) -> set[str]:
+    if isinstance(node.value, dict | list):
+        return set().union(*map(_texts, node.value.values() if isinstance(node.value, dict) else node.value))
+    return {str(node.value)}
 
 
 def _without_pins(value: Any) -> Any:
