@@ -1,0 +1,42 @@
+"""What the run descends from, as the job recorded it, against the contract's policy."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from expspec.core.errors import Refusal
+from expspec.core.lineage import keep_verdict, read_lineage
+from expspec.core.record import MODEL
+from expspec.plan.policy import POLICY_DECIDED, Subject, lineage_table, policy_findings, unverified_ancestors
+from expspec.sources.lineage import data_of, model_sources
+from expspec.verify.case import Case, Result, check
+
+
+@check(order=40)
+def lineage_allowed(case: Case) -> Iterator[Result]:
+    policy, launched = case.spec.policy, case.launched.contract
+    try:
+        run = read_lineage(case.run_dir) if case.record.last("lineage") else None
+    except Refusal as refusal:
+        yield from refusal.findings
+        return
+    if run is None:
+        if policy:
+            message = "The record has no lineage to hold to the policy."
+            yield POLICY_DECIDED.unverified(message, fix="Launch the run again.", field="policy")
+        return
+    parents = dict(zip(model_sources(launched), run.parents, strict=False))
+    subject = Subject(parents, dict(zip(data_of(launched, {}), run.data, strict=False)))
+    yield from unverified_ancestors(subject)
+    if policy:
+        yield from policy_findings(policy, subject, undecided="unverified")
+    if any(parent.model.parents for parent in run.parents):
+        yield lineage_table(run)
+    yield {"lineage": replace(run, verdict=None).to_json()}
+
+
+def leave_verdict(case: Case, verdict: str) -> None:
+    """Keep the verdict for the run's descendants. That it fails some other contract is no verdict on the run."""
+    asked, launched = case.contract, case.launched.contract
+    as_launched = asked.entries == launched.entries and case.base is None
+    if case.record.finished and (verdict == "pass" or as_launched):
+        keep_verdict(case.run_dir / MODEL, verdict)
