@@ -39,6 +39,7 @@ def test_every_shipped_spec_is_accepted(validator, path):
         ("    - function", "      function", True),
         ("name: clean", "name: a\nx-anchors: [1]\ntrl: {adam_epsilon: 1e-8, eval_strategy: 'no'}", True),
         ("name: clean", "name: a\nlora: {targets: all-linear}\nlogging: {report_to: wandb}", True),
+        ("name: clean", "name: a\nprompt: system.txt", False),
         ("name: clean", "nmae: clean", False),
         ("  group_size: 8\n", "", False),
         ("group_size: 8", "group_size: 0", False),

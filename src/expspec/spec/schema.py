@@ -24,6 +24,12 @@ class _AsWritten(GenerateJsonSchema):
         array = super().tuple_schema(schema)
         return {"anyOf": [array["items"], array]} if "items" in array else array
 
+    def function_before_schema(self, schema: Any) -> dict[str, Any]:
+        """A field that converts its value before a section sees it takes a bare name for that section."""
+        described = super().function_before_schema(schema)
+        wraps_section = schema["schema"]["type"] in ("model", "definition-ref")
+        return {"anyOf": [described, {"type": "string"}]} if wraps_section else described
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
