@@ -30,6 +30,7 @@ from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
 from expspec.runtime.provenance import installed, opening
 from expspec.sources.inputs import Inputs, resolve
+from expspec.sources.lineage import trace
 from expspec.spec.loader import Contract
 
 
@@ -64,6 +65,7 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     writer = RecordWriter(run_dir)
     writer.write("start", **opening(plan.requirements), plan=plan.to_json(run_dir), resume_from=step)
     writer.write("inputs", **_described(plan.contract, inputs, bundle, run_dir / BUNDLE))
+    writer.write("lineage", **trace(plan.contract, inputs).run.to_json())
     for finding in findings:
         if finding.rule == MEMORY_FITS.id and isinstance(finding.observed, dict):
             writer.write("estimate", **finding.observed)

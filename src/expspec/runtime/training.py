@@ -18,6 +18,7 @@ import trl
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding
 from expspec.core.hashing import hash_files
+from expspec.core.lineage import LINEAGE, read_lineage, write_lineage
 from expspec.core.record import BUNDLE, MODEL, RecordWriter
 from expspec.core.secrets import redact_text
 from expspec.core.text import shown
@@ -150,6 +151,9 @@ def _export(job: Job, trainer: Any) -> None:
         (partial / "training_args.bin").unlink(missing_ok=True)  # a pickle, which may hold a token
         trainer.state.save_to_json(str(partial / "trainer_state.json"))
         files = hash_files(partial)
+        if lineage := read_lineage(job.run_dir):
+            write_lineage(partial, lineage, files)
+            files |= hash_files(partial, [LINEAGE])
         shutil.rmtree(final, ignore_errors=True)
         partial.rename(final)
         job.journal.write("export", step=trainer.state.global_step, files=files)

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from expspec.core.errors import Refusal
 from expspec.core.hashing import files_below, hash_files, sha256_listing
+from expspec.core.lineage import LINEAGE, VERDICT
 from expspec.sources import hub, splits
 from expspec.sources.problems import AVAILABLE, NotHere
 from expspec.spec.data import DataSource
 from expspec.spec.pins import ModelSource, Source
 
-_PLANNING_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template")
+_PLANNING_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template", LINEAGE, VERDICT)
 
 
 def downloaded(source: Source, weights: bool, held_out: bool) -> Path:
