@@ -63,9 +63,9 @@ def test_a_twin_is_pinned_to_the_rows_that_its_script_writes(twin, tmp_path):
     assert kept == written != {}
 
 
-def twin_run(twin, folder, **target):
+def twin_run(twin, folder, changes=None, **target):
     spec = folder / "spec.yaml"
-    spec.write_text(json.dumps({"extends": str(SPECS / "mini" / f"{twin}.yaml"), "target": target}))
+    spec.write_text(json.dumps({"extends": str(SPECS / "mini" / f"{twin}.yaml"), "target": target, **(changes or {})}))
     run = train(spec)
     result = run.verified()
     assert result.findings("warn") == []
@@ -99,3 +99,13 @@ def test_the_evogame_twin_verifies(ranks, tmp_path):
     _, report = twin_run("evogame", tmp_path, devices_per_node=ranks)
     assert report["updates"] == {"steps": 19, "applied": 19, "effective": 19}
     assert [part["sequences"] for part in report["mixture"]] == [24, 6, 8]
+
+
+@pytest.mark.slow
+def test_the_evogame_twin_verifies_at_batch_1_under_ulysses(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    pytest.importorskip("deepspeed")
+    ulysses = {"devices_per_node": 2, "strategy": "zero2", "sequence_parallel": 2}
+    changes = {"train": {"batch_size": 1}, "eval": {"scorer": {"builtin": "outside"}}}
+    _, report = twin_run("evogame", tmp_path, changes, **ulysses)
+    assert report["updates"] == {"steps": 38, "applied": 38, "effective": 38}

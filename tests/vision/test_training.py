@@ -135,3 +135,13 @@ def test_a_damaged_image_is_found_before_training(project):
     finding = failure(train(project.spec("sft", SMALL)))
     assert (finding["rule"], finding["line"]) == ("images-usable", 3)
     assert "blue.png cannot be read" in finding["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "strategy"), [("grpo", "ddp"), ("sft", "fsdp2"), ("sft", "zero3")])
+def test_a_frozen_tower_on_two_ranks(project, method, strategy):
+    if strategy == "zero3":
+        pytest.importorskip("deepspeed")
+    changes = SMALL | {"vision.tower": "frozen", "vision.projector": "trained"}
+    run = train(project.spec(method, changes | {"target.devices_per_node": 2, "target.strategy": strategy}))
+    assert len(messages_of(run, "vision-parts-as-asked")) == 2

@@ -59,5 +59,6 @@ class _Labelling:
 
     def __call__(self, rows: list[dict[str, Any]]) -> Any:
         batch = self.collator(rows)
-        batch[PART] = [row[PART] for row in rows if PART in row]
+        if PART in rows[0]:  # held-out rows have none
+            batch[PART] = [row[PART] for row in rows]
         return batch
