@@ -35,6 +35,7 @@ class Summary:
     extra: Mapping[str, float]
     repeats: Sequence[float]
     items: Sequence[Item]
+    passes: Sequence[Sequence[Item]]
 
     @property
     def improved(self) -> bool:
@@ -42,8 +43,9 @@ class Summary:
         return self.gain is not None and self.gain.sign > 0
 
     def to_json(self, *, items: bool = False) -> dict[str, Any]:
-        content = asdict(self if items else replace(self, items=()))
-        return {key: value for key, value in content.items() if items or key != "items"} | {"improved": self.improved}
+        content = asdict(replace(self, items=self.items if items else (), passes=()))
+        hidden = ("passes",) if items else ("passes", "items")
+        return {key: value for key, value in content.items() if key not in hidden} | {"improved": self.improved}
 
 
 def held_out(run_dir: Path) -> list[list[Summary]]:
@@ -134,6 +136,7 @@ def _summary(passes: Sequence[Evaluation], start: Sequence[Evaluation] | None) -
         extra={name: fmean(values) for name, values in measures.items()},
         repeats=[mean for evaluation in passes if (mean := estimate(evaluation.items).mean) is not None],
         items=items,
+        passes=[evaluation.items for evaluation in passes],
     )
 
 

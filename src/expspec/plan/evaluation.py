@@ -99,11 +99,18 @@ class Scoring:
         return step in (0, last) or (self.settings.every is not None and step % self.settings.every == 0)
 
 
+def outside_setup(contract: Contract, declared: Mapping[str, str]) -> dict[str, Any]:
+    """The setup of scores from another program. The contract describes them only if it leaves scoring to one."""
+    scoring = Scoring.of(contract)
+    unknown = {"eval.scorer": {"builtin": OUTSIDE}, "eval.lower_is_better": False}
+    return {**(scoring.setup if scoring.kind == OUTSIDE else unknown), **declared}
+
+
 def has_environment(contract: Contract) -> bool:
     return getattr(contract.spec.grpo, "environment", None) is not None
 
 
 def scored_in_job(scoring: Scoring, record: Record) -> bool:
-    """Without an `eval` section, rows that the default scorer cannot read earn a warning, and are not scored."""
+    """Not after a warning that it cannot: under Ulysses, or for rows that no scorer was named for, and none reads."""
     findings = (event["finding"] for event in record.segments[-1].events if event["event"] == "finding")
     return scoring.kind != OUTSIDE and not any(finding["rule"] == SCORABLE.id for finding in findings)

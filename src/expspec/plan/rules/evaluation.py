@@ -73,6 +73,9 @@ def held_out_scorable(draft: Draft) -> Iterator[Finding]:
         return
     if expect.min_score is not None and expect.max_score is not None and expect.min_score > expect.max_score:
         yield SCORABLE.fail("`min_score` is above `max_score`.", fix="Change one.", field="expect.min_score")
+    if scoring.kind != OUTSIDE and spec.target.sequence_parallel > 1:
+        fix = "Score the finished run with `expspec eval`, once as it is and once with `--step 0`."
+        yield SCORABLE.warn("Under Ulysses the job does not evaluate.", fix=fix, field="target.sequence_parallel")
     faults = list(_settings(draft, scoring))
     if not faults and scoring.kind != OUTSIDE and (facts := draft.inputs.data.get("data.eval")):
         faults += [*_columns(draft, scoring.settings, facts), *_signatures(draft, scoring, facts)]
@@ -99,9 +102,6 @@ def _settings(draft: Draft, scoring: Scoring) -> Iterator[Finding]:
     elif scoring.generates and has_environment(draft.contract):
         message = f"`{scoring.name}` scores one answer, and the model plays episodes in `grpo.environment`."
         yield SCORABLE.fail(message, fix="Remove `scorer`; the environment scores them.", field="eval.scorer")
-    if kind != OUTSIDE and spec.target.sequence_parallel > 1:
-        fix = "Set `eval.scorer: {builtin: outside}`, and score the finished run with `expspec eval --spec`."
-        yield SCORABLE.fail("Under Ulysses the job cannot evaluate.", fix=fix, field="target.sequence_parallel")
     idle = [] if scoring.samples else ["max_completion_tokens", "temperature", "batch_size"]
     idle += ["every", "id", "category"] if kind == OUTSIDE else []
     idle += [] if spec.data.eval else ["group", "allow_overlap"]

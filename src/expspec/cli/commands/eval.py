@@ -1,0 +1,43 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from expspec.cli.output import Json, Verbose, finish
+
+
+def command(
+    run_dir: Annotated[Path, typer.Argument(help="A run or, with --spec, any model or adapter folder.")],
+    spec: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Evaluate as this spec says. Default: as the run's own does.")
+    ] = None,
+    step: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="A checkpoint, or 0 for the base. Default: the final model.")
+    ] = None,
+    scores: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take in these per-item scores, with columns id and score.")
+    ] = None,
+    judge: Annotated[str | None, typer.Option(metavar="NAME", help="What judged the answers.")] = None,
+    hardware: Annotated[str | None, typer.Option(metavar="NAME", help="The machine that scoring ran on.")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Score saved weights on held-out data, or take in an outside judge's scores. The run keeps the result.
+
+    \b
+    Examples:
+      expspec eval runs/first --step 100
+      expspec eval runs/first --spec with-eval.yaml
+      expspec eval runs/first --scores judged.jsonl --judge rubric-v2
+    """
+    from expspec.core.errors import Refusal, SpecError
+    from expspec.core.findings import Report
+    from expspec.study.evaluating import evaluate
+
+    try:
+        report = evaluate(run_dir, spec=spec, step=step, scores=scores, judge=judge, hardware=hardware)
+    except SpecError:
+        raise
+    except Refusal as refusal:
+        report = Report(refusal.findings)
+    finish(report, as_json, verbose)

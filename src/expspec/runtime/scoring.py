@@ -1,0 +1,124 @@
+"""Scoring saved weights on one device, with the trainer that the contract describes. `expspec eval` starts this.
+
+    python -m expspec.runtime.scoring RESULT_FILE SPEC_OR_RUN STEP [WEIGHTS]
+
+The result is an evaluation, or the findings that prevented one. Without WEIGHTS, the starting model is scored.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+
+from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.jsonio import dumps
+from expspec.core.record import BUNDLE, Record, Segment
+from expspec.core.scores import Evaluation
+from expspec.core.secrets import redact_text
+from expspec.core.text import shown
+from expspec.plan.carried import Carried, unpack
+from expspec.plan.draft import Draft
+from expspec.plan.evaluation import EVALUATED, SCORABLE, Scoring
+from expspec.plan.plan import contract_at, make_plan, read_plan
+from expspec.plan.rules.evaluation import held_out_disjoint, held_out_scorable
+from expspec.runtime.features.evaluation import HeldOut
+from expspec.runtime.job import Job, features_of
+from expspec.runtime.journal import Journal
+from expspec.runtime.prepare import _described, _rooted
+from expspec.runtime.recorder import Recorder
+from expspec.runtime.training import build_trainer
+from expspec.sources.inputs import resolve
+from expspec.spec.loader import Contract
+from expspec.spec.target import Target
+from expspec.spec.train import Logging
+from expspec.spec.trl_keys import EXECUTION_KEYS
+
+_NEEDED_ONLY_TO_TRAIN = ("distill",)
+
+
+def score(source: Path, step: int, weights: Path | None, scratch: Path) -> Evaluation:
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    original = _rooted(contract_at(source))
+    is_adapter = weights is not None and (weights / "adapter_config.json").is_file()
+    job = _job(_on_one_device(original, with_lora=is_adapter or weights is None), source, scratch)
+    if weights and not is_adapter:
+        job.inputs["paths"]["model"] = str(weights)
+    features = features_of(job)
+    trainer = build_trainer(job, features)
+    trainer.expspec_recorder = Recorder(trainer, job.journal, job.spec.expect)
+    trainer.state.global_step = step
+    for feature in features:
+        feature.attach(trainer)
+    if weights and is_adapter:
+        _load_adapter(trainer.model, weights)
+    evaluator = next(feature.evaluator for feature in features if isinstance(feature, HeldOut))
+    assert evaluator is not None, "the rules have found the rows scorable"
+    return replace(evaluator.evaluate(step), setup=Scoring.of(original).setup, source="eval")
+
+
+def main(arguments: list[str]) -> int:
+    result, source, step, *weights = arguments
+    try:
+        folder = Path(weights[0]).resolve() if weights else None
+        content = {"evaluation": score(Path(source), int(step), folder, Path(result).parent).to_json()}
+    except ExpspecError as error:
+        content = {"findings": [finding.to_json() for finding in error.findings]}
+    except Exception as error:
+        message = redact_text(f"Scoring ended with {type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        content = {"findings": [EVALUATED.fail(message, fix="Mend the cause, and try again.").to_json()]}
+    Path(result).write_text(dumps(content))
+    return 0
+
+
+def _on_one_device(contract: Contract, with_lora: bool) -> Contract:
+    """The same model, rows and scorer, without the engine, the sampler, the trackers and the other models."""
+    spec = contract.spec
+    on_gpu = spec.target.device != "cpu" and torch.cuda.is_available()
+    kept = ("device", "gpu", "attention") if on_gpu else ()
+    target = {"device": "cpu"} | {name: getattr(spec.target, name) for name in (*kept, "cudnn_attention")}
+    unused = {"eval_strategy", "eval_on_start", "sync_ref_model", *EXECUTION_KEYS}
+    changes: dict[str, Any] = {
+        "target": Target.model_construct(**target, micro_batch_size=spec.target.micro_batch_size),
+        "logging": Logging(),
+        "lora": spec.lora if with_lora else None,
+        "trl": {key: value for key, value in spec.trl.items() if key not in unused},
+    }
+    if spec.grpo:
+        changes["grpo"] = spec.grpo.model_copy(update={"kl_beta": 0.0, **dict.fromkeys(_NEEDED_ONLY_TO_TRAIN)})
+    return replace(contract, spec=spec.model_copy(update=changes))
+
+
+def _job(contract: Contract, source: Path, scratch: Path) -> Job:
+    """Every pin is checked as at a launch. A run's prompt and code come from its own bundle."""
+    bundle = (source / BUNDLE if (source / BUNDLE).is_dir() else source).resolve()
+    carried = unpack(read_plan(bundle).carried, bundle, contract) if source.is_dir() else None
+    draft = Draft(contract, resolve(contract, weights=True, carried=carried))
+    findings = [*draft.inputs.findings, *held_out_disjoint(draft), *held_out_scorable(draft)]
+    if faults := [replace(f, status="fail") for f in findings if f.status == "fail" or f.rule == SCORABLE.id]:
+        raise Refusal(*contract.located(faults))
+    inputs = json.loads(dumps(_described(contract, draft.inputs, bundle, bundle)))
+    record = Record(scratch, [Segment({})], [])
+    return Job(scratch, make_plan(draft, Carried()), inputs, record, 0, Journal(scratch, is_main=False))
+
+
+def _load_adapter(model: Any, folder: Path) -> None:
+    """PEFT only warns of weights that match no module, and would leave the base to be scored in their place."""
+    saved = json.loads((folder / "adapter_config.json").read_bytes())
+    live = getattr(model, "peft_config", {}).get("default")
+    fits = live is not None and all(saved.get(key) == getattr(live, key) for key in ("r", "lora_alpha", "use_rslora"))
+    if fits:
+        loaded = model.load_adapter(str(folder), "default")
+        fits = not loaded.missing_keys and not loaded.unexpected_keys
+    if not fits:
+        fix = "Give the spec that the adapter was trained with, or one with the same `lora` section."
+        raise ExpspecError(f"The adapter in {shown(folder)} is not the one that `lora` describes.", fix=fix)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

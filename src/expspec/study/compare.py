@@ -1,0 +1,209 @@
+"""Runs or specs side by side: what else differs between them, and what their scores can show."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from expspec.core.errors import ExpspecError
+from expspec.core.findings import Finding, Report, Table
+from expspec.core.jsonio import canonical
+from expspec.core.rules import Rule
+from expspec.core.summaries import averaged, by_category, estimate
+from expspec.core.text import count, listed, shown
+from expspec.spec.study import Study, is_study, load_study, unknown_field
+from expspec.study.arms import Arm, arms_of, gather, with_file_scores, with_own_scores
+from expspec.study.confounds import UNCONFOUNDED, Confound, confounds, consequences, said, scale_of
+from expspec.study.ranking import ALPHA, Ranking, rank
+from expspec.verify.checks.evaluation import JUDGED
+
+RESOLVED = Rule(
+    "order-resolved",
+    reason="An arm wins only if its paired difference from every other lies above 0, with the noise of both items and "
+    f"replicates counted. Where arms do not differ, that happens in at most {ALPHA:.0%} of comparisons.",
+    fix="Add held-out items or seeds, or report the order as unresolved.",
+)
+REPLICATED = Rule(
+    "arms-replicated",
+    reason="With one run an arm, an interval covers only the choice of items: it compares these models, and another "
+    "seed might reverse their order.",
+    fix="Run each arm with several seeds.",
+)
+SCORED = Rule(
+    "arms-scored",
+    reason="A comparison ranks the arms that have scores for their final weights.",
+    fix="Add scores with `expspec eval`, or check the names in the file's `arm` column.",
+)
+
+
+def compare(
+    paths: Sequence[Path], vary: Sequence[str] = (), *, scores: Path | None = None, scorer: str | None = None
+) -> Report:
+    """`paths` are runs, folders of runs, bundles, specs, and at most one study, which supplies `vary`."""
+    if scores and scorer:
+        raise ExpspecError("`--scorer` picks among the runs' own scores, which `--scores` replaces.", fix="Give one.")
+    study, vary = _design(paths, vary)
+    entrants, findings, left_out = gather([path for path in paths if not study or path != study.path], study)
+    if len(entrants) + len(left_out) < 2:
+        raise ExpspecError("There is only one run or spec to compare.", fix="Give two or more, or a study file.")
+    if scores and entrants:
+        entrants, unknown = with_file_scores(entrants, scores)
+        findings += [SCORED.warn(f"{shown(scores)} names {listed(unknown, 'and')} too.")] if unknown else []
+        note = f"the scores in {shown(scores)}, which name no weights"
+    else:
+        entrants, others = with_own_scores(entrants, scorer)
+        note = f"`--scorer` can choose {listed(others)}" if others else ""
+    arms = arms_of(entrants, vary)
+    found = confounds([entrant.side for entrant in entrants], vary) if entrants else []
+    findings += [UNCONFOUNDED.fail(c.message, field=c.field, observed=dict(c.values)) for c in found]
+    findings += [] if found else [UNCONFOUNDED.ok(f"Nothing differs but {_quoted(vary)} and the seed.")]
+
+    scored = [arm for arm in arms if arm.runs]
+    setups = [entrant.setup for entrant in entrants if entrant.passes and entrant.setup]
+    one_scale = len({canonical(scale_of(entrant.side)) for entrant in entrants if entrant.passes}) == 1
+    ranking = None
+    if len(scored) > 1 and one_scale:
+        ranking = rank(_replicates(scored), bool(setups[0].get("eval.lower_is_better")))
+    outcome = _outcome(arms, scored, ranking, vary)
+    findings += [*_caveats(arms, scored, ranking), *([outcome] if outcome else [])]
+    details = {
+        "study": study and {"name": study.file.study, "description": study.file.description},
+        "vary": list(vary),
+        "arms": [_described(arm) for arm in arms],
+        "confounds": [asdict(confound) for confound in found],
+        "pairs": [{**asdict(pair), "resolved": pair.resolved} for pair in ranking.pairs] if ranking else [],
+        "noise": ranking and ranking.noise,
+        "winner": ranking and ranking.winner,
+        "left_out": [str(path) for path in left_out],
+    }
+    return Report(
+        findings, _summary(arms, found, outcome, vary), tables=[*_tables(arms, ranking, note)], details=details
+    )
+
+
+def _design(paths: Sequence[Path], vary: Sequence[str]) -> tuple[Study | None, list[str]]:
+    studies = [path for path in dict.fromkeys(paths) if is_study(path)]
+    if len(studies) > 1:
+        raise ExpspecError(f"{listed(map(shown, studies), 'and')} are all studies.", fix="Compare one at a time.")
+    study = load_study(studies[0]) if studies else None
+    names = [name.strip() for given in vary for name in given.split(",") if name.strip()]
+    names = list(dict.fromkeys([*(study.file.vary if study else ()), *names]))
+    if not names:
+        raise ExpspecError("No field is named as the one under study.", fix="Add `--vary FIELD`, or a study file.")
+    if problem := next(filter(None, map(unknown_field, names)), None):
+        raise ExpspecError(problem[0], fix=problem[1])
+    return study, names
+
+
+def _has_seeds(arms: Sequence[Arm]) -> bool:
+    return any(len(arm.runs) > 1 for arm in arms)
+
+
+def _replicates(arms: Sequence[Arm]) -> dict[str, Any]:
+    """An arm's runs, each averaged over its passes. Where no arm ran twice, the passes themselves."""
+    if _has_seeds(arms):
+        return {arm.name: [averaged(passes) for passes in arm.runs.values()] for arm in arms}
+    return {arm.name: next(iter(arm.runs.values())) for arm in arms}
+
+
+def _outcome(
+    arms: Sequence[Arm], scored: Sequence[Arm], ranking: Ranking | None, vary: Sequence[str]
+) -> Finding | None:
+    if len(arms) < 2:
+        message = f"The order is unresolved: no two of the runs that count differ in {_quoted(vary)}."
+        return RESOLVED.unverified(message, fix="Check `--vary`, and the runs that were left out.")
+    if not scored:
+        return None
+    if ranking is None:
+        cause = "only one arm has scores" if len(scored) < 2 else "the scores come from different items or scorers"
+        return RESOLVED.unverified(f"The order is unresolved: {cause}.", fix="Score all alike: `expspec eval --spec`.")
+    if ranking.winner:
+        closest = min((p for p in ranking.pairs if p.ahead == ranking.winner), key=lambda p: p.difference.low or 0)
+        among = "" if len(scored) == len(arms) else " of the arms with scores"
+        return RESOLVED.ok(
+            f"{ranking.winner} scores best{among}, {closest.difference.text()} ahead of {closest.behind}."
+        )
+    resolved, items = sum(pair.resolved for pair in ranking.pairs), max(p.difference.items for p in ranking.pairs)
+    if resolved:
+        return RESOLVED.unverified(f"The best is unresolved: only {resolved} of {len(ranking.pairs)} pairs are ranked.")
+    return RESOLVED.unverified(f"The order is unresolved: on {count(items, 'shared item')}, no two arms can be ranked.")
+
+
+def _caveats(arms: Sequence[Arm], scored: Sequence[Arm], ranking: Ranking | None) -> Iterator[Finding]:
+    if scored and (lacking := [entrant.name for arm in arms for entrant in arm.entrants if not entrant.passes]):
+        yield SCORED.warn(f"There are no final scores for {listed(lacking, 'and')}.")
+    if ranking is None:
+        return
+    if not _has_seeds(scored):
+        yield REPLICATED.warn("No arm has a second seed, so the noise of training is unknown, and in no interval.")
+    if most := max(pair.difference.left_out for pair in ranking.pairs):
+        yield JUDGED.warn(f"Up to {count(most, 'item')} had no score in one of a pair's runs, and count in neither.")
+
+
+def _summary(arms: Sequence[Arm], found: Sequence[Confound], outcome: Finding | None, vary: Sequence[str]) -> str:
+    scores = outcome.message if outcome else "There are no scores to rank them by."
+    if found:
+        return f"The comparison is confounded by {listed((c.title for c in found), 'and', most=5)}. {scores}"
+    return scores if outcome else f"The {len(arms)} arms differ only in {_quoted(vary)}. {scores}"
+
+
+def _described(arm: Arm) -> dict[str, Any]:
+    runs = [averaged(passes) for passes in arm.runs.values()]
+    items = averaged(runs)
+    return {
+        "name": arm.name,
+        "values": dict(arm.values),
+        "runs": list(dict.fromkeys(entrant.name for entrant in arm.entrants)),
+        "score": asdict(estimate(items)) if runs else None,
+        "categories": {name: asdict(part) for name, part in by_category(items).items()},
+        "seeds": {seed: [estimate(items).mean for items in passes] for seed, passes in arm.runs.items()},
+    }
+
+
+def _tables(arms: Sequence[Arm], ranking: Ranking | None, note: str) -> Iterator[Table]:
+    if not arms:
+        return
+    fields = dict.fromkeys(field for arm in arms for field in arm.values)
+    fields = dict.fromkeys(f for f in fields if len({canonical(arm.values.get(f)) for arm in arms}) > 1)
+    columns = {field: [said(arm.values.get(field)) for arm in arms] for field in list(fields)[:3]}
+    columns |= dict(consequences([arm.entrants[0].side for arm in arms]))
+    rows = [(arm.name, *(values[index] for values in columns.values())) for index, arm in enumerate(arms)]
+    yield Table("Arms", ("arm", *columns), rows)
+    scored = {arm.name: [averaged(passes) for passes in arm.runs.values()] for arm in arms if arm.runs}
+    if not scored:
+        return
+    entrant = next(entrant for arm in arms for entrant in arm.entrants if entrant.passes)
+    lower = "lower is better" if (entrant.setup or {}).get("eval.lower_is_better") else ""
+    title = "; ".join(filter(None, [f"Held-out {entrant.scorer}", lower, note]))
+    rows = [(arm.name, estimate(averaged(scored[arm.name])).text(), _by_seed(arm)) for arm in arms if arm.runs]
+    yield Table(title, ("arm", "mean [95%, over items]", "each seed"), rows)
+    parts = {name: by_category(averaged(runs)) for name, runs in scored.items()}
+    if categories := sorted({category for own in parts.values() for category in own}):
+        rows = [(c, *(own[c].text() if c in own else None for own in parts.values())) for c in categories]
+        yield Table("By category", ("category", *parts), rows)
+    if ranking:
+        noise = "unknown" if ranking.noise is None else f"{ranking.noise:.3f}"
+        rows = [
+            (
+                p.ahead,
+                p.behind,
+                p.difference.text(True),
+                p.difference.items,
+                noise,
+                "resolved" if p.resolved else "unresolved",
+            )
+            for p in sorted(ranking.pairs, key=lambda pair: -(pair.difference.mean or 0))
+        ]
+        yield Table(
+            "Paired differences", ("ahead", "behind", "by [95%, all at once]", "items", "replicate sd", ""), rows
+        )
+
+
+def _by_seed(arm: Arm) -> str:
+    """`0.41  0.38/0.44`: two seeds, the second of them scored twice."""
+    means = ([estimate(items).mean for items in passes] for passes in arm.runs.values())
+    return "  ".join("/".join("-" if mean is None else f"{mean:.3f}" for mean in own) for own in means)
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return listed((f"`{name}`" for name in names), "and")

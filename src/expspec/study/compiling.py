@@ -1,0 +1,163 @@
+"""A study before launch: pinning it, validating its arms against each other, and writing its bundles."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from expspec.core.errors import ExpspecError
+from expspec.core.findings import Finding, Report, Table
+from expspec.core.jsonio import canonical, dumps, write_atomic
+from expspec.core.rules import Rule
+from expspec.core.text import count, listed, shown
+from expspec.core.version import __version__
+from expspec.plan.allocation import save_seconds
+from expspec.plan.draft import Draft
+from expspec.plan.validation import validate
+from expspec.render.bundle import _differences, _require_ours, bundle_files, write_bundle
+from expspec.render.slurm import sbatch_lines
+from expspec.render.templating import render, slug
+from expspec.sources import pinning
+from expspec.spec.site import Slurm
+from expspec.spec.study import Cell, Study, load_study, place
+from expspec.study.confounds import UNCONFOUNDED, Side, confounds, covers, varied
+
+MANIFEST = "study.json"
+ARMS_DIFFER = Rule(
+    "arms-differ",
+    reason="Two arms that agree in every varied field and in the seed would train the same model twice.",
+    fix="Change one of them. For replicates, use `seeds`.",
+)
+
+
+def pin_study(path: Path, *, update: bool = False) -> Report:
+    """Each arm is loaded anew, since pinning the one before it has moved the lines."""
+    reports = [pinning.pin(load_study(path).arms[arm].contract, update=update) for arm in load_study(path).arms]
+    rows = [row for report in reports for table in report.tables for row in table.rows]
+    findings = _once(finding for report in reports for finding in report.findings)
+    summary = f"Wrote {count(len(rows), 'value')}." if rows else "Every pin is already set."
+    summary = "Some pins could not be set." if any(finding.status == "fail" for finding in findings) else summary
+    return Report(findings, summary, tables=[Table("Pinned", ("", ""), rows)] if rows else [])
+
+
+def validate_study(study: Study, *, offline: bool = False) -> tuple[list[Draft], Report]:
+    """A draft for each cell. An arm's seeds share their inputs, which are checked once."""
+    results = {name: validate(cell.contract, offline=offline) for name, cell in study.arms.items()}
+    drafts = [Draft(cell.contract, results[cell.arm][0].inputs) for cell in study.cells]
+    findings = _once([*_design(study), *(finding for _, report in results.values() for finding in report.findings)])
+    errors, name = sum(finding.status == "fail" for finding in findings), study.file.study
+    summary = f"{name} has {count(errors, 'error')}." if errors else f"{name}: {_size(study)}."
+    runs = [
+        {
+            "name": cell.name,
+            "arm": cell.arm,
+            "seed": draft.spec.seed,
+            "steps": draft.steps,
+            "digest": cell.contract.digest,
+        }
+        for cell, draft in zip(study.cells, drafts, strict=True)
+    ]
+    table = Table("Runs", ("name", "arm", "seed", "steps", "digest"), [tuple(run.values()) for run in runs])
+    return drafts, Report(findings, summary, tables=[table], details={"runs": runs})
+
+
+def compile_study(study: Study, out: Path | None = None, *, offline: bool = False, check: bool = False) -> Report:
+    """Validate, then write a bundle for each run and the scripts that launch them all; with `check`, only compare."""
+    drafts, report = validate_study(study, offline=offline)
+    if report.verdict == "fail":
+        return report
+    folder = out or Path("generated", slug(study.file.study))
+    bundles = {c.name: bundle_files(draft, folder / c.name) for c, draft in zip(study.cells, drafts, strict=True)}
+    files = _scripts(study)
+    manifest = {"expspec": __version__, "study": study.file.study, "vary": study.file.vary, **report.details}
+    files[MANIFEST] = (dumps(manifest | {"files": sorted([MANIFEST, *files])}, indent=2) + "\n").encode()
+    findings: list[Finding] = []
+    if check:
+        nested = {f"{name}/{file}": content for name, own in bundles.items() for file, content in own.items()}
+        findings = _differences(folder, files | nested)
+        summary = f"{shown(folder)} is {'out of date' if findings else 'up to date'}."
+    else:
+        _write(folder, files, bundles)
+        summary = f"Wrote {shown(folder)}: {_size(study)}."
+    details = {**report.details, "bundle": str(folder), "files": sorted([*files, *bundles])}
+    return replace(report, findings=[*report.findings, *findings], summary=summary, details=details)
+
+
+def _design(study: Study) -> Iterator[Finding]:
+    file, arms = study.file, study.arms
+    found = confounds([Side(name, cell.contract) for name, cell in arms.items()], file.vary)
+    for confound in found:
+        first = canonical(next(iter(confound.values.values())))
+        cell = next(arms[name] for name, value in confound.values.items() if canonical(value) != first)
+        where = {"field": confound.field, "observed": dict(confound.values), **place(cell.entry)}
+        if covers(file.known_confounds, confound.field):
+            yield UNCONFOUNDED.warn(confound.message, **where)
+        else:
+            fix = f"Make the arms agree, or add `{confound.field}` to `vary` or to `known_confounds`."
+            yield UNCONFOUNDED.fail(confound.message, fix=fix, **where)
+    if not found:
+        yield UNCONFOUNDED.ok(f"The arms differ only in {listed(file.vary, 'and')}.")
+    seen: dict[str, Cell] = {}
+    for cell in study.cells:
+        key = canonical([varied(Side(cell.arm, cell.contract), file.vary), cell.contract.spec.seed])
+        if (twin := seen.setdefault(key, cell)) is not cell:
+            message = f"{cell.arm} has the same {listed(file.vary, 'and')} and seed as {twin.arm}."
+            yield ARMS_DIFFER.fail(message, **place(cell.entry))
+
+
+def _scripts(study: Study) -> dict[str, bytes]:
+    """An array asks for one allocation, so runs that need another size get another array."""
+    values = {"version": __version__, "study": slug(study.file.study)}
+    arrays: dict[tuple[object, ...], list[Cell]] = {}
+    for cell in study.cells:
+        target = cell.contract.spec.target
+        if target.launcher == "slurm" or (target.launcher == "local" and target.nodes == 1):
+            arrays.setdefault((target.launcher, *sbatch_lines(cell.contract.spec, {"job-name": ""})), []).append(cell)
+    files = {"launch.sh": render("study.sh", **values, names=[cell.name for cell in study.cells])}
+    for number, cells in enumerate(arrays.values(), 1):
+        spec = cells[0].contract.spec
+        on_slurm = spec.target.launcher == "slurm"
+        more = {"job-name": values["study"], "array": f"0-{len(cells) - 1}"}
+        more |= {} if on_slurm else {"signal": f"B:TERM@{save_seconds(Slurm())}"}
+        name = "array.sbatch" if number == 1 else f"array-{number}.sbatch"
+        own = {"lines": sbatch_lines(spec, more), "names": [cell.name for cell in cells], "on_slurm": on_slurm}
+        files[name] = render("array.sbatch", **values, **own, script=name)
+    return files
+
+
+def _write(folder: Path, files: dict[str, bytes], bundles: dict[str, dict[str, bytes]]) -> None:
+    """Nothing is touched until all that is there has proved to be an earlier compile's."""
+    fix = "Choose another `--out`, or move what is there."
+    if folder.exists() and not folder.is_dir():
+        raise ExpspecError(f"{shown(folder)} is a file.", fix=fix)
+    try:
+        earlier = json.loads((folder / MANIFEST).read_bytes())
+        ours = {*earlier["files"], *(run["name"] for run in earlier["runs"])}
+    except (OSError, ValueError, KeyError, TypeError):
+        ours = set()
+    present = sorted(folder.iterdir()) if folder.exists() else []
+    if foreign := [path.name for path in present if path.name not in ours and path.name in (*files, *bundles)]:
+        raise ExpspecError(f"{shown(folder)} holds {listed(foreign, 'and', 3)}, which compile did not write.", fix=fix)
+    old = [path for path in present if path.name in ours]
+    for path in filter(Path.is_dir, old):
+        _require_ours(path)
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in (path for path in old if path.name not in (*files, *bundles)):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for name in sorted(files, key=lambda name: name != MANIFEST):
+        write_atomic(folder / name, files[name])
+        (folder / name).chmod(0o644 if name == MANIFEST else 0o755)
+    for name, own in bundles.items():
+        write_bundle(folder / name, own)
+
+
+def _once(findings: Iterable[Finding]) -> list[Finding]:
+    """What the arms share, such as a fault of the base, is said once."""
+    return list({(f.rule, f.status, f.message, f.file, f.line): f for f in findings}.values())
+
+
+def _size(study: Study) -> str:
+    return (
+        f"{count(len(study.arms), 'arm')}, {count(len(study.cells), 'run')}, varying {listed(study.file.vary, 'and')}"
+    )
