@@ -5,10 +5,9 @@ import shutil
 import pytest
 
 from expspec.core.summaries import held_out
-from expspec.study import evaluating
 from support.cli import expspec
 from support.heldout import SCORERS, held_out_rows
-from support.runs import in_ranks, train
+from support.runs import train
 
 HELD_OUT = {"data.eval": {"path": "held.jsonl"}, "train.save_every": 2, "train.learning_rate": 0.03}
 OUTSIDE = {"eval": {"judge": "rubric 2"}, "expect": {"min_score": 0.5, "min_gain": 0.2}}
@@ -36,14 +35,6 @@ def runs(project):
 def copy(runs, request):
     """A run's copy beside it, from where the paths in its record still lead to its inputs."""
     return lambda name: shutil.copytree(runs[name].folder, runs[name].folder.with_name(f"{name}-{id(request.node)}"))
-
-
-@pytest.fixture
-def warm(monkeypatch, tmp_path):
-    def start(arguments):
-        return in_ranks(f"from expspec.runtime.scoring import main; main({arguments!r})", tmp_path / "log")[0]
-
-    monkeypatch.setattr(evaluating, "start", start)
 
 
 def scores(result):

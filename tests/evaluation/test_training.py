@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 from expspec.core.summaries import held_out
+from support.cli import expspec
+from support.fields import assert_every_field_is_noticed
 from support.heldout import ANSWERED, SCORERS, held_out_rows
 from support.runs import at_step, killed_at, same_weights, train
 
@@ -54,6 +56,10 @@ def test_sampled_answers_and_a_scorer_that_draws_random_numbers_change_no_bit_of
     tokenizers = [(run[method].folder / "model" / "tokenizer.json").read_bytes() for run in (plain, sampled)]
     assert tokenizers[0] == tokenizers[1]
     assert sampled[method].record.steps == plain[method].record.steps
+
+
+def test_every_field_of_the_section_is_noticed(sampled):
+    assert {"eval.judge", "eval.scorer", "eval.group"} <= assert_every_field_is_noticed(sampled["sft"])
 
 
 def test_results_are_per_item_per_category_and_pooled_from_step_0(sampled):
@@ -160,8 +166,6 @@ def test_a_scorer_that_raises_stops_the_job_only_before_it_has_trained(project, 
 
 @pytest.mark.parametrize("content", [None, "{", "edited"])
 def test_scores_that_are_lost_or_edited_do_not_count(sampled, tmp_path, content):
-    from support.cli import expspec
-
     folder = shutil.copytree(sampled["sft"].folder, tmp_path / "run")
     file = folder / "evaluations" / "step-6.json"
     edited = file.read_text().replace('"score":null', '"score":1')

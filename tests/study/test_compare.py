@@ -6,11 +6,12 @@ import sys
 import pytest
 
 from expspec.spec.study import load_study
-from support.cli import expspec
+from support.cli import ROOT, expspec
 from support.heldout import ANSWERED, held_out_rows
 from support.project import pairs
 from support.runs import killed_at, train
 
+EVOGAME = ROOT / "specs" / "evogame"
 STUDY = """expspec: 1
 study: rates
 base: spec.yaml
@@ -47,6 +48,26 @@ def runs(project):
 @pytest.fixture
 def copies(runs, request):
     return shutil.copytree(runs, runs.with_name(f"runs-{id(request.node)}"))
+
+
+@pytest.mark.parametrize("as_study", [True, False])
+def test_evogames_published_order_is_unresolved_and_confounded_by_the_teacher_and_max_tokens(as_study):
+    arms = [EVOGAME / "study.yaml"] if as_study else [*sorted(EVOGAME.glob("s[123]-*.yaml")), "--vary", "data.train"]
+    result = expspec("compare", *arms, "--scores", EVOGAME / "published-scores.csv", "--json")
+    assert (result.code, confounds(result)) == (1, ["sft.max_tokens", "data.train.labeller"])
+    assert (result.json["winner"], [pair["resolved"] for pair in result.json["pairs"]]) == (None, [False] * 6)
+    assert all(word in result.json["summary"] for word in ("unresolved", "teacher", "max_tokens"))
+    means = sorted(arm["score"]["mean"] for arm in result.json["arms"])
+    assert means == pytest.approx([0.32525, 0.34825, 0.47525, 0.4855])
+
+
+def test_one_adapter_evaluated_twice_sets_its_noise_beside_the_difference(tmp_path):
+    runs = [("gen", 1, 0.0), ("gen", 2, 0.149), ("gen-plan", 1, 0.2)]
+    lines = [f"{arm},{repeat},{task},{score}" for arm, repeat, score in runs for task in "abcd"]
+    (tmp_path / "scores.csv").write_text("\n".join(["arm,repeat,task,score", *lines]))
+    result = expspec("compare", EVOGAME / "first-round.yaml", "--scores", tmp_path / "scores.csv", "--json")
+    assert (result.code, result.json["noise"]) == (3, pytest.approx(0.149 / 2**0.5))
+    assert result.json["arms"][0]["runs"] == ["gen", "gen-replicate"]
 
 
 def test_a_planted_large_effect_in_real_runs_has_a_winner(project, runs):
@@ -107,7 +128,7 @@ def test_without_scores_the_design_alone_is_judged_and_scipy_is_not_needed(proje
     assert (result.code, result.json["pairs"], len(result.json["arms"])) == (0, [], 2)
     assert expspec("verify", project / "fast-s0.yaml", runs / "fast-s0").code == 0
     lacking = expspec("compare", project / "study.yaml", runs)
-    assert (lacking.code, "expspec[study]" in lacking.err) == (2, True)
+    assert (lacking.code, "expspec[stats]" in lacking.err) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def own_batches(trainer: Any, kinds: Sequence[Any], size: int) -> Iterator[tuple
 
 
 def images_of(row: Row) -> list[Any]:
-    return list(row.get("images") or ([row["image"]] if row.get("image") is not None else []))
+    return list(row.get("images") or ())
 
 
 def row_kinds(rows: Sequence[Row]) -> list[bool]:
@@ -153,6 +153,8 @@ class Losses:
         self.trainer = trainer
         unused = () if rows[0].get("completion") is not None else ("prompt",)  # TRL takes it for half of a pair
         rows = [{name: row[name] for name in row if name not in unused} | {_INDEX: i} for i, row in enumerate(rows)]
+        if trainer._is_vision_dataset:
+            rows = [{"images": [], **row} for row in rows]
         self.dataset, self.kinds = as_dataset(rows), row_kinds(rows)
         if not trainer._skip_prepare_dataset:
             processor = trainer.processing_class

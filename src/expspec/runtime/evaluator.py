@@ -134,7 +134,7 @@ class Evaluator:
 
 
 def _as_question(row: Row) -> Row:
-    """The row as a prompt, with its own answer out of the model's sight in `reference`."""
+    """The row as a prompt, with its answer out of the model's sight in `reference`, if the data has none."""
     question, answer = question_and_answer(row)
     rest = {name: value for name, value in row.items() if name not in ("messages", "completion")}
     return {"reference": None if answer is None else text_of(answer), **rest, "prompt": question}

@@ -24,27 +24,31 @@ from expspec.core.text import shown
 from expspec.plan.carried import Carried, unpack
 from expspec.plan.draft import Draft
 from expspec.plan.evaluation import EVALUATED, SCORABLE, Scoring
+from expspec.plan.folder import sources_root
 from expspec.plan.plan import contract_at, make_plan, read_plan
 from expspec.plan.rules.evaluation import held_out_disjoint, held_out_scorable
 from expspec.runtime.features.evaluation import HeldOut
 from expspec.runtime.job import Job, features_of
 from expspec.runtime.journal import Journal
-from expspec.runtime.prepare import _described, _rooted
+from expspec.runtime.prepare import _described
 from expspec.runtime.recorder import Recorder
 from expspec.runtime.training import build_trainer
 from expspec.sources.inputs import resolve
+from expspec.spec.grpo import Reward
 from expspec.spec.loader import Contract
 from expspec.spec.target import Target
 from expspec.spec.train import Logging
 from expspec.spec.trl_keys import EXECUTION_KEYS
 
-_NEEDED_ONLY_TO_TRAIN = ("distill",)
+_ONLY_TO_TRAIN: dict[str, Any] = {"kl_beta": 0.0, "teachers": {}, "routing": None, "dynamic_sampling": None}
 
 
 def score(source: Path, step: int, weights: Path | None, scratch: Path) -> Evaluation:
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
-    original = _rooted(contract_at(source))
+    original = contract_at(source)
+    if source.is_dir():
+        original = replace(original, root=sources_root(original))
     is_adapter = weights is not None and (weights / "adapter_config.json").is_file()
     job = _job(_on_one_device(original, with_lora=is_adapter or weights is None), source, scratch)
     if weights and not is_adapter:
@@ -79,6 +83,8 @@ def main(arguments: list[str]) -> int:
 def _on_one_device(contract: Contract, with_lora: bool) -> Contract:
     """The same model, rows and scorer, without the engine, the sampler, the trackers and the other models."""
     spec = contract.spec
+    if Scoring.of(contract).kind == "reward" and spec.grpo and not spec.grpo.rewards:
+        raise ExpspecError("The contract has no reward to score with.", fix="Give `--spec` a spec with `eval.scorer`.")
     on_gpu = spec.target.device != "cpu" and torch.cuda.is_available()
     kept = ("device", "gpu", "attention") if on_gpu else ()
     target = {"device": "cpu"} | {name: getattr(spec.target, name) for name in (*kept, "cudnn_attention")}
@@ -90,7 +96,10 @@ def _on_one_device(contract: Contract, with_lora: bool) -> Contract:
         "trl": {key: value for key, value in spec.trl.items() if key not in unused},
     }
     if spec.grpo:
-        changes["grpo"] = spec.grpo.model_copy(update={"kl_beta": 0.0, **dict.fromkeys(_NEEDED_ONLY_TO_TRAIN)})
+        grpo = spec.grpo.model_copy(update=_ONLY_TO_TRAIN)
+        if not grpo.rewards and grpo.environment is None:  # TRL builds no trainer without one; it is never called
+            grpo = grpo.model_copy(update={"rewards": (Reward.model_construct(builtin="think_format_reward"),)})
+        changes["grpo"] = grpo
     return replace(contract, spec=spec.model_copy(update=changes))
 
 

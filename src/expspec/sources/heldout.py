@@ -10,14 +10,15 @@ from expspec.sources.rows import Row
 def question_and_answer(row: Row) -> tuple[Any, Any]:
     """A pair's two halves, or a conversation cut before its last assistant turn. Either may be None.
 
-    A row with a prompt and no completion may have its answer in a column `answer`.
+    A row with neither may have its answer in a column `answer` or `reference`.
     """
+    aside = row.get("reference") if row.get("answer") is None else row["answer"]
     if row.get("prompt") is not None and (row.get("completion") is not None or not row.get("messages")):
-        return row["prompt"], row.get("answer") if row.get("completion") is None else row["completion"]
+        return row["prompt"], aside if row.get("completion") is None else row["completion"]
     messages = row.get("messages") or []
     if messages and messages[-1]["role"] == "assistant":
         return messages[:-1] or None, messages[-1:]
-    return messages or None, row.get("answer")
+    return messages or None, aside
 
 
 def text_of(value: Any) -> str:

@@ -14,14 +14,15 @@ from expspec.core.text import count, listed, shown
 from expspec.core.version import __version__
 from expspec.plan.allocation import save_seconds
 from expspec.plan.draft import Draft
+from expspec.plan.folder import require_ours, write_bundle
 from expspec.plan.validation import validate
-from expspec.render.bundle import _differences, _require_ours, bundle_files, write_bundle
+from expspec.render.bundle import _differences, bundle_files
 from expspec.render.slurm import sbatch_lines
 from expspec.render.templating import render, slug
 from expspec.sources import pinning
 from expspec.spec.site import Slurm
 from expspec.spec.study import Cell, Study, load_study, place
-from expspec.study.confounds import UNCONFOUNDED, Side, confounds, covers, varied
+from expspec.study.confounds import TEACHER, UNCONFOUNDED, Side, confounds, covers, varied
 
 MANIFEST = "study.json"
 ARMS_DIFFER = Rule(
@@ -62,13 +63,17 @@ def validate_study(study: Study, *, offline: bool = False) -> tuple[list[Draft],
     return drafts, Report(findings, summary, tables=[table], details={"runs": runs})
 
 
-def compile_study(study: Study, out: Path | None = None, *, offline: bool = False, check: bool = False) -> Report:
+def compile_study(
+    study: Study, out: Path | None = None, *, offline: bool = False, check: bool = False, wheel: bool = False
+) -> Report:
     """Validate, then write a bundle for each run and the scripts that launch them all; with `check`, only compare."""
     drafts, report = validate_study(study, offline=offline)
     if report.verdict == "fail":
         return report
     folder = out or Path("generated", slug(study.file.study))
-    bundles = {c.name: bundle_files(draft, folder / c.name) for c, draft in zip(study.cells, drafts, strict=True)}
+    bundles = {
+        c.name: bundle_files(draft, folder / c.name, wheel=wheel) for c, draft in zip(study.cells, drafts, strict=True)
+    }
     files = _scripts(study)
     manifest = {"expspec": __version__, "study": study.file.study, "vary": study.file.vary, **report.details}
     files[MANIFEST] = (dumps(manifest | {"files": sorted([MANIFEST, *files])}, indent=2) + "\n").encode()
@@ -91,7 +96,8 @@ def _design(study: Study) -> Iterator[Finding]:
         first = canonical(next(iter(confound.values.values())))
         cell = next(arms[name] for name, value in confound.values.items() if canonical(value) != first)
         where = {"field": confound.field, "observed": dict(confound.values), **place(cell.entry)}
-        if covers(file.known_confounds, confound.field):
+        with_the_corpus = confound.field == TEACHER and covers(file.vary, "data.train")
+        if with_the_corpus or covers(file.known_confounds, confound.field):
             yield UNCONFOUNDED.warn(confound.message, **where)
         else:
             fix = f"Make the arms agree, or add `{confound.field}` to `vary` or to `known_confounds`."
@@ -141,7 +147,7 @@ def _write(folder: Path, files: dict[str, bytes], bundles: dict[str, dict[str, b
         raise ExpspecError(f"{shown(folder)} holds {listed(foreign, 'and', 3)}, which compile did not write.", fix=fix)
     old = [path for path in present if path.name in ours]
     for path in filter(Path.is_dir, old):
-        _require_ours(path)
+        require_ours(path)
     folder.mkdir(parents=True, exist_ok=True)
     for path in (path for path in old if path.name not in (*files, *bundles)):
         shutil.rmtree(path) if path.is_dir() else path.unlink()

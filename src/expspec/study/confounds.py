@@ -6,7 +6,7 @@ from typing import Any
 
 from expspec.core.jsonio import canonical, dumps
 from expspec.core.rules import Rule
-from expspec.core.text import listed
+from expspec.core.text import listed, shown
 from expspec.diff.changes import diff
 from expspec.plan.evaluation import Scoring
 from expspec.spec.loader import Contract
@@ -69,7 +69,9 @@ def confounds(sides: Sequence[Side], vary: Sequence[str]) -> list[Confound]:
     scored = {side.name: table for side in sides if (table := evaluation_of(side))}
     for field in dict.fromkeys(field for table in scored.values() for field in table):
         found.append(Confound(field, {name: table.get(field) for name, table in scored.items()}))
-    return [c for c in found if len(set(map(canonical, c.values.values()))) > 1 and not covers(vary, c.field)]
+    found = [c for c in found if len(set(map(canonical, c.values.values()))) > 1 and not covers(vary, c.field)]
+    sections = tuple(f"{c.field}." for c in found if set(map(canonical, c.values.values())) == {"true", "null"})
+    return [c for c in found if not c.field.startswith(sections)]  # a section that one side lacks is named once
 
 
 def varied(side: Side, vary: Sequence[str]) -> dict[str, Any]:
@@ -85,7 +87,7 @@ def value_of(contract: Contract, field: str) -> Any:
     """A source that is not pinned yet is told from another by where it lies."""
     entry, pinned = contract.entries.get(field), contract.pinned.get(field)
     if entry and isinstance(pinned, Source | Function) and entry.value.get("sha256", "") is None:
-        return {"path": str(contract.local(pinned.location if isinstance(pinned, Source) else pinned.function or ""))}
+        return {"path": shown(contract.local(pinned.location if isinstance(pinned, Source) else pinned.function or ""))}
     return entry.value if entry else None
 
 

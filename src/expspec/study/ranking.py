@@ -112,5 +112,5 @@ def _scipy() -> Any:
     try:
         from scipy import special
     except ImportError:
-        raise ExpspecError("Comparing scores needs SciPy.", fix="Install it: `pip install 'expspec[study]'`.") from None
+        raise ExpspecError("Comparing scores needs SciPy.", fix="Install it: `pip install 'expspec[stats]'`.") from None
     return special

@@ -177,8 +177,11 @@ def _lacking(draft: Draft, scoring: Scoring, row: Row) -> str | None:
     if scoring.kind in MATCHERS and answer is None:
         return f"`{scoring.name}` needs a `completion`, a last assistant message or an `answer`, and this row has none."
     own = _kind_of([name for name, value in row.items() if value is not None])
-    if scoring.kind == "loss" and (trained := _trained_kinds(draft)) and own not in trained:
+    trained = _trained_kinds(draft) if scoring.kind == "loss" else set()
+    if trained and own not in trained:
         return "`loss` needs rows of the same form as the training rows."
+    if trained and (row.get("images") or row.get("image")) and not _trains_on_images(draft):
+        return "`loss` would not see this row's images, since no training row has any."
     return None
 
 
@@ -189,6 +192,11 @@ def _kind_of(columns: Collection[str]) -> str | None:
 def _trained_kinds(draft: Draft) -> set[str | None]:
     parts = (draft.inputs.data.get(field) for field in training_fields(draft.spec))
     return {_kind_of(columns) for part in parts if part for columns, _ in part.shapes}
+
+
+def _trains_on_images(draft: Draft) -> bool:
+    parts = (draft.inputs.data.get(field) for field in training_fields(draft.spec))
+    return any(part is None or part.columns["images"] or part.columns["image"] for part in parts)
 
 
 def _rows(draft: Draft, field: str) -> Iterator[PlacedRow]:
