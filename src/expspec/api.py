@@ -15,6 +15,7 @@ from expspec.plan import validation
 from expspec.plan.plan import contract_at
 from expspec.spec import loader
 from expspec.spec.loader import Contract
+from expspec.spec.study import is_study, load_study
 
 __all__ = [
     "Change",
@@ -40,6 +41,9 @@ PathLike = str | os.PathLike[str]
 
 def load(spec: PathLike, *, target: PathLike | None = None) -> Contract:
     """Read a spec and its parents. Raises SpecError, with every fault, where it is malformed."""
+    if is_study(Path(spec)):
+        fix = "Run `expspec compile` on it, and then the launch.sh or array.sbatch that it writes."
+        raise ExpspecError(f"{shown(Path(spec))} is a study, not one spec.", fix=fix)
     return loader.load(Path(spec), target=_path(target))
 
 
@@ -48,6 +52,10 @@ def pin(spec: PathLike, *, update: bool = False) -> Report:
     from expspec.sources import pinning
 
     try:
+        if is_study(Path(spec)):
+            from expspec.study.compiling import pin_study
+
+            return pin_study(Path(spec), update=update)
         return pinning.pin(load(spec), update=update)
     except SpecError as error:
         return _malformed(spec, error)
@@ -56,6 +64,10 @@ def pin(spec: PathLike, *, update: bool = False) -> Report:
 def validate(spec: PathLike | Contract, *, offline: bool = False, target: PathLike | None = None) -> Report:
     """Apply every rule that can be decided before launch."""
     try:
+        if not isinstance(spec, Contract) and is_study(Path(spec)):
+            from expspec.study.compiling import validate_study
+
+            return validate_study(load_study(Path(spec), target=_path(target)), offline=offline)[1]
         return validation.validate(_contract(spec, target), offline=offline)[1]
     except SpecError as error:
         return _malformed(spec, error)
@@ -74,6 +86,11 @@ def compile(
     from expspec.render.bundle import compile_bundle
 
     try:
+        if not isinstance(spec, Contract) and is_study(Path(spec)):
+            from expspec.study.compiling import compile_study
+
+            study = load_study(Path(spec), target=_path(target))
+            return compile_study(study, _path(out), offline=offline, check=check, wheel=wheel)
         return compile_bundle(_contract(spec, target), _path(out), offline=offline, check=check, wheel=wheel)
     except SpecError as error:
         return _malformed(spec, error)
