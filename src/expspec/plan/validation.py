@@ -18,8 +18,8 @@ def validate(contract: Contract, *, offline: bool = False) -> tuple[Draft, Repor
 
 
 def describe(draft: Draft) -> str:
-    spec = draft.spec
-    length = f"{spec.train.epochs:g} epochs" if draft.steps is None else count(draft.steps, "step")
+    spec, epochs = draft.spec, draft.spec.train.epochs
+    length = f"{epochs:g} epoch{'s' * (epochs != 1)}" if draft.steps is None else count(draft.steps, "step")
     devices = count(ranks(spec), "CPU rank" if spec.target.device == "cpu" else spec.target.device)
     method = ("LoRA " if spec.lora else "") + spec.method.upper()
     return f"{method}, {length} of {count(spec.train.batch_size or 0, 'sequence')}, on {devices}"

@@ -21,7 +21,7 @@ EXECUTION_KEYS = frozenset(
     log_multimodal log_on_each_node log_unique_prompts logging_first_step logging_steps logging_strategy
     num_completions_to_print per_device_eval_batch_size push_to_hub save_on_each_node save_only_model
     skip_memory_metrics torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps
-    vllm_enable_sleep_mode vllm_group_port vllm_server_timeout
+    vllm_enable_sleep_mode vllm_group_port vllm_max_model_length vllm_server_timeout
     """.split()  # noqa: SIM905
 )
 

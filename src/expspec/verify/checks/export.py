@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError
-from expspec.core.hashing import sha256_path
 from expspec.core.record import MODEL
 from expspec.core.text import shown
 from expspec.sources.fetch import fetch
+from expspec.sources.inputs import content_hash
 from expspec.sources.problems import PIN_HOLDS
 from expspec.verify.case import Case, Result, check
 from expspec.verify.weights import check_export, judge_weights
@@ -43,11 +43,8 @@ def starting_model(case: Case) -> tuple[Path | None, Path | None]:
     inputs = case.record.last("inputs") or {}
     candidates = [case.base] if case.base else _usual_places(case, inputs.get("paths", {}).get("model"))
     present = [folder for folder in dict.fromkeys(candidates) if folder.is_dir()]
-    remote = case.launched.spec.model.repo is not None
     for folder in present:
-        # A snapshot's folder gains files as other programs fetch them; its name is the commit.
-        in_cache = remote and case.launched.spec.model.revision in folder.parts
-        if in_cache or sha256_path(folder) == inputs.get("hashes", {}).get("model"):
+        if content_hash(case.launched.spec.model, folder, held_out=False) == inputs.get("hashes", {}).get("model"):
             return folder, None
     return None, next(iter(present), None)
 
