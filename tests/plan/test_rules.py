@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from expspec.report.catalogue import all_rules
@@ -96,6 +98,19 @@ def test_the_message_shows_the_line_and_the_nearest_values_that_work(project, mo
         "64 sequences per update do not divide over 6 CPU ranks.\n"
         "Use 60 or 66, or train on 4 or 8 CPU ranks.\n"
     ) in text
+
+
+def test_a_long_line_is_cut_down_to_the_part_around_its_mark(project):
+    spec = project.write("long.yaml", f"{{description: {'x' * 300}, seed: soon, name: {'y' * 300}}}")
+    lines = expspec("validate", spec).out.splitlines()
+    source, marks = next(pair for pair in itertools.pairwise(lines) if "seed: soon" in pair[0])
+    assert (len(source) < 120, marks.index("^^^^"), marks.count("^")) == (True, source.index("soon"), 4)
+
+
+def test_a_spec_with_only_the_required_fields_is_valid(project):
+    least = {"train": {"learning_rate": 1e-5, "steps": 2}, "grpo": {"group_size": 8}}
+    result = project.validate("grpo", least | {"grpo.rewards": [{"function": "rewards.py:odd"}]})
+    assert (result.code, result.findings("warn")) == (0, [])
 
 
 def test_for_grpo_the_suggested_batches_are_whole_groups(project):

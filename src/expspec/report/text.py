@@ -16,6 +16,7 @@ _STYLES = {"fail": "bold red", "warn": "yellow", "pass": "green", "unverified": 
 _ORDER = ("fail", "unverified", "warn", "deferred", "pass")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _CELL_WIDTH = 60
+_SNIPPET_WIDTH = 110
 
 
 def print_report(report: Report, file: TextIO | None = None, *, verbose: bool = False) -> None:
@@ -31,9 +32,13 @@ def print_report(report: Report, file: TextIO | None = None, *, verbose: bool = 
         console.print()
         console.print("\n".join(totals))
     for finding in sorted(report.findings, key=lambda f: _ORDER.index(f.status)):
-        if verbose or finding.status != "pass":
+        if verbose or finding.status not in ("pass", "deferred"):
             console.print()
             console.print(finding_text(finding))
+    deferred = [(f.field, f.rule, f.message) for f in report.findings if f.status == "deferred"]
+    if deferred and not verbose:
+        console.print()
+        console.print(table_text(Table("Checks deferred to the job's start", ("", "", ""), deferred)))
 
 
 def make_console(file: TextIO | None = None) -> Console:
@@ -50,9 +55,9 @@ def finding_text(finding: Finding) -> Text:
     text.append(f"  {finding.rule}\n")
     if finding.snippet is not None and finding.line is not None:
         gutter = f"{finding.line:>5} | "
-        text.append(f"{gutter}{safe(finding.snippet)}\n")
-        text.append(f"{'| ':>{len(gutter)}}{' ' * ((finding.column or 1) - 1)}")
-        text.append("^" * finding.width + "\n", _STYLES[finding.status])
+        line, indent, width = _excerpt(finding.snippet, (finding.column or 1) - 1, finding.width)
+        text.append(f"{gutter}{safe(line)}\n{'| ':>{len(gutter)}}{' ' * indent}")
+        text.append("^" * width + "\n", _STYLES[finding.status])
     text.append(safe(finding.message))
     if finding.fix:
         text.append("\n" + safe(finding.fix))
@@ -89,6 +94,16 @@ def cell(value: Any) -> str:
 
 def safe(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _excerpt(line: str, start: int, width: int) -> tuple[str, int, int]:
+    """A long line is cut down to the part around its mark. Returns it with the mark's new start and width."""
+    if len(line) > _SNIPPET_WIDTH and start > _SNIPPET_WIDTH // 2:
+        cut = min(start - _SNIPPET_WIDTH // 2, len(line) - _SNIPPET_WIDTH)
+        line, start = "…" + line[cut + 1 :], start - cut
+    if len(line) > _SNIPPET_WIDTH:
+        line = line[: _SNIPPET_WIDTH - 1] + "…"
+    return line, start, max(1, min(width, len(line) - start))
 
 
 def _totals(report: Report) -> Iterable[str]:

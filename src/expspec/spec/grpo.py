@@ -37,7 +37,7 @@ class Grpo(Section):
         doc="Prompts sampled at once. Default: the fewest that fill whole batches, or 4 without `train.batch_size`.",
         trl=("generation_batch_size", "steps_per_generation"),
     )
-    max_completion_tokens: Count = setting(256, doc="The longest completion.", trl="max_completion_length")
+    max_completion_tokens: Count = setting(128, doc="The longest completion.", trl="max_completion_length")
     rewards: Many[Reward] = setting((), doc="The rewards, which are summed by weight.", trl="reward_funcs")
     environment: Environment | None = setting(
         None, doc="Play episodes of several turns, each turn one completion.", trl="environment_factory"
