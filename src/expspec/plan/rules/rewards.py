@@ -15,7 +15,7 @@ from expspec.spec.grpo import Reward
 REWARD_COUNTS = Rule(
     "reward-has-weight",
     reason="Without a reward of nonzero weight every completion scores alike, and GRPO has nothing to learn from.",
-    fix="Add a reward to `grpo.rewards`, or a `grpo.environment`, with a weight other than 0.",
+    fix="Add a reward to `grpo.rewards`, a `grpo.environment` or a teacher, with a weight other than 0.",
 )
 REWARD_CALLABLE = Rule(
     "reward-callable",
@@ -33,6 +33,7 @@ def reward_has_weight(draft: Draft) -> Iterator[Finding]:
     sources = {f"grpo.rewards.{index}": reward.weight for index, reward in enumerate(grpo.rewards)}
     for name, source in {"environment": grpo.environment, "shaping": grpo.shaping}.items():
         sources |= {} if source is None else {f"grpo.{name}": source.weight}
+    sources |= {f"grpo.teachers.{name}": teacher.weight for name, teacher in grpo.teachers.items()}
     if not sources:
         yield REWARD_COUNTS.fail("GRPO has no source of reward.", field="grpo.rewards")
     elif not any(sources.values()):
