@@ -9,6 +9,7 @@ from expspec.report.catalogue import all_rules
 from expspec.spec import trl_keys
 from expspec.spec.base import Section, alternatives, choices_in, marker, section_in
 from expspec.spec.fields import declared
+from expspec.spec.model import Spec
 from expspec.spec.pins import Function, Source
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -47,14 +48,15 @@ def type_of(annotation: typing.Any) -> str:
     return "any"
 
 
-def row(name: str, kind: str, info: typing.Any) -> str:
+def row(name: str, kind: str, info: typing.Any, also: str = "") -> str:
     if info.is_required():
         default = "required"
     elif info.default in (None, (), {}, "") or isinstance(info.default, Section):
         default = ""
     else:
         default = f"`{json.dumps(info.default).replace(chr(34), '')}`"
-    cells = (f"`{name}`", type_of(info.annotation), default, "pin" if marker(info, "pin") else kind, info.description)
+    kind = "pin" if marker(info, "pin") else kind
+    cells = (f"`{name}`", type_of(info.annotation), default, kind, info.description + also)
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
@@ -63,15 +65,29 @@ def table(title: str, text: str, rows: list[str]) -> str:
     return "\n\n".join(filter(None, [f"## {title}", text, "\n".join([*head, *rows])]))
 
 
-def spec_reference() -> str:
-    fields = declared()
-    groups: dict[str, list[str]] = {"": []}
-    for path, (kind, info) in fields.items():
+def distinct_fields() -> tuple[list[str], dict[str, str]]:
+    """The paths to describe, each declaration once, and for a section that shares fields, where those are."""
+    fields, first, paths, shared = declared(), {}, [], {}
+    for path in fields:
         parent, _, name = path.rpartition(".")
-        owner = section_in(fields[parent][1].annotation) if parent else None
-        if not (owner and any(issubclass(owner, base) and name in base.model_fields for base in (Source, Function))):
-            top = path.partition(".")[0] if parent else ""
-            groups.setdefault(top, []).append(row(path.removeprefix(f"{top}.") if top else path, kind, info))
+        owner = section_in(fields[parent][1].annotation) if parent else Spec
+        declarer = next(base for base in owner.__mro__ if name in vars(base).get("__annotations__", ()))
+        if declarer in (Source, Function):
+            continue
+        if first.setdefault((declarer, name), parent) == parent:
+            paths.append(path)
+        else:
+            shared[parent] = first[declarer, name]
+    return paths, shared
+
+
+def spec_reference() -> str:
+    paths, shared = distinct_fields()
+    groups: dict[str, list[str]] = {"": []}
+    for path in paths:
+        top = path.partition(".")[0] if "." in path else ""
+        also = f" It shares fields with `{shared[path]}`." if path in shared else ""
+        groups.setdefault(top, []).append(row(path, *declared()[path], also))
     parts = [table(f"`{top}`" if top else "Top level", "", rows) for top, rows in groups.items()]
     for base in (Source, Function):
         rows = [row(name, "experiment", info) for name, info in base.model_fields.items()]
