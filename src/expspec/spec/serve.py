@@ -44,6 +44,9 @@ class Serve(Section):
     max_images: Count | None = setting(None, doc="The most images that vLLM takes in one request.")
     scheduling: Literal["sync", "async"] | None = setting(None, doc="vLLM's scheduling. Default: vLLM's choice.")
     memory_share: float | None = setting(None, doc="The share of each GPU's memory that vLLM takes.", gt=0, le=1)
+    adapter: Literal["merged", "separate"] = setting(
+        "merged", doc="For a LoRA run: serve the proven merge, or the adapter on top of its base."
+    )
     args: Many[Text] = setting((), doc="More arguments for `vllm serve`, one word an item.")
     command: Many[Text] = setting(
         (),
@@ -59,7 +62,7 @@ class Serve(Section):
         (), doc="Files and folders of serving code, besides the files that `command`, `proxy` and `args` name."
     )
     model_name: Text | None = setting(
-        None, doc="The model that requests ask for. Default: `{model}` if `command` has no `{name}`, else `{name}`."
+        None, doc="The model that requests ask for. Default: `{name}`, or `{model}` if `command` has no `{name}`."
     )
     health: Annotated[str, AfterValidator(_url_path)] = setting("/health", doc="The path that answers 200 when ready.")
     port: Count | None = setting(None, doc="The port. Default: 8000 in serve.sh, a free one for the gates.", le=65535)

@@ -1,0 +1,1 @@
+"""Serving gates: starting a run's server, putting it under load, and storing what happened."""
