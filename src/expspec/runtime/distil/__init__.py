@@ -1,0 +1,1 @@
+"""Extensions of the GRPO trainer: teachers, and DAPO's dynamic sampling."""

@@ -1,0 +1,56 @@
+"""A model's log-probabilities of a rollout's tokens, and the teacher term that comes of two models'."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from trl.trainer.utils import permute_sequence_dict, split_pixel_values_by_grid, unsplit_pixel_values_by_grid
+
+_TOKENS = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_IMAGES = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "spatial_shapes", "image_sizes")
+_IMAGES += ("image_position_ids", "num_images", "num_tiles")
+
+Rollout = Mapping[str, Any]
+
+
+def rounding(dtype: torch.dtype) -> tuple[float, float]:
+    """The mean and the largest |gap| in a row that rounding alone may give two copies of one model.
+
+    In fp32 the order of summation, which depends on the batch, outweighs the rounding of any one number.
+    """
+    unit = max(torch.finfo(dtype).eps, 2e-5)
+    return 8 * unit, 64 * unit
+
+
+def token_gaps(teacher: torch.Tensor, student: torch.Tensor, mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """log p(teacher) − log p(student) for each unmasked token; 0 throughout a row that differs only by rounding.
+
+    As an advantage, it is the policy gradient of KL(student ‖ teacher) at that token.
+    """
+    gaps = torch.where(mask.bool(), teacher.float() - student.float(), 0.0)
+    most_mean, most = rounding(dtype)
+    sizes = gaps.abs()
+    noise = (sizes.sum(dim=1) <= most_mean * mask.sum(dim=1)) & (sizes.amax(dim=1) <= most)
+    return gaps.masked_fill(noise.unsqueeze(1), 0.0)
+
+
+def log_probabilities(trainer: Any, model: Any, rollout: Rollout) -> torch.Tensor:
+    """Through the trainer's own scoring, so that every model gets the same inputs and temperature."""
+    ids = torch.cat([rollout["prompt_ids"], rollout["completion_ids"]], dim=1)
+    mask = torch.cat([rollout["prompt_mask"], rollout["completion_mask"]], dim=1)
+    inputs = {key: rollout[key] for key in (*_TOKEN_TYPES, *_IMAGES) if key in rollout}
+    length, size = rollout["completion_ids"].size(1), trainer.args.per_device_train_batch_size
+    with torch.no_grad():
+        scores, *_ = trainer._get_per_token_logps_and_entropies(model, ids, mask, length, batch_size=size, **inputs)
+    return scores.float()  # type: ignore[no-any-return]
+
+
+def some_rows(rollout: Rollout, rows: Sequence[int]) -> dict[str, Any]:
+    """The model inputs of these rows alone, with their own images."""
+    pictured = "num_images" in rollout and any(rollout["num_images"][row] for row in rows)
+    keys = (*_TOKENS, *_TOKEN_TYPES, *(_IMAGES if pictured else ()))
+    inputs = {key: rollout[key] for key in keys if key in rollout}
+    if pictured and not (inputs["pixel_values"].ndim == 5 and "pixel_attention_mask" in inputs):  # else laid out by row
+        inputs = split_pixel_values_by_grid(inputs)
+    return dict(unsplit_pixel_values_by_grid(permute_sequence_dict(inputs, torch.tensor(rows))))
