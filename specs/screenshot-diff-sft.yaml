@@ -9,6 +9,7 @@ method: sft
 model:
   repo: Qwen/Qwen3-VL-8B-Instruct
   revision: "0c351dd01ed87e9c1b53cbc748cba10e6187ff3b"
+  lineage: {data: []}  # a general-purpose model, fine-tuned on no data of this task
 data:
   train:
     path: screenshot-diff/train.jsonl  # assumed name; each row has two `images`
@@ -40,6 +41,12 @@ sft:
 eval:
   scorer: {builtin: loss}  # assumed
   group: video  # whole videos are held out; assumed column
+
+# What the review checked of the data and the starting model.
+policy:
+  ancestors: {allow: [Qwen/Qwen3-VL-8B-Instruct]}
+  data: {allow: [BrianatCambridge/OpenCUAVideos]}
+  labellers: {allow: ["Gemini*"]}
 
 target:
   device: H100  # assumed: the GPU that served it

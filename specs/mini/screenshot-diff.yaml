@@ -7,6 +7,7 @@ method: sft
 model:
   path: models/vision
   sha256: "3ee01c1fbee99cef1dd1837744570dbc800b42f657224a1fbf952b7c412d15ff"
+  lineage: {data: []}
 data:
   train:
     path: screenshot-diff/train.jsonl
@@ -37,6 +38,9 @@ sft: {max_tokens: 128, loss_on: completion}
 eval:
   scorer: {builtin: loss}
   group: video
+policy:
+  data: {allow: [screenshot-diff/make.py]}
+  licences: {allow: [Apache-2.0]}
 
 target:
   device: cpu

@@ -54,7 +54,16 @@ def test_columns_of_mixed_types_keep_their_values():
     from expspec.runtime.features.data import as_dataset
 
     rows = [{"answer": "42", "about": {"a": 1}}, {"answer": 42, "about": {"b": "x"}}, {"answer": None, "about": None}]
+    rows += [{"answer": 0.35, "about": {"a": 1e-12, "b": "é/"}}, {"answer": 2**70, "about": {}}]
     assert list(as_dataset(rows)) == rows
+
+
+def test_messages_with_differing_keys_are_tokenized_as_they_were_written(project):
+    rows = [{"messages": row["prompt"] + row["completion"]} for row in pairs(3)]
+    rows[1]["messages"][0]["name"] = "tester"
+    project.rows("pairs.jsonl", rows)
+    counts = train(project.spec("sft", {"train.steps": 1, "sft.loss_on": "assistant"})).record.last("tokens")
+    assert (counts["tokens"], counts["supervised"]) == (7 + 8 + 9, 2 + 3 + 4)
 
 
 def mixture(project, method, first, second, changes=None):

@@ -106,6 +106,6 @@ def test_the_evogame_twin_verifies_at_batch_1_under_ulysses(tmp_path):
     pytest.importorskip("bitsandbytes")
     pytest.importorskip("deepspeed")
     ulysses = {"devices_per_node": 2, "strategy": "zero2", "sequence_parallel": 2}
-    changes = {"train": {"batch_size": 1}, "eval": {"scorer": {"builtin": "outside"}}}
+    changes = {"train": {"batch_size": 1}, "eval": {"scorer": {"builtin": "outside"}, "category": None}}
     _, report = twin_run("evogame", tmp_path, changes, **ulysses)
     assert report["updates"] == {"steps": 38, "applied": 38, "effective": 38}

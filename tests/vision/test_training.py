@@ -130,6 +130,13 @@ def test_an_answer_that_is_only_shortened_warns_as_does_a_loss_on_image_tokens(p
     ]
 
 
+def test_held_out_rows_with_images_are_answered_and_scored(project):
+    project.rows("held.jsonl", image_rows(2, 1))
+    scoring = {"scorer": {"builtin": "exact_match"}, "max_completion_tokens": 2}
+    run = train(project.spec("sft", SMALL | {"data.eval.path": "held.jsonl", "eval": scoring}))
+    assert run.verified().findings("warn", "held-out-disjoint") == []
+
+
 def test_a_damaged_image_is_found_before_training(project):
     project.write("images/blue.png", png("blue")[:-30])
     finding = failure(train(project.spec("sft", SMALL)))

@@ -68,7 +68,8 @@ def with_system_prompt(row: Row, prompt: str, method: str) -> Row:
 def as_dataset(rows: list[Row]) -> Dataset:
     """By columns, since `from_list` would drop a column that the first row lacks. Images are decoded when read."""
     names = dict.fromkeys(name for row in rows for name in row)
-    return concatenate_datasets([_column(name, [row.get(name) for row in rows]) for name in names], axis=1)
+    columns = [_column(name, [row.get(name) for row in rows]) for name in names]
+    return concatenate_datasets(columns, axis=1) if columns else Dataset.from_dict({})
 
 
 def _column(name: str, values: list[Any]) -> Dataset:
