@@ -54,8 +54,9 @@ def test_columns_of_mixed_types_keep_their_values():
     from expspec.runtime.features.data import as_dataset
 
     rows = [{"answer": "42", "about": {"a": 1}}, {"answer": 42, "about": {"b": "x"}}, {"answer": None, "about": None}]
-    rows += [{"answer": 0.35, "about": {"a": 1e-12, "b": "é/"}}, {"answer": 2**70, "about": {}}]
+    rows += [{"answer": 0.5, "about": {"a": 1e-12, "b": "é/"}}, {"answer": 2**70, "about": {}}]
     assert list(as_dataset(rows)) == rows
+    assert as_dataset(rows).select([3, 0, 3])[2] == rows[3]
 
 
 def test_messages_with_differing_keys_are_tokenized_as_they_were_written(project):

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from expspec import api
+from expspec.spec.study import load_study
 from expspec.weights import read_headers
 from support.cli import ROOT, expspec
 from support.runs import train
@@ -36,6 +37,12 @@ def test_an_evogame_arm_lacks_only_its_pins_and_cannot_have_ulysses(arm, steps):
     result, failures = validated(f"evogame/{arm}.yaml")
     assert (failures, result.json["steps"]) == (EVOGAME_FAILURES, steps)
     assert "48 of the model's 64 layers" in result.findings("fail", "sequence-parallel-supported")[0]["message"]
+
+
+@pytest.mark.parametrize(("study", "arms"), [("study", 4), ("first-round", 6)])
+def test_evogames_studies_fail_for_nothing_else(study, arms):
+    assert validated(f"evogame/{study}.yaml")[1] == EVOGAME_FAILURES
+    assert len(load_study(SPECS / "evogame" / f"{study}.yaml").cells) == arms
 
 
 def test_evogames_adapter_has_the_published_size():
