@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from expspec.runtime.engine.base import Engine
@@ -136,6 +136,14 @@ class Zero(Sharded):
 
     def _on_step(self, *_: Any) -> None:
         self._stepped = bool(self.held)
+
+
+def shard_layers(model: Any, accelerator: Any) -> None:
+    """Make each layer of a model that is not trained a unit of FSDP2, so that a pass never gathers all of it."""
+    policy = accelerator.state.fsdp_plugin.mixed_precision_policy or MixedPrecisionPolicy()
+    for module in reversed(list(model.modules())):
+        if type(module).__name__ in (model._no_split_modules or ()):
+            fully_shard(module, mesh=accelerator.torch_device_mesh, mp_policy=policy)
 
 
 def _reshard(model: Any) -> None:

@@ -13,6 +13,7 @@ from expspec.plan.engine import ZERO_STAGES
 from expspec.runtime.engine import engine_of
 from expspec.runtime.engine.overrides import overridden
 from expspec.runtime.engine.rehearsal import allow_on_cpu
+from expspec.runtime.engine.sharded import shard_layers
 from expspec.runtime.engine.ulysses import parallelism, with_ulysses
 from expspec.runtime.job import Build, Feature
 
@@ -87,8 +88,18 @@ class FullSharding(Feature):
         return self.spec.target.strategy == "fsdp2"
 
     def configure(self, build: Build) -> None:
-        """What `accelerate launch` would set. They choose the process group's backends, and how weights are loaded."""
+        # As `accelerate launch` would set them. They choose the process group's backends, and how weights are loaded.
         os.environ.update({"ACCELERATE_USE_FSDP": "true", "FSDP_STATE_DICT_TYPE": "FULL_STATE_DICT"})
+        if self.spec.grpo:
+            from trl.trainer import grpo_trainer
+
+            as_one_unit = grpo_trainer.prepare_fsdp
+
+            def prepare_reference(model: Any, accelerator: Any) -> Any:
+                shard_layers(model, accelerator)
+                return as_one_unit(model, accelerator)
+
+            grpo_trainer.prepare_fsdp = prepare_reference
 
     def attach(self, trainer: Any) -> None:
         accelerator = trainer.accelerator
