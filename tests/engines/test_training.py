@@ -42,6 +42,11 @@ CASES = {
 }
 
 
+def evaluating(project):
+    project.rows("held-out.jsonl", pairs(48)[40:])
+    return {"data.eval": {"path": "held-out.jsonl"}, "trl": {"eval_strategy": "steps", "eval_steps": 2}}
+
+
 @pytest.fixture(scope="module")
 def run_of(shared_project):
     runs = {}
@@ -98,7 +103,7 @@ def test_ulysses_makes_the_updates_that_ddp_makes(run_of, strategy):
 def test_ulysses_takes_an_epoch_that_does_not_divide(project, ranks, rows):
     project.rows("pairs.jsonl", pairs(rows))
     changes = {"train.steps": ..., "train.epochs": 2, "target.micro_batch_size": 2, "lora": {}}
-    changes |= {"data.eval": {"path": "pairs.jsonl"}, "trl": {"eval_strategy": "steps", "eval_steps": 2}}
+    changes |= evaluating(project)
     run = train(spec_under(project, "zero3", "sft", changes | {"target.sequence_parallel": 2}, ranks=ranks))
     assert run.verified().json["updates"]["effective"] == 2 * math.ceil(rows / 8)
     reference = train(spec_under(project, "ddp", "sft", changes, ranks=ranks // 2))
@@ -162,7 +167,7 @@ def test_qlora_trains_on_one_rank(project, method):
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", SHARDED)
 def test_a_sharded_engine_runs_on_one_device_and_evaluates(project, strategy):
-    changes = {"data.eval": {"path": "pairs.jsonl"}, "trl": {"eval_strategy": "steps", "eval_steps": 2}}
+    changes = evaluating(project)
     run = train(spec_under(project, strategy, "sft", changes | {"train.precision": "bf16-mixed"}, ranks=1))
     run.verified()
     assert observed(run)["target.strategy"] == strategy

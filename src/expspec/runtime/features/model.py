@@ -71,6 +71,9 @@ class Model(Feature):
         for parameter in trainer.model.parameters():
             if parameter.requires_grad and parameter.dtype != wanted and not trainer.is_deepspeed_enabled:
                 parameter.data = parameter.data.to(wanted)
+        if self.spec.grpo and self.spec.lora and self.spec.lora.train_fully:
+            # PEFT samples around the autocast of the trainer, and these modules are now fp32 among 16-bit ones.
+            trainer.model.generate = trainer.accelerator.autocast()(trainer.model.generate)
         _make_savable(getattr(trainer.model, "generation_config", None))
 
     def observe(self, trainer: Any) -> Mapping[str, Any]:
