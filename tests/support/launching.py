@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -169,3 +170,10 @@ class Started:
 def finished(*command, env=None, cwd=None):
     with Started(*command, env=env, cwd=cwd) as started:
         return started.result()
+
+
+def isolated():
+    """What to put before a command so that it has no network, where this machine allows that."""
+    prefix = ["unshare", "--net", "--map-root-user"]
+    allowed = shutil.which("unshare") and not subprocess.run([*prefix, "true"], capture_output=True).returncode
+    return prefix if allowed else []

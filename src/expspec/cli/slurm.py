@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from expspec.cli.caches import require_prefetched, use_caches_of
 from expspec.cli.output import print_error
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.record import BUNDLE
@@ -163,6 +164,8 @@ def _launch(bundle: Path, run_dir: Path, resume: bool) -> int:
     plan, start = read_plan(bundle), log_size(run_dir)
     if (job := queued_job(run_dir, resume)) is None:
         require_intact(bundle)
+        use_caches_of(plan.spec)
+        require_prefetched(plan.contract)
         if record := resuming.earlier_launches(run_dir, resume):
             resuming.require_same(record, plan.contract, plan.batch)
         if record and record.finished:

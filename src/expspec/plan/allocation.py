@@ -11,6 +11,7 @@ from expspec.spec.site import Slurm, seconds_of
 
 CPUS_PER_GPU = 4
 SAVE_SECONDS = 600
+PREFETCH = "The target is `offline`. Run `expspec prefetch` on a machine that shares the job's caches."
 
 
 @dataclass(frozen=True)

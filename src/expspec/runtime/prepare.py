@@ -21,7 +21,7 @@ from expspec.core.secrets import redact
 from expspec.core.text import listed, shown
 from expspec.core.version import __version__
 from expspec.plan import resume as resuming
-from expspec.plan.allocation import require_secrets
+from expspec.plan.allocation import PREFETCH, require_secrets
 from expspec.plan.carried import unpack
 from expspec.plan.draft import Draft, apply_rules
 from expspec.plan.folder import keep_bundle, require_intact, sources_root
@@ -31,7 +31,9 @@ from expspec.plan.rules.settings import STACK_SUPPORTED
 from expspec.runtime.provenance import installed, opening
 from expspec.sources.inputs import Inputs, resolve
 from expspec.sources.lineage import trace
+from expspec.sources.problems import AVAILABLE
 from expspec.spec.loader import Contract
+from expspec.spec.pins import Source
 
 
 def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
@@ -50,7 +52,7 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     inputs = resolve(plan.contract, weights=True, carried=unpack(plan.carried, bundle, plan.contract))
     findings += [*apply_rules(Draft(plan.contract, inputs, plan.batch))[0], *_stack_findings(plan)]
     if failures := [finding for finding in findings if finding.status == "fail"]:
-        raise Refusal(*failures)
+        raise Refusal(*(_with_advice(plan, failure) for failure in failures))
     warnings = [finding for finding in findings if finding.status == "warn"]
     say(
         *(
@@ -102,6 +104,18 @@ def refused(error: ExpspecError) -> int:
                 return code
     say(*error.findings)
     return code
+
+
+def _with_advice(plan: Plan, finding: Finding) -> Finding:
+    """A source that is not here has other causes inside a job than where the spec was written."""
+    source = plan.contract.pinned.get(finding.field or "")
+    if finding.rule != AVAILABLE.id or not isinstance(source, Source):
+        return finding
+    if source.path is not None:
+        return replace(
+            finding, fix="Copy it there, or set EXPSPEC_ROOT to the folder that the spec's paths start from."
+        )
+    return replace(finding, fix=PREFETCH) if plan.spec.target.offline else finding
 
 
 def _stack_findings(plan: Plan) -> Iterator[Finding]:

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,8 +6,6 @@ import typer
 from expspec.cli.output import Json, TargetFile, Verbose, finish
 from expspec.core.findings import Report, verdict_of
 from expspec.core.text import count
-
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT", "XDG_CACHE_HOME", "EXPSPEC_CACHE")
 
 
 def command(
@@ -26,10 +23,11 @@ def command(
       expspec prefetch spec.yaml --target sites/cluster.yaml
     """
     from expspec import api
+    from expspec.cli.caches import use_caches_of
     from expspec.sources.inputs import resolve
 
     contract = api.load(spec, target=target)
-    os.environ.update({name: value for name, value in contract.spec.target.env.items() if name in _CACHE_VARIABLES})
+    use_caches_of(contract.spec)
     inputs = resolve(contract, weights=True)
     if verdict_of(inputs.findings) == "pass":  # as the job will find them
         inputs = resolve(contract, weights=True, offline=True)

@@ -36,7 +36,7 @@ def command(
       expspec run spec.yaml --target sites/cluster.yaml
     """
     from expspec import api
-    from expspec.cli import launching, slurm
+    from expspec.cli import caches, launching, slurm
     from expspec.plan import resume as resuming
     from expspec.plan.folder import write_bundle
     from expspec.plan.validation import describe, validate
@@ -45,10 +45,12 @@ def command(
 
     try:
         contract = api.load(spec, target=target)
+        launching.require_launchable(contract.spec)
+        caches.use_caches_of(contract.spec)
         draft, report = validate(contract, offline=offline)
         if report.verdict == "fail" or draft.batch is None:
             finish(report, as_json, verbose)
-        launching.require_launchable(contract.spec)
+        caches.require_prefetched(contract)
         run_dir = run_dir or _default_folder(slug(contract.spec.name), resume)
         queued = slurm.queued_job(run_dir, resume)
         record = None if queued else resuming.earlier_launches(run_dir, resume)
