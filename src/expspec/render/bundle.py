@@ -14,6 +14,7 @@ from expspec.plan.plan import make_plan
 from expspec.plan.validation import describe, validate
 from expspec.render.kubernetes import kubernetes_file
 from expspec.render.launcher import how_to_start, launcher_files
+from expspec.render.serve import serve_files
 from expspec.render.skypilot import skypilot_file
 from expspec.render.templating import render, slug
 from expspec.render.wheel import WHEEL, own_wheel
@@ -63,6 +64,7 @@ def bundle_files(draft: Draft, folder: Path, *, wheel: bool = False) -> dict[str
         "train.py": render("train.py"),
         "requirements.txt": render("requirements.txt", version=plan.version, requirements=plan.requirements),
         **launcher_files(plan),
+        **serve_files(plan),
         **{name: original.read_bytes() for name, original in originals.items()},
         **({WHEEL: own_wheel()} if wheel else {}),
     }

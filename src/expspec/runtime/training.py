@@ -149,6 +149,7 @@ def _export(job: Job, trainer: Any) -> None:
     trainer.accelerator.wait_for_everyone()
     if job.journal.is_main:
         (partial / "training_args.bin").unlink(missing_ok=True)  # a pickle, which may hold a token
+        (partial / "README.md").unlink(missing_ok=True)  # PEFT's blank form; the name is left to `expspec card`
         trainer.state.save_to_json(str(partial / "trainer_state.json"))
         files = hash_files(partial)
         if lineage := read_lineage(job.run_dir):

@@ -9,6 +9,7 @@ from typing import Any
 
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding
+from expspec.core.gates import about_training
 from expspec.core.jsonio import canonical
 from expspec.core.record import RECORD, read_record
 from expspec.core.rules import Rule
@@ -159,7 +160,8 @@ def _expanded(path: Path) -> Iterator[Path]:
 
 
 def _verified(contract: Contract, run_dir: Path) -> Finding:
-    problems = [finding for finding in verify(contract, run_dir).findings if finding.rule != SCORE_MET.id]
+    findings = about_training(verify(contract, run_dir).findings)
+    problems = [finding for finding in findings if finding.rule != SCORE_MET.id]
     if failure := next((finding for finding in problems if finding.status == "fail"), None):
         return VERIFIED.warn(f"{shown(run_dir)} failed verify, and is left out: {failure.message}", observed="fail")
     if gap := next((finding for finding in problems if finding.status == "unverified"), None):

@@ -5,6 +5,7 @@ from typing import Any
 
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table, WeightTotals, first_problem, verdict_of
+from expspec.core.gates import about_training
 from expspec.core.record import read_record
 from expspec.core.text import count, shown
 from expspec.plan.plan import plan_from_json
@@ -29,7 +30,7 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
             message, fix="Restore the file from where the job wrote it.", file=shown(record.path)
         ) from error
     findings = contract.located(result for result in results if isinstance(result, Finding))
-    leave_verdict(case, verdict_of(findings))
+    leave_verdict(case, verdict_of(about_training(findings)))
     weights = next((result for result in results if isinstance(result, WeightTotals)), None)
     details: dict[str, Any] = {key: value for r in results if isinstance(r, dict) for key, value in r.items()}
     tables = [result for result in results if isinstance(result, Table)]
