@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -11,6 +12,7 @@ from expspec.plan.plan import read_plan
 from expspec.spec.study import load_study
 from support.cli import expspec
 from support.project import pairs
+from support.slurm import cluster
 
 HEAD = "expspec: 1\nstudy: my study\nbase: ../spec.yaml\n"
 CORPORA = """vary: data.train
@@ -148,3 +150,17 @@ def test_runs_that_need_another_allocation_get_another_array(project, study):
     for name, cores in (("array.sbatch", 1), ("array-2.sbatch", 2)):
         script = (project / "out" / name).read_text()
         assert all(part in script for part in ("--partition=long", f"per-task={cores}", "--array=0-1", "/job.sbatch"))
+
+
+@pytest.mark.slow
+def test_a_real_slurm_array_trains_and_verifies_every_run(project, study):
+    site = project.write("site.yaml", "launcher: slurm")
+    out, runs = project / "my bundles", project / "my runs"
+    path = study("vary: train.steps\ngrid: {train.steps: [1, 2]}")
+    assert expspec("compile", path, "--out", out, "--target", site).code == 0
+    with cluster() as slurm:
+        submit = ["env", f"EXPSPEC_PYTHON={sys.executable}", "sbatch", "--wait", "-o", f"{project.folder}/%a.log"]
+        done = subprocess.run([*slurm.inside, *submit, out / "array.sbatch", runs], capture_output=True, timeout=900)
+    assert done.returncode == 0, [log.read_text() for log in project.folder.glob("*.log")]
+    result = expspec("compare", path, runs, "--json")
+    assert (result.code, len(result.findings("pass", "runs-verified"))) == (0, 2)
