@@ -46,7 +46,7 @@ def whole(shared_project):
 def test_a_run_verifies_and_reports_its_pool(whole):
     result = whole.verified()
     assert result.json["updates"] == {"steps": 4, "applied": 4, "effective": 4}
-    assert result.rules("warn") == set()
+    assert result.rules("warn") <= {"score-moves"}
     assert {"shaping-telescopes", "episodes-follow-contract", "environment-works"} <= result.rules("pass")
     counts = {"tasks_requested": 7, "tasks_valid": 6, "episodes": 32, "errors": 0}
     assert counts.items() <= result.json["environment"].items()

@@ -52,7 +52,7 @@ def counting(tmp_path_factory):
     project.write("base/chat_template.jinja", qwen2_5_chat_template)
     project.write("counter.py", COUNTER)
     project.rows("tasks.jsonl", [{"target": 2}, {"target": 4}, {"goal": "none", "target": 2}])
-    project.rows("held.jsonl", [{"target": 2}, {"target": 3}])
+    project.rows("held.jsonl", [{"target": 2, "set": "held"}, {"target": 3, "set": "held"}])
     return project
 
 

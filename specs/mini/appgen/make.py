@@ -63,17 +63,33 @@ def make_processor(system, goals):
 
 
 def make_model(tokenizer):
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 8}
     tokens = {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
     tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = Idefics3Config(
-        text_config={"model_type": "llama", "vocab_size": len(tokenizer), "initializer_range": 0.08, **sizes, **tokens},
+        text_config={"model_type": "llama", "vocab_size": len(tokenizer), "initializer_range": 0.05, **sizes, **tokens},
         vision_config={"image_size": SIDE, "patch_size": 8, **tower},
         scale_factor=4,
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
         pad_token_id=tokenizer.pad_token_id,
     )
     return Idefics3ForConditionalGeneration(config)
+
+
+def centre_the_projector(model, processor, phone):
+    """Take out what all screens have in common, which in an untrained tower drowns how they differ."""
+    screens = []
+    for index, task in enumerate(tasks(2000, 48)):
+        phone.reset(0, task)
+        phone.depth = index % len(phone.route)
+        screens.append(phone.screen()["image"])
+    pixels = processor.image_processor([screens], return_tensors="pt")["pixel_values"][0]
+    connector = model.model.connector
+    with torch.no_grad():
+        features = connector.pixel_shuffle(model.model.vision_model(pixels).last_hidden_state, connector.scale_factor)
+        common = torch.nn.functional.normalize(features.mean(dim=(0, 1)), dim=0)
+        weight = connector.modality_projection.proj.weight
+        weight -= torch.outer(weight @ common, common)
 
 
 def random_play(phone, system, chance):
@@ -93,7 +109,7 @@ def random_play(phone, system, chance):
 
 
 def teach_the_form(model, processor, phone, system, steps=60):
-    chance, optimizer = random.Random(0), torch.optim.AdamW(model.model.text_model.parameters(), lr=1e-3)
+    chance, optimizer = random.Random(0), torch.optim.AdamW(model.model.text_model.parameters(), lr=5e-4)
     optimizer.add_param_group({"params": model.lm_head.parameters(), "lr": 3e-3})
     begins = processor.tokenizer.convert_tokens_to_ids("<|assistant|>")
     for _ in range(steps):
@@ -114,8 +130,9 @@ def main(folder):
     processor = make_processor(system, goals)
     processor.save_pretrained(folder / "model")
     torch.manual_seed(0)
-    model = make_model(processor.tokenizer)
-    teach_the_form(model, processor, Phone(goals, "legacy"), system)
+    model, phone = make_model(processor.tokenizer), Phone(goals, "legacy")
+    centre_the_projector(model, processor, phone)
+    teach_the_form(model, processor, phone, system)
     model.to(torch.bfloat16).save_pretrained(folder / "model")
 
 

@@ -1,5 +1,6 @@
 """Playing held-out tasks, inside a job or from a saved model."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -66,7 +67,8 @@ def play_share(
     """Play this rank's rows. A row's seed comes from its content, so every evaluation meets the same episodes."""
     ends = set(np.atleast_1d(config.eos_token_id).tolist())
     if player.encoder.sees_images:  # as in training: one in an action would stand for no image
-        generating["suppress_tokens"] = [model.config.image_token_id]
+        config = copy.deepcopy(config)
+        config.suppress_tokens = [model.config.image_token_id]
 
     def sample(prompts: Prompts) -> tuple[list[list[int]], None]:
         inputs = player.encoder.tensors(prompts, prompts.ids, "left", model.device)

@@ -125,11 +125,10 @@ def over_episodes(base: type) -> type:
             """Within the loss, the scores that `compute_loss` made; else those of the rollout, without a gradient."""
             if (scores := getattr(self, "_scores", None)) is not None:
                 return scores  # type: ignore[no-any-return]
-            batches = passes.passes_of(self._episodes, self.args.per_device_train_batch_size)
-            return self._score(model, batches, (len(input_ids), logits_to_keep))
+            return passes.score_all(self._passes(self._episodes), self, model, (len(input_ids), logits_to_keep))
 
-        def _score(self, model: Any, batches: list[list[passes.Stretch]], shape: tuple[int, int]) -> passes.Scores:
-            return passes.summed([passes.score(self, model, self.player.encoder, batch, shape) for batch in batches])
+        def _passes(self, episodes: list[Episode]) -> list[passes.Pass]:
+            return passes.passes_of(episodes, self.player.encoder, self.args.per_device_train_batch_size)
 
         def compute_loss(self, model: Any, inputs: dict[str, Any], *arguments: Any, **keywords: Any) -> torch.Tensor:
             """Holds the activations of one pass at a time, however many turns the episodes have.
@@ -141,22 +140,22 @@ def over_episodes(base: type) -> type:
             for key in ("advantages", SIGNAL):  # TRL trims its own columns to the micro-batch's longest
                 if key in inputs and inputs[key].dim() == 2:
                     inputs[key] = inputs[key][:, : shape[1]]
-            batches = passes.passes_of(inputs[EPISODES], self.args.per_device_train_batch_size)
+            batches = self._passes(inputs[EPISODES])
             if len(batches) == 1:
-                with _set(self, _scores=self._score(model, batches, shape)):
+                with _set(self, _scores=passes.score_all(batches, self, model, shape)):
                     return super().compute_loss(model, inputs, *arguments, **keywords)
 
             device = self.accelerator.device
             with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):  # for dropout
-                scores = self._score(model, batches, shape)
+                scores = passes.score_all(batches, self, model, shape)
             torch.clear_autocast_cache()
             with _set(self, _scores=tuple(tensor.requires_grad_() for tensor in scores)):
                 loss = super().compute_loss(model, inputs, *arguments, **keywords)
             *by_token, by_router = torch.autograd.grad(loss, scores, allow_unused=True)
             gradients = [*by_token, None if by_router is None else by_router / len(batches)]
 
-            def share(batch: list[passes.Stretch]) -> torch.Tensor:
-                pairs = zip(passes.score(self, model, self.player.encoder, batch, shape), gradients, strict=True)
+            def share(batch: passes.Pass) -> torch.Tensor:
+                pairs = zip(batch.score(self, model, shape), gradients, strict=True)
                 return torch.stack([(part * gradient).sum() for part, gradient in pairs if gradient is not None]).sum()
 
             options = {"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}
