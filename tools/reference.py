@@ -86,7 +86,7 @@ def spec_reference() -> str:
     groups: dict[str, list[str]] = {"": []}
     for path in paths:
         top = path.partition(".")[0] if "." in path else ""
-        also = f" It shares fields with `{shared[path]}`." if path in shared else ""
+        also = f" See also the fields of `{shared[path]}`." if path in shared else ""
         groups.setdefault(top, []).append(row(path, *declared()[path], also))
     parts = [table(f"`{top}`" if top else "Top level", "", rows) for top, rows in groups.items()]
     for base in (Source, Function):
