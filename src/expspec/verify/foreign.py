@@ -39,6 +39,9 @@ def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Repo
     problem = first_problem(findings)
     tables = [Table("Contract", ("field", "asked", "observed", ""), rows)] if rows else []
     summary = report.summary if report.verdict == "fail" or problem is None else problem.message
+    if report.verdict == "fail" and report.weights and report.weights.tensors and not report.weights.changed_tensors:
+        # Whatever else is wrong, and whatever the log suggests, this is certain and comes first.
+        summary = f"No update happened. {summary}"
     return replace(report, findings=findings, summary=summary, digest=contract.digest, tables=[*tables, *report.tables])
 
 
