@@ -46,3 +46,15 @@ target:
   device: cpu
 expect:
   min_effective_share: 1
+
+# `expspec serve` runs these gates. The server needs openai, uvicorn and fastapi.
+serve:
+  command: [transformers, serve, "{model}", --host, "{host}", --port, "{port}", --device, cpu]
+  gates:
+    startup_seconds: 500
+    requests: 14
+    concurrency: 7
+    seconds: 120
+    prompt: What changed?
+    images: [screenshot-diff/frames/0-0.png, screenshot-diff/frames/0-1.png]
+    max_completion_tokens: 16

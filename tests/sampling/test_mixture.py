@@ -120,6 +120,19 @@ data.epoch_order = lambda *arguments: sorted(_spread(*arguments))
     assert train(spec, before=in_file_order).verify().rules("fail") == {"mixture-shares-kept"}
 
 
+def test_the_completions_of_a_group_count_as_one_draw(project):
+    """Two groups from a part with a seventh of the rows are chance. Sixteen rows from it would not be."""
+    small_first = """
+import expspec.runtime.features.data as data
+data.epoch_order = lambda kept, *_: list(reversed(range(sum(kept))))
+"""
+    changes = {"train.epochs": 1 / 14, "trl.shuffle_dataset": False}
+    spec = project.spec("grpo", mixture(project, "grpo", {"weight": 6}, {"weight": 1}, changes))
+    result = train(spec, before=small_first).verified()
+    assert [entry["sequences"] for entry in result.json["mixture"]] == [0, 16]
+    assert "before it reached a row" in result.findings("warn", "mixture-shares-kept")[0]["message"]
+
+
 def test_a_part_that_truncation_drops_whole_fails(project):
     changes = mixture(project, "sft", {}, {}, {"sft.max_tokens": 12})
     project.rows("small.jsonl", [row | {"prompt": [{"role": "user", "content": "w1 " * 20}]} for row in pairs(4)])

@@ -24,8 +24,8 @@ class PartCounter(TrainerCallback):
         if not self.counts:
             return
         trainer.add_callback(self)
-        if hasattr(trainer, "_generate_and_score_completions"):
-            listen(trainer, "_generate_and_score_completions", lambda _, rows: self._count(row[PART] for row in rows))
+        if hasattr(trainer, "_calculate_rewards"):
+            listen(trainer, "_calculate_rewards", lambda _, rows, *__: self._count(row[PART] for row in rows))
         else:
             self._follow_batches()
 

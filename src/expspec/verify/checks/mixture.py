@@ -9,6 +9,7 @@ from expspec.core.rules import Rule
 from expspec.core.text import count
 from expspec.plan.mixture import weighted_shares
 from expspec.plan.steps import training_fields
+from expspec.spec.model import Spec
 from expspec.verify.case import Case, Result, check
 from expspec.verify.frequencies import off_target
 
@@ -41,9 +42,8 @@ def mixture_shares(case: Case) -> Iterator[Result]:
         yield SHARES_KEPT.unverified("The record does not say which parts the steps took.", field="data.train")
         return
     if seen:
-        tested = bool(weighted_shares(spec.data.train)) and spec.data.sampling is None
         message = f"{count(seen.total(), 'sequence')} came from {count(len(+seen), 'part')}."
-        yield from list(_problems(parts, seen, tested)) or [SHARES_KEPT.ok(message, field="data.train")]
+        yield from list(_problems(parts, seen, spec)) or [SHARES_KEPT.ok(message, field="data.train")]
     basis = seen or Counter({field: part["in_epoch"] for field, part in parts.items()})
     report: list[dict[str, Any]] = []
     for (field, part), source in zip(parts.items(), spec.data.train, strict=True):
@@ -60,11 +60,19 @@ def mixture_shares(case: Case) -> Iterator[Result]:
     yield Table(title, ("part", "rows", "kept", "per epoch", "share", "steps"), rows)
 
 
-def _problems(parts: dict[str, dict[str, int]], seen: Counter[str], tested: bool) -> Iterator[Finding]:
+def _weights_decide(spec: Spec) -> bool:
+    """Dynamic sampling keeps rows by their rewards, and grouping by length orders them, as the contract asks."""
+    selective = (spec.grpo and spec.grpo.dynamic_sampling) or "length" in str(spec.trl.get("train_sampling_strategy"))
+    return bool(weighted_shares(spec.data.train)) and not selective
+
+
+def _problems(parts: dict[str, dict[str, int]], seen: Counter[str], spec: Spec) -> Iterator[Finding]:
     """Batches are held to the rows that the trainer could use, and those to the rows that it was given."""
     given, usable = (sum(part[name] for part in parts.values()) or 1 for name in ("in_epoch", "usable"))
     shares = {field: part["usable"] / usable for field, part in parts.items()}
-    for field in off_target(shares, seen)[:1] if tested else ():
+    copies = spec.grpo.group_size if spec.grpo else 1  # a group is one draw
+    drawn = Counter({field: sequences // copies for field, sequences in seen.items()})
+    for field in off_target(shares, drawn)[:1] if _weights_decide(spec) else ():
         observed = seen[field] / seen.total()
         message = f"`{field}` gave {observed:.1%} of {seen.total():,} sequences; its weight asks {shares[field]:.1%}."
         yield SHARES_KEPT.fail(message, field=f"{field}.weight", expected=shares[field], observed=observed)
