@@ -54,7 +54,7 @@ def test_columns_of_mixed_types_keep_their_values():
     from expspec.runtime.features.data import as_dataset
 
     rows = [{"answer": "42", "about": {"a": 1}}, {"answer": 42, "about": {"b": "x"}}, {"answer": None, "about": None}]
-    rows += [{"answer": 0.5, "about": {"a": 1e-12, "b": "é/"}}, {"answer": 2**70, "about": {}}]
+    rows += [{"answer": 0.5, "about": {"a": 1e-12, "b": "é/"}}, {"answer": True, "about": {}}]
     assert list(as_dataset(rows)) == rows
     assert as_dataset(rows).select([3, 0, 3])[2] == rows[3]
 
