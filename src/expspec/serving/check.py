@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding, Report, first_problem
 from expspec.core.gates import GATES_CURRENT, GateResult, claim_log, write_result
-from expspec.core.record import BUNDLE, MODEL, read_record
+from expspec.core.record import BUNDLE, MODEL
 from expspec.core.secrets import environment_secrets, redact_text
 from expspec.core.text import count, listed, shown
 from expspec.plan import serving as commands
-from expspec.plan.plan import plan_from_json
 from expspec.plan.rules.serving import absent_files, serve_findings
 from expspec.serving.replies import chat_request
 from expspec.serving.weights import prove_weights
@@ -28,6 +27,7 @@ from expspec.sources.model import read_config
 from expspec.spec.loader import Contract
 from expspec.verify.case import Case
 from expspec.verify.checks.serving import changes_since, described
+from expspec.verify.launched import launched_run
 from expspec.verify.serving import Serving
 
 if TYPE_CHECKING:
@@ -72,10 +72,7 @@ def _opened(contract: Contract, run_dir: Path, base: Path | None, progress: bool
     if contract.spec.serve is None:
         fix = "Add one. That leaves the experiment's digest as it is, also after the run."
         raise ExpspecError("The spec has no `serve` section.", fix=fix, file=shown(contract.path))
-    record = read_record(run_dir)
-    if record is None or not record.segments or "plan" not in record.segments[-1].start:
-        raise ExpspecError(f"{shown(run_dir)} is not a run that expspec launched.", fix="Give the run's folder.")
-    launched = plan_from_json(record.segments[-1].start["plan"], record.path)
+    record, launched = launched_run(run_dir)
     if launched.contract.digest != contract.digest:
         fix = f"`expspec diff {shown(contract.path)} {shown(run_dir)}` shows how they differ."
         raise ExpspecError(f"{shown(run_dir)} is a run of another experiment.", fix=fix)

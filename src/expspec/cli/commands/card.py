@@ -1,0 +1,29 @@
+from typing import Annotated
+
+import typer
+
+from expspec.cli.publishing import BaseCopy, HeldTo, RunDir
+
+
+def command(
+    run_dir: RunDir,
+    license: Annotated[str | None, typer.Option(metavar="ID", help="The model's licence, as the Hub names it.")] = None,
+    language: Annotated[list[str] | None, typer.Option(metavar="CODE", help="A language; may be repeated.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="One more tag; may be repeated.")] = None,
+    base_model: Annotated[
+        str | None, typer.Option(metavar="REPO", help="The base's name on the Hub, where the spec has a local copy.")
+    ] = None,
+    spec: HeldTo = None,
+    base: BaseCopy = None,
+) -> None:
+    """Print a Hub model card. Its first paragraph says whether the model was updated, and shown to improve.
+
+    \b
+    Example:
+      expspec card runs/first --license apache-2.0 --language en > runs/first/model/README.md
+    """
+    from expspec.report.card import model_card
+    from expspec.report.dossier import Dossier
+
+    run = Dossier.of(run_dir, spec, base=base, progress=True)
+    print(model_card(run, license=license, language=language or (), tags=tag or (), base_model=base_model), end="")

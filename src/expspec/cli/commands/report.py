@@ -1,0 +1,46 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from expspec.cli.publishing import BaseCopy, HeldTo
+from expspec.core.errors import ExpspecError
+from expspec.core.record import RECORD
+from expspec.core.text import shown
+
+
+def command(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN_DIR...", help="One run; or runs and a study file, as for `compare`.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
+    spec: HeldTo = None,
+    base: BaseCopy = None,
+    vary: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="For a study: as for `compare`.")] = None,
+    scores: Annotated[Path | None, typer.Option(metavar="FILE", help="For a study: as for `compare`.")] = None,
+    scorer: Annotated[str | None, typer.Option(metavar="NAME", help="For a study: as for `compare`.")] = None,
+) -> None:
+    """Write one self-contained HTML page on a run or a study. Exits with 0 once it is written, whatever the verdict.
+
+    \b
+    Examples:
+      expspec report runs/first --out report.html
+      expspec report study.yaml runs/my-study --out study.html
+    """
+    from expspec.report import page
+    from expspec.report.dossier import Dossier
+    from expspec.spec.study import is_study
+    from expspec.study.compare import compare
+
+    page.require_writable(out)
+    holds_runs = not (runs[0] / RECORD).exists() and any(runs[0].glob(f"*/{RECORD}"))
+    if len(runs) > 1 or vary or scores or scorer or holds_runs or is_study(runs[0]):
+        if spec or base:
+            raise ExpspecError("`--spec` and `--base` are for the report of one run.", fix="Leave them out.")
+        report = compare(runs, vary or (), scores=scores, scorer=scorer)
+        content = page.study_page(report)
+    else:
+        run = Dossier.of(runs[0], spec, base=base, progress=True)
+        report, content = run.report, page.run_page(run)
+    page.write_page(out, content)
+    print(f"Wrote {shown(out)}. The verdict in it is {report.verdict.upper()}.")

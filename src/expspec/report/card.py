@@ -1,0 +1,127 @@
+"""A model card for the Hugging Face Hub, which claims no more than the evidence shows."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+
+from expspec.core.errors import ExpspecError
+from expspec.core.findings import Table
+from expspec.core.record import MODEL
+from expspec.core.summaries import tables_of
+from expspec.plan.policy import lineage_table
+from expspec.render.templating import render
+from expspec.report.dossier import Dossier
+from expspec.report.page import inputs_table
+from expspec.report.publishing import require_no_secret
+from expspec.report.text import cell, safe
+from expspec.spec.data import DataSource
+
+_REPO = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MARKUP = re.compile(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )", re.MULTILINE)
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def model_card(
+    run: Dossier,
+    *,
+    license: str | None = None,
+    language: Sequence[str] = (),
+    tags: Sequence[str] = (),
+    base_model: str | None = None,
+) -> str:
+    """`base_model` names the base on the Hub, where the spec has a local copy of it."""
+    if base_model is not None and not _REPO.fullmatch(base_model):
+        raise ExpspecError("`--base-model` is not a repository's name.", fix="Write it as owner/name.")
+    spec, report = run.launched.spec, run.report
+    base_model = base_model or spec.model.repo
+    task = "image-text-to-text" if _sees_images(run) else "text-generation"
+    sources = run.launched.pinned.items()
+    datasets = [s.repo for field, s in sources if isinstance(s, DataSource) and s.repo and "eval" not in field]
+    own_tags = ["expspec", "trl", spec.method, *(["lora"] if spec.lora else []), *filter(None, [spec.role])]
+    front: dict[str, Any] = {
+        "license": license,
+        "language": list(language) or None,
+        "base_model": base_model,
+        "base_model_relation": base_model and ("adapter" if spec.lora else "finetune"),
+        "datasets": list(dict.fromkeys(datasets)) or None,
+        "tags": [*own_tags, *tags],
+        "library_name": "peft" if spec.lora else "transformers",
+        "pipeline_tag": task,
+        "model_name": run.contract.spec.name,
+        "eval_results": _results(run, task) or None,
+    }
+    checks = [table for table in report.tables if table.columns[0] in ("component", "gate")]
+    sections = {
+        "Held-out results": [table for series in run.series for table in tables_of(series)],
+        "Training": [_settings(run), inputs_table(run), *([lineage_table(run.lineage)] if run.lineage else [])],
+        "Verification": checks,
+    }
+    texts = {
+        "name": run.contract.spec.name,
+        "headline": run.claim.headline,
+        "grounds": run.claim.grounds,
+        "summary": report.summary,
+        "software": ", ".join(f"{name} {version}" for name, version in run.software.items()),
+    }
+    problems = [finding for finding in report.findings if finding.status in ("fail", "unverified", "warn")]
+    description = run.contract.spec.description
+    require_no_secret([front, sections, texts, description, [finding.message for finding in problems]], "card")
+    body = render(
+        "card.md",
+        **{key: _line(text) for key, text in texts.items()},
+        description=_plain(description.strip()),
+        verdict=report.verdict,
+        digest=report.digest,
+        sections={title: [_table(table) for table in tables] for title, tables in sections.items()},
+        problems=[(finding.status, finding.rule, _line(finding.message)) for finding in problems],
+    )
+    card = ModelCard("---\n{}\n---\n\n" + body.decode())
+    card.data = ModelCardData(**front)
+    return str(card)
+
+
+def _results(run: Dossier, task: str) -> list[EvalResult]:
+    """Scores go into the Hub's index only from a run whose weights are known to be the ones that earned them."""
+    data = next((item for item in run.inputs if item["field"] == "data.eval"), {"name": "held-out"})
+    return [
+        EvalResult(
+            task, data["name"], data["name"], final.scorer, round(mean, 6), dataset_revision=data.get("revision")
+        )
+        for final in run.finals
+        if (mean := final.pooled.mean) is not None and run.claim.updated and run.report.verdict != "fail"
+    ]
+
+
+def _settings(run: Dossier) -> Table:
+    """The experiment's fields that are not at their defaults, but for its sources."""
+    contract = run.launched
+    rows = [
+        (path, entry.value)
+        for path, entry in contract.entries.items()
+        if entry.kind == "experiment" and not entry.is_default and path not in contract.pinned
+    ]
+    target = contract.spec.target
+    devices = ("devices", f"{target.nodes * target.devices_per_node} × {target.device}")
+    return run.portable(Table("Settings, other than defaults", ("field", "value"), [*rows, devices]))
+
+
+def _sees_images(run: Dossier) -> bool:
+    files = (run.run_dir / MODEL / name for name in ("processor_config.json", "preprocessor_config.json"))
+    return run.launched.spec.vision is not None or any(file.is_file() for file in files)
+
+
+def _table(table: Table) -> dict[str, Any]:
+    """Texts stay whole, since a pin that is cut short pins nothing."""
+    rows = [[_line(value if isinstance(value, str) else cell(value)) for value in row] for row in table.rows]
+    return {"title": _line(table.title), "columns": [_line(column) for column in table.columns], "rows": rows}
+
+
+def _line(text: str) -> str:
+    return _plain(" ".join(text.split()))
+
+
+def _plain(text: str) -> str:
+    """Markdown that shows as exactly this text."""
+    return _MARKUP.sub(r"\\\g<0>", safe(text)).translate(_ENTITIES)

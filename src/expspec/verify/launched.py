@@ -1,0 +1,17 @@
+"""Opening a run that expspec launched."""
+
+from pathlib import Path
+
+from expspec.core.errors import ExpspecError
+from expspec.core.record import Record, read_record
+from expspec.core.text import shown
+from expspec.plan.plan import Plan, plan_from_json
+
+
+def launched_run(run_dir: Path) -> tuple[Record, Plan]:
+    """The run's record, and the plan of its last launch."""
+    record = read_record(run_dir)
+    if record is None or not record.segments or "plan" not in record.segments[-1].start:
+        fix = "Give the folder that `expspec run` wrote. `expspec audit` judges any other."
+        raise ExpspecError(f"{shown(run_dir)} is not a run that expspec launched.", fix=fix)
+    return record, plan_from_json(record.segments[-1].start["plan"], record.path)
