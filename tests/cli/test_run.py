@@ -8,7 +8,7 @@ import pytest
 
 from expspec.core.record import read_record
 from support.cli import expspec
-from support.launching import EXPSPEC, HOSTILE, Started, compiled, finished, held_spec, is_gone, until
+from support.launching import EXPSPEC, HOSTILE, Started, compiled, finished, held_spec, is_gone, noted, stand_ins, until
 from support.project import Project
 from support.runs import same_weights, train
 
@@ -72,6 +72,27 @@ def test_two_ranks_die_with_the_group_and_resume(project):
     result = finished(*EXPSPEC, "run", spec, "--run-dir", run, "--resume", "--json")
     assert result.code == 0, result.text
     assert [segment["resumed_from"] for segment in result.json["segments"]] == [0, 2]
+
+
+def test_a_second_ctrl_c_ends_a_job_that_does_not_save(project, tmp_path):
+    run, variables = project / "run", stand_ins(tmp_path / "stand-ins") | {"STAND_IN": "hangs"}
+    with Started("bash", compiled(project.spec()) / "launch.sh", run, env=variables) as job:
+        job.reaches(run / "node-0.json")
+        job.signal_group(signal.SIGINT)
+        job.reaches(run / "stop-requested")
+        assert not is_gone(noted(run)["pid"])
+        job.signal_group(signal.SIGINT)
+        result = job.result()
+    assert result.code == 1 and "Traceback" not in result.err and is_gone(noted(run)["pid"])
+
+
+def test_sigterm_before_the_run_is_prepared_leaves_no_run(project):
+    spec = project.spec("grpo", {"target.setup": 'touch "$run_dir.began"; sleep 600'})
+    with Started(*EXPSPEC, "run", spec, "--run-dir", project / "run", "--json") as job:
+        job.reaches(project / "run.began")
+        job.signal_group(signal.SIGTERM)
+        result = job.result()
+    assert (result.code, result.json["verdict"]) == (3, "unverified") and read_record(project / "run") is None
 
 
 def test_a_refusal_at_the_start_is_reported_with_the_jobs_own_findings(project, monkeypatch):

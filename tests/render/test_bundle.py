@@ -1,5 +1,6 @@
 """A bundle's bytes, its folder, and what the job makes of one that was moved or changed."""
 
+import importlib.util
 import json
 import shutil
 import subprocess
@@ -87,6 +88,14 @@ def test_a_change_after_the_compile_is_refused_at_the_start(project, capsys, nam
     assert start(bundle, project / "run") == 1
     assert rule in capsys.readouterr().err
     assert not (project / "run").exists()
+
+
+@pytest.mark.skipif(importlib.util.find_spec("flash_attn") is not None, reason="FlashAttention is installed")
+def test_a_job_without_its_attention_kernel_does_not_start(project, capsys):
+    changes = {"target": {"device": "H100", "attention": "flash_attention_2"}, "train.precision": "bf16-mixed"}
+    bundle = compiled(project.spec("grpo", changes))
+    assert start(bundle, project / "run") == 2
+    assert "flash-attn" in capsys.readouterr().err and "flash-attn" in (bundle / "requirements.txt").read_text()
 
 
 def test_a_site_may_edit_the_sbatch_file(project):

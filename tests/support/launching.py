@@ -37,7 +37,7 @@ def held(completion_ids, trainer_state, **kwargs):
     return odd(completion_ids)
 """
 
-# In place of the ranks: notes what it was given and, if STAND_IN says so, waits or fails. It writes no record.
+# In place of the ranks: notes what it was given and, if STAND_IN says so, waits or hangs. It writes no record.
 _TRAINER = """
 import json, os, pathlib, sys, time
 run, rank = pathlib.Path(sys.argv[-1]), os.environ.get("EXPSPEC_NODE_RANK") or os.environ["SLURM_PROCID"]
@@ -46,6 +46,8 @@ note = {"arguments": sys.argv[1:], "environment": dict(os.environ), "pid": os.ge
 (run / f".node-{rank}").rename(run / f"node-{rank}.json")
 while os.environ.get("STAND_IN") == "waits" and not (run / "stop-requested").exists():
     time.sleep(0.05)
+while os.environ.get("STAND_IN") == "hangs":
+    time.sleep(1)
 """
 
 # In place of vLLM: answers /health on the address that it is given, unless STAND_IN_SERVER says otherwise.

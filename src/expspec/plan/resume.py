@@ -110,7 +110,7 @@ def altered(folder: Path, files: Mapping[str, Mapping[str, Any]]) -> list[str]:
 
 def last_whole_checkpoint(record: Record) -> tuple[int, list[Finding]]:
     """The step to continue after (0: from the start), and a warning for each newer checkpoint that is damaged."""
-    warnings = []
+    warnings: list[Finding] = []
     for event in reversed(record.events("checkpoint")):
         folder = record.path.parent / f"checkpoint-{event['step']}"
         if not folder.is_dir():

@@ -21,6 +21,11 @@ SUPPORTED = {
 # vLLM is built for one torch, and trails transformers. TRL's client for its server needs the last two.
 WITH_VLLM = {"vllm": "0.35.0", "torch": "2.14.0", "transformers": "5.25.1", "aiohttp": None, "requests": None}
 VLLM_ACCEPTS = {"vllm": "==0.35.0", "torch": "==2.14.0", "transformers": "<5.26"}
+# Built against the installed torch, so no requirements file can bring them: each one's module, and how to get it.
+ATTENTION_BUILDS = {
+    "flash_attention_2": ("flash_attn", "Run `pip install --no-build-isolation flash-attn` after install.sh."),
+    "flash_attention_3": ("flash_attn_interface", "Build the `hopper` folder of Dao-AILab/flash-attention."),
+}
 _MATH_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "get_cosine_scaled_reward")
 
 

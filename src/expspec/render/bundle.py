@@ -11,6 +11,7 @@ from expspec.plan.carried import gather
 from expspec.plan.draft import Draft
 from expspec.plan.folder import with_plan, write_bundle
 from expspec.plan.plan import make_plan
+from expspec.plan.stack import ATTENTION_BUILDS
 from expspec.plan.validation import describe, validate
 from expspec.render.kubernetes import kubernetes_file
 from expspec.render.launcher import how_to_start, launcher_files
@@ -60,9 +61,12 @@ def bundle_files(draft: Draft, folder: Path, *, wheel: bool = False) -> dict[str
     """
     carried, originals = gather(draft.inputs)
     plan = make_plan(draft, carried)
+    build = ATTENTION_BUILDS.get(plan.spec.target.attention)
     files = {
         "train.py": render("train.py"),
-        "requirements.txt": render("requirements.txt", version=plan.version, requirements=plan.requirements),
+        "requirements.txt": render(
+            "requirements.txt", version=plan.version, requirements=plan.requirements, build=build
+        ),
         **launcher_files(plan),
         **serve_files(plan),
         **{name: original.read_bytes() for name, original in originals.items()},

@@ -168,7 +168,7 @@ class Node:
         """Before the ranks have started there is nothing to save."""
         if self.rank == 0 and (self.run_dir / STOP_REQUEST).exists():
             self._record("pause", step=self._read().segments[-1].start["resume_from"])
-            raise _Leave(0)
+            raise _Leave(3)  # srun then ends the nodes that are still waiting
 
     def _require_time(self) -> None:
         if time.monotonic() - self._since > MEETING_SECONDS:

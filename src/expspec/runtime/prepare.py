@@ -6,6 +6,7 @@ A launch that is refused here leaves the folder as it was.
 """
 
 import contextlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ from expspec.plan.folder import keep_bundle, require_intact, sources_root
 from expspec.plan.plan import Plan, read_plan
 from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
+from expspec.plan.stack import ATTENTION_BUILDS
 from expspec.runtime.provenance import installed, opening
 from expspec.sources.inputs import Inputs, resolve
 from expspec.sources.lineage import trace
@@ -124,6 +126,9 @@ def _stack_findings(plan: Plan) -> Iterator[Finding]:
         extra = "vllm" if plan.spec.target.vllm else "train"
         fix = f"Run the bundle's install.sh or, in a clone of expspec, `pip install '.[{extra}]'`."
         raise ExpspecError(f"Training needs {listed(lacking, 'and')}, which {sys.executable} lacks.", fix=fix)
+    module, how = ATTENTION_BUILDS.get(plan.spec.target.attention, ("", ""))
+    if module and importlib.util.find_spec(module) is None:
+        raise ExpspecError(f"`target.attention` needs the module {module}, which {sys.executable} lacks.", fix=how)
     for package, wanted in plan.spec.stack.items():
         if not same_version(wanted, found := versions[package] or ""):
             message = f"The spec asks for {package} {wanted}, and {found} is installed."

@@ -22,8 +22,11 @@ SURVIVES = Rule(
 )
 
 _SCHEDULERS = ("slurm", "kubernetes", "skypilot")
-_ONLY_FOR = {name: (name,) for name in _SCHEDULERS} | dict.fromkeys(("image", "cpus_per_node", "ram_gib"), _SCHEDULERS)
-_ONLY_FOR["storage"] = ("kubernetes", "skypilot")
+_ONLY_FOR: dict[str, tuple[str, ...]] = {
+    **{name: (name,) for name in _SCHEDULERS},
+    **dict.fromkeys(("image", "cpus_per_node", "ram_gib"), _SCHEDULERS),
+    "storage": ("kubernetes", "skypilot"),
+}
 _TYPED_OPTIONS = {
     **{name: f"target.slurm.{name}" for name in ("partition", "account", "qos", "time", "gres")},
     **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "ntasks", "ntasks-per-node"), "target.devices_per_node"),
