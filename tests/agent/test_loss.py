@@ -17,8 +17,10 @@ from expspec.runtime.agent.play import Player
 from expspec.runtime.taps import SIGNAL
 from expspec.spec.environment import Environment, Shaping
 from support.agents import STAIRS
+from support.cli import SHARED, needs_shared
 from support.vision import VISION_MODEL
 
+QWEN = "runs/base_qwen3vl"
 ROWS = [{"prompt": [{"role": "user", "content": "w9"}], "top": top} for top in (2, 3) for _ in range(4)]
 exec(STAIRS, STAIRS_MODULE := {})
 
@@ -122,13 +124,18 @@ def turn_logps(trainer, turn):
     inputs = {"input_ids": torch.tensor([turn.prompt + turn.completion])}
     if images := passes.images_of(turn.conversation):
         inputs |= trainer.processing_class.image_processor([images], return_tensors="pt")
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = (inputs["input_ids"] == trainer.model.config.image_token_id).long()
     logits = trainer.model(**inputs).logits[0, len(turn.prompt) - 1 : -1]
     return logits.log_softmax(dim=-1)[range(len(turn.completion)), turn.completion]
 
 
-@pytest.mark.parametrize("pictures", [False, True], ids=["text", "images"])
-def test_each_turn_is_trained_under_its_own_window_with_its_own_advantage(tiny_model, tmp_path, pictures):
-    model, settings = VISION_MODEL if pictures else tiny_model, Shaping(gamma=0.5, credit="step")
+@pytest.mark.parametrize("kind", ["text", "images", pytest.param("qwen", marks=needs_shared(QWEN))])
+def test_each_turn_is_trained_under_its_own_window_with_its_own_advantage(tiny_model, tmp_path, kind):
+    if kind == "qwen":
+        pytest.importorskip("torchvision")
+    model = {"text": tiny_model, "images": VISION_MODEL, "qwen": SHARED / QWEN}[kind]
+    pictures, settings = kind != "text", Shaping(gamma=0.5, credit="step")
     trainer = agent(model, tmp_path, history=1, shaping=settings, pictures=pictures, scale_rewards="none")
     rollout = trainer._generate_and_score_completions(ROWS)
     played = rollout["episodes"]

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from support.agents import STAIRS, agent_spec, episodes, tasks
+from support.cli import SHARED, expspec, needs_shared
 from support.fields import assert_every_field_is_noticed
 from support.project import Project
 from support.runs import killed_at, same_weights, train
@@ -102,6 +103,7 @@ def test_errors_are_counted_and_their_episodes_left_out(project):
     message = result.findings("warn", "environment-works")[0]["message"]
     assert message.startswith("8 of 24 episodes met an error, most often OSError: the emulator is gone (stairs.py:")
     assert run.record.steps[0].metrics["environment_errors"] == 8
+    assert run.log.count("warning  environment-works: at step 1, OSError") == 1
 
 
 def test_an_environment_that_dies_stops_the_run_after_patience(project):
@@ -121,9 +123,9 @@ def test_a_pool_under_its_floor_stops_the_job_before_its_first_step(project):
     assert run.verify().json["summary"].startswith("Only 6 of 7 tasks passed validation, and the run needs 7. Row 7")
 
 
-def pictured(folder, changes):
+def pictured(folder, changes, model=VISION_MODEL):
     """Tasks of one stair have no image, so that ranks differ in whether they run the vision tower."""
-    project = Project.create(folder, VISION_MODEL)
+    project = Project.create(folder, model)
     project.write("system.txt", "Climb.")
     project.rows("held.jsonl", [{"top": top} for top in (1, 2, 3)])
     usual = {"prompt": {"path": "system.txt"}, "data.eval": {"path": "held.jsonl"}, "vision.max_pixels": 1024}
@@ -143,6 +145,31 @@ def test_two_ranks_with_images_and_episodes_of_unlike_length(tmp_path, strategy)
     first = run.record.events("episodes")[0]["episodes"]
     assert sum(episode["turns"] for episode in first[:4]) != sum(episode["turns"] for episode in first[4:])
     assert [episode.get("order") for episode in first] == [None] * 4 + ["image-first"] * 4
+
+
+@pytest.mark.slow
+def test_an_adapter_in_mixed_precision_with_recomputation(tmp_path):
+    changes = {"lora": {"dropout": 0.1}, "train.precision": "bf16-mixed", "train.activation_checkpointing": True}
+    run = train(pictured(tmp_path / "project", changes | {"grpo.kl_beta": 0.01, "train.batch_size": 4}))
+    assert run.verified().json["updates"]["applied"] == 2
+
+
+@pytest.mark.slow
+@needs_shared("runs/base_qwen3vl")
+def test_qwen3_vl_plays_and_trains(tmp_path):
+    pytest.importorskip("torchvision")
+    changes = {"vision.max_pixels": 96 * 96, "target.devices_per_node": 1}
+    run = train(pictured(tmp_path / "project", changes, SHARED / "runs/base_qwen3vl"))
+    assert run.verified().json["updates"]["effective"] == 2
+
+
+@pytest.mark.slow
+def test_expspec_eval_plays_a_checkpoint(whole):
+    folder = shutil.copytree(whole.folder, whole.folder.with_name("evaluated"))
+    result = expspec("eval", folder, "--step", 2)
+    assert result.code == 0, result.text
+    (added,) = folder.glob("*/step-2-eval-*.json")
+    assert len(json.loads(added.read_text())["items"]) == 3
 
 
 SCRIPTED = """

@@ -136,9 +136,6 @@ def _tool_conflicts(draft: Draft, grpo: Grpo) -> dict[str, str]:
 
 def _step_conflicts(draft: Draft, grpo: Grpo) -> dict[str, str]:
     trl, conflicts = draft.spec.trl, {}
-    for name in ("teachers", "overlong", "dynamic_sampling"):
-        if getattr(grpo, name):
-            conflicts[f"grpo.{name}"] = f"`{name}` works on one completion for each prompt, and an episode has several."
     if trl.get("eval_strategy", "no") != "no":
         conflicts["trl.eval_strategy"] = "Held-out episodes are played through `eval`, not by TRL's own evaluation."
     if draft.spec.target.vllm:

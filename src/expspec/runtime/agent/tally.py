@@ -13,6 +13,7 @@ from expspec.runtime.agent.outcome import Outcome
 from expspec.runtime.job import Job
 
 EVENT = "episodes"
+MOST_TOLD = 5
 
 
 class Tally:
@@ -22,6 +23,7 @@ class Tally:
         self.job, self.trainer = job, trainer
         self.dead_since: int | None = None
         self.error = ""
+        self._told: set[str] = set()
         for event in job.record.events(EVENT):
             if event["step"] <= job.resume_from:
                 self._see(event["step"], event["attempts"], Counter(event["errors"]))
@@ -44,6 +46,10 @@ class Tally:
     def _write(self, attempts: Sequence[str | None], **more: Any) -> None:
         step, errors = self.trainer.state.global_step + 1, Counter(filter(None, attempts))
         self.job.journal.write(EVENT, step=step, attempts=len(attempts), errors=errors, **more)
+        for error in errors:
+            if error not in self._told and len(self._told) < MOST_TOLD:
+                self._told.add(error)
+                self.job.journal.say(f"warning  {ENVIRONMENT_WORKS.id}: at step {step}, {error}")
         self._measure(environment_errors=errors.total())
         self._see(step, len(attempts), errors)
 

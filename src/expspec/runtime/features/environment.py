@@ -1,5 +1,6 @@
 """`grpo.environment` and `grpo.shaping`."""
 
+import atexit
 import inspect
 import math
 from collections.abc import Mapping
@@ -46,6 +47,7 @@ class Episodes(Feature):
         target = load_function(job, FIELD)
         self.factory = factory_of(target, self.section, {name: _rows(job, name) for name in self.section.data})
         self.environments = Environments(self.factory, self.section, sees_images=True)
+        atexit.register(self.environments.close)  # also after a stop or a crash
         if not inspect.isclass(target):  # a function that makes instances
             methods = {**_methods(type(self.environments.instance(0))), "__init__": None}
         else:
@@ -81,6 +83,8 @@ class Episodes(Feature):
         opened = as_dataset([self._opened({"prompt": prompt}) for prompt in prompts])
         rest = dataset.remove_columns("prompt") if has_prompts else dataset
         dataset = concatenate_datasets([rest, opened], axis=1) if rest.column_names else opened
+        if not self.job.record.segments[-1].start:  # `expspec eval` builds the trainer, and launches no training
+            return dataset
         at_once = args.generation_batch_size // args.world_size
         invalid = invalid_tasks(self.environments, dataset, args.distributed_state, at_once)
         report_pool(self.job, len(dataset), invalid)
@@ -125,9 +129,6 @@ class Episodes(Feature):
             observed |= {f"grpo.shaping.{name}": value for name, value in trainer.shaping}
             observed |= {"grpo.shaping": True, "grpo.shaping.weight": weight}
         return observed
-
-    def finish(self, trainer: Any) -> None:
-        self.environments.close()
 
     def play_held_out(self, trainer: Any, rows: list[Row]) -> list[Result]:
         scoring = Scoring.of(self.job.plan.contract)
