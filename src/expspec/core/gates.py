@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from expspec.core.findings import Finding, Table
+from expspec.core.findings import Finding, Status, Table
 from expspec.core.jsonio import digest_of, dumps, plain, write_atomic
 from expspec.core.rules import Rule
 from expspec.core.secrets import redact
@@ -66,7 +66,7 @@ class Outcome:
     observed: str
 
     def finding(self) -> Finding:
-        status = "pass" if self.passed else "fail"
+        status: Status = "pass" if self.passed else "fail"
         return GATES[self.gate].finding(
             status, self.message, field="serve.gates", expected=self.asked, observed=self.observed
         )

@@ -159,7 +159,7 @@ def _parsed(content: Mapping[str, Any], path: Path) -> Model:
             entry = listed[key]
             data = tuple(Data(**_known(Data, item)) for item in entry.get("data", ()))
             parents = tuple(Parent(link["relation"], model(link["id"])) for link in entry.get("parents", ()))
-            made[key] = Model(**_known(Model, entry) | {"data": data, "parents": parents})
+            made[key] = replace(Model(**_known(Model, entry)), data=data, parents=parents)
             if made[key].kind not in ("run", "merge", "outside"):
                 raise TypeError(key)
         return made[key]

@@ -60,9 +60,9 @@ def unpack(carried: Carried, bundle: Path, contract: Contract) -> Inputs:
     for name, folder in carried.tops.items():
         top, function = bundle / folder, contract.pinned[name]
         if isinstance(function, Function):
-            file = inputs.paths[name]
-            files = tuple(python.closure(file, top))
-            inputs.functions[name] = FunctionFacts(top, file, files, python.find(file, function.symbol))
+            source = inputs.paths[name]
+            files = tuple(python.closure(source, top))
+            inputs.functions[name] = FunctionFacts(top, source, files, python.find(source, function.symbol))
         else:
             inputs.code_top = top
     return inputs

@@ -78,7 +78,7 @@ class Scoring:
             "reward": ("grpo.rewards.",),
             "environment": ("grpo.environment",),
         }.get(self.kind, ())
-        own = ("eval.scorer.args", "eval.id", "eval.category", "eval.group", "eval.temperature", *DECLARED)
+        own = ["eval.scorer.args", "eval.id", "eval.category", "eval.group", "eval.temperature", *DECLARED]
         own += () if self.kind == OUTSIDE else _SHAPE_THE_ROWS
         setup = {
             path: entry.value
@@ -107,7 +107,7 @@ def outside_setup(contract: Contract, declared: Mapping[str, str]) -> dict[str, 
 
 
 def has_environment(contract: Contract) -> bool:
-    return getattr(contract.spec.grpo, "environment", None) is not None
+    return contract.spec.grpo is not None and contract.spec.grpo.environment is not None
 
 
 def scored_in_job(scoring: Scoring, record: Record) -> bool:

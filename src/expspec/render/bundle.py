@@ -42,7 +42,7 @@ def compile_bundle(
         return report
     folder, target = out or Path("generated", slug(contract.spec.name)), contract.spec.target
     files = bundle_files(draft, folder, wheel=wheel)
-    findings = _differences(folder, files) if check else []
+    findings = differences(folder, files) if check else []
     if check:
         summary = f"{shown(folder)} is {'out of date' if findings else 'up to date'}."
     else:
@@ -79,7 +79,7 @@ def bundle_files(draft: Draft, folder: Path, *, wheel: bool = False) -> dict[str
     return with_plan(plan, folder, files)
 
 
-def _differences(folder: Path, files: dict[str, bytes]) -> list[Finding]:
+def differences(folder: Path, files: dict[str, bytes]) -> list[Finding]:
     if not folder.is_dir():
         return [BUNDLE_CURRENT.fail(f"{shown(folder)} does not exist.")]
     present = set(files_below(folder))

@@ -93,8 +93,8 @@ class Answerer:
 
     def answer(self, dataset: Any, kinds: Sequence[Any], size: int) -> dict[int, list[int]]:
         """The tokens of the answer to each of this rank's rows."""
-        trainer, answers = self.trainer, {}
-        with self._model() as (model, in_step), trainer.accelerator.autocast():
+        trainer, answers = self.trainer, dict[int, list[int]]()
+        with self.model() as (model, in_step), trainer.accelerator.autocast():
             for numbers, counted in own_batches(trainer, kinds, size):
                 inputs = self._encoded([dataset[number] for number in numbers]).to(trainer.accelerator.device)
                 output = model.generate(**inputs, generation_config=self.config, synced_gpus=in_step)
@@ -106,7 +106,7 @@ class Answerer:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     @contextlib.contextmanager
-    def _model(self) -> Iterator[tuple[Any, bool]]:
+    def model(self) -> Iterator[tuple[Any, bool]]:
         """The model to generate with, and whether the ranks must take each token together."""
         trainer, args = self.trainer, self.trainer.args
         if not trainer.is_deepspeed_enabled:

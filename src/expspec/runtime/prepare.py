@@ -68,7 +68,7 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     keep_bundle(bundle, run_dir / BUNDLE, plan.contract.root)
     writer = RecordWriter(run_dir)
     writer.write("start", **opening(plan.requirements), plan=plan.to_json(run_dir), resume_from=step)
-    writer.write("inputs", **_described(plan.contract, inputs, bundle, run_dir / BUNDLE))
+    writer.write("inputs", **describe_inputs(plan.contract, inputs, bundle, run_dir / BUNDLE))
     writer.write("lineage", **trace(plan.contract, inputs).run.to_json())
     for finding in findings:
         if finding.rule == MEMORY_FITS.id and isinstance(finding.observed, dict):
@@ -162,7 +162,7 @@ def _claim(run_dir: Path, fresh: bool) -> None:
     (run_dir / STOP_REQUEST).unlink(missing_ok=True)
 
 
-def _described(contract: Contract, inputs: Inputs, bundle: Path, copy: Path) -> dict[str, Any]:
+def describe_inputs(contract: Contract, inputs: Inputs, bundle: Path, copy: Path) -> dict[str, Any]:
     """Where each input is, and what it was found to be."""
 
     def kept(path: Path) -> str:

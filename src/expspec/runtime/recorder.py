@@ -16,7 +16,7 @@ from expspec.runtime.movement import Movement
 from expspec.runtime.taps import Tally, tap_of
 from expspec.spec.expect import Expect
 
-_KEPT_METRICS = ("rewards/", "sampling/sampling_logp", "tools/", "expspec/")
+_KEPT_METRICS: tuple[str, ...] = ("rewards/", "sampling/sampling_logp", "tools/", "expspec/")
 _KEPT_METRICS += ("completions/mean_length", "completions/clipped_ratio", "entropy", "kl", "mean_token_accuracy")
 
 

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.findings import Finding
 from expspec.core.jsonio import dumps
 from expspec.core.record import BUNDLE, Record, Segment
 from expspec.core.scores import Evaluation
@@ -30,7 +31,7 @@ from expspec.plan.rules.evaluation import held_out_disjoint, held_out_scorable
 from expspec.runtime.features.evaluation import HeldOut
 from expspec.runtime.job import Job, features_of
 from expspec.runtime.journal import Journal
-from expspec.runtime.prepare import _described
+from expspec.runtime.prepare import describe_inputs
 from expspec.runtime.recorder import Recorder
 from expspec.runtime.training import build_trainer
 from expspec.sources.inputs import resolve
@@ -70,7 +71,7 @@ def main(arguments: list[str]) -> int:
     result, source, step, *weights = arguments
     try:
         folder = Path(weights[0]).resolve() if weights else None
-        content = {"evaluation": score(Path(source), int(step), folder, Path(result).parent).to_json()}
+        content: dict[str, Any] = {"evaluation": score(Path(source), int(step), folder, Path(result).parent).to_json()}
     except ExpspecError as error:
         content = {"findings": [finding.to_json() for finding in error.findings]}
     except Exception as error:
@@ -87,7 +88,8 @@ def _on_one_device(contract: Contract, with_lora: bool) -> Contract:
         raise ExpspecError("The contract has no reward to score with.", fix="Give `--spec` a spec with `eval.scorer`.")
     on_gpu = spec.target.device != "cpu" and torch.cuda.is_available()
     kept = ("device", "gpu", "attention") if on_gpu else ()
-    target = {"device": "cpu"} | {name: getattr(spec.target, name) for name in (*kept, "cudnn_attention")}
+    target: dict[str, Any] = {name: getattr(spec.target, name) for name in (*kept, "cudnn_attention")}
+    target.setdefault("device", "cpu")
     unused = {"eval_strategy", "eval_on_start", "sync_ref_model", *EXECUTION_KEYS}
     changes: dict[str, Any] = {
         "target": Target.model_construct(**target, micro_batch_size=spec.target.micro_batch_size),
@@ -108,10 +110,11 @@ def _job(contract: Contract, source: Path, scratch: Path) -> Job:
     bundle = (source / BUNDLE if (source / BUNDLE).is_dir() else source).resolve()
     carried = unpack(read_plan(bundle).carried, bundle, contract) if source.is_dir() else None
     draft = Draft(contract, resolve(contract, weights=True, carried=carried))
-    findings = [*draft.inputs.findings, *held_out_disjoint(draft), *held_out_scorable(draft)]
+    results = [*draft.inputs.findings, *held_out_disjoint(draft), *held_out_scorable(draft)]
+    findings = [result for result in results if isinstance(result, Finding)]
     if faults := [replace(f, status="fail") for f in findings if f.status == "fail" or f.rule == SCORABLE.id]:
         raise Refusal(*contract.located(faults))
-    inputs = json.loads(dumps(_described(contract, draft.inputs, bundle, bundle)))
+    inputs = json.loads(dumps(describe_inputs(contract, draft.inputs, bundle, bundle)))
     record = Record(scratch, [Segment({})], [])
     return Job(scratch, make_plan(draft, Carried()), inputs, record, 0, Journal(scratch, is_main=False))
 

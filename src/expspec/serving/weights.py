@@ -1,6 +1,7 @@
 """Making sure that what a server is given to load is what the run trained."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError, Refusal
@@ -37,5 +38,5 @@ def prove_weights(case: Case, serving: Serving, say: Callable[[str], None]) -> t
 
 def _sound(findings: Sequence[Finding], fix: str | None = None) -> list[Finding]:
     if problem := first_problem(findings):
-        raise Refusal(Finding(**vars(problem) | {"fix": fix or problem.fix}))
+        raise Refusal(replace(problem, fix=fix or problem.fix))
     return list(findings)

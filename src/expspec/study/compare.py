@@ -167,7 +167,9 @@ def _tables(arms: Sequence[Arm], ranking: Ranking | None, note: str) -> Iterator
     fields = dict.fromkeys(f for f in fields if len({canonical(arm.values.get(f)) for arm in arms}) > 1)
     columns = {field: [said(arm.values.get(field)) for arm in arms] for field in list(fields)[:3]}
     columns |= dict(consequences([arm.entrants[0].side for arm in arms]))
-    rows = [(arm.name, *(values[index] for values in columns.values())) for index, arm in enumerate(arms)]
+    rows: list[tuple[Any, ...]] = [
+        (arm.name, *(values[index] for values in columns.values())) for index, arm in enumerate(arms)
+    ]
     yield Table("Arms", ("arm", *columns), rows)
     scored = {arm.name: [averaged(passes) for passes in arm.runs.values()] for arm in arms if arm.runs}
     if not scored:

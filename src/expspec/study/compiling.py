@@ -16,7 +16,7 @@ from expspec.plan.allocation import save_seconds
 from expspec.plan.draft import Draft
 from expspec.plan.folder import require_ours, write_bundle
 from expspec.plan.validation import validate
-from expspec.render.bundle import _differences, bundle_files
+from expspec.render.bundle import bundle_files, differences
 from expspec.render.slurm import sbatch_lines
 from expspec.render.templating import render, slug
 from expspec.sources import pinning
@@ -80,7 +80,7 @@ def compile_study(
     findings: list[Finding] = []
     if check:
         nested = {f"{name}/{file}": content for name, own in bundles.items() for file, content in own.items()}
-        findings = _differences(folder, files | nested)
+        findings = differences(folder, files | nested)
         summary = f"{shown(folder)} is {'out of date' if findings else 'up to date'}."
     else:
         _write(folder, files, bundles)

@@ -92,9 +92,7 @@ def value_of(contract: Contract, field: str) -> Any:
 
 
 def teachers_of(contract: Contract) -> list[str] | None:
-    declared = (getattr(source, "labeller", None) for source in contract.spec.data.train)
-    names = {name for value in declared if value for name in ([value] if isinstance(value, str) else value)}
-    return sorted(names) or None
+    return sorted({source.labeller for source in contract.spec.data.train if source.labeller}) or None
 
 
 def evaluation_of(side: Side) -> dict[str, Any]:

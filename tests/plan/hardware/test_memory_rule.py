@@ -76,7 +76,6 @@ def test_an_estimate_that_does_not_fit_only_warns(project):
             {"target.vllm.memory_share"},
         ),
     ],
-    ids=str,
 )
 def test_every_remedy_really_passes(project, method, changes, kind, expected):
     assert any(finding["status"] != "pass" for finding in memory(project, changes, method))

@@ -22,7 +22,7 @@ def options_compose(draft: Draft) -> Iterator[Finding]:
     if grpo is None:
         return
     episodes = ("`grpo.environment` plays episodes of several turns", grpo.environment is not None)
-    conflicts = {
+    conflicts: dict[str, list[tuple[str, object]]] = {
         "teachers": [
             episodes,
             (f"`loss_type: {grpo.loss_type}` {_BY_SEQUENCE}", grpo.loss_type in ("luspo", "vespo")),

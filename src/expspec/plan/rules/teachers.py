@@ -47,7 +47,7 @@ def _clashes(grpo: Grpo) -> Iterator[Finding]:
 
 
 def _routed(draft: Draft, grpo: Grpo, column: str) -> Iterator[Finding]:
-    owners, rows, first = routes(grpo), Counter[str | None](), {}
+    owners, rows, first = routes(grpo), Counter[str | None](), dict[str | None, tuple[Path, int]]()
     for field, source in zip(training_fields(draft.spec), draft.spec.data.train, strict=True):
         for file, line, row in rows_of(draft.inputs.data[field].files, source.columns):
             value = label(row.get(column))

@@ -89,6 +89,7 @@ class ToolPlayer(Player):
     async def _reset(self, environment: Any, episode: Episode) -> None:
         *earlier, asked = opening_of(episode.task)
         seen = environment.reset(**episode.task) or ""
+        content: str | list[dict[str, Any]]
         if isinstance(seen, str) and isinstance(asked["content"], str):
             content = asked["content"] + seen
         else:

@@ -8,8 +8,8 @@ from trl.trainer.utils import permute_sequence_dict, split_pixel_values_by_grid,
 
 _TOKENS = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
-_IMAGES = ("pixel_values", "pixel_attention_mask", "image_grid_thw", "spatial_shapes", "image_sizes")
-_IMAGES += ("image_position_ids", "num_images", "num_tiles")
+_IMAGES = ["pixel_values", "pixel_attention_mask", "image_grid_thw", "spatial_shapes", "image_sizes"]
+_IMAGES += ["image_position_ids", "num_images", "num_tiles"]
 
 Rollout = Mapping[str, Any]
 

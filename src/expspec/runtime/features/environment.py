@@ -48,10 +48,10 @@ class Episodes(Feature):
         self.factory = factory_of(target, self.section, {name: _rows(job, name) for name in self.section.data})
         self.environments = Environments(self.factory, self.section, sees_images=True)
         atexit.register(self.environments.close)  # also after a stop or a crash
-        if not inspect.isclass(target):  # a function that makes instances
-            methods = {**_methods(type(self.environments.instance(0))), "__init__": None}
-        else:
+        if inspect.isclass(target):
             methods = _methods(target)
+        else:  # a function that makes instances
+            methods = {**_methods(type(self.environments.instance(0))), "__init__": None}
         job.journal.report(*protocol_findings(grpo, methods))
         self.environments.instance(0)  # one that cannot be made ends the job here, with its traceback
 
@@ -139,7 +139,7 @@ class Episodes(Feature):
         size = scoring.settings.batch_size or trainer.args.generation_batch_size // ranks
         with (
             undisturbed(trainer, self.spec.seed),
-            answerer._model() as (model, in_step),
+            answerer.model() as (model, in_step),
             trainer.accelerator.autocast(),
         ):
             results = play_share(player, model, answerer.config, own, size, synced_gpus=in_step)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from expspec.core.findings import Finding
+from expspec.core.findings import Finding, Status
 from expspec.core.rules import Rule
 from expspec.core.scores import read_evaluations
 from expspec.core.summaries import Summary, summarise, tables_of
@@ -45,8 +45,10 @@ def held_out_results(case: Case) -> Iterator[Result]:
         scoring = Scoring.of(case.contract)
         own = [series for series in every_series if scoring.accepts(series[0].setup)]
         finals = [series[-1] for series in own if series[-1].step == export["step"]]
-        for final in finals or [None]:
+        for final in finals:
             yield from demands(case.spec.expect, final)
+        if not finals:
+            yield from demands(case.spec.expect, None)
 
 
 def series_findings(series: Sequence[Summary]) -> Iterator[Finding]:
@@ -80,7 +82,7 @@ def demands(expect: Expect, final: Summary | None) -> Iterator[Finding]:
             continue
         side, margin = ("least", value.mean - bound) if name.startswith("min") else ("most", bound - value.mean)
         message = f"The held-out {noun} is {value.text(noun == 'gain')}, and the contract asks for at {side} {bound:g}."
-        status = "pass" if margin >= -1e-12 else "fail"
+        status: Status = "pass" if margin >= -1e-12 else "fail"
         yield SCORE_MET.finding(status, message, field=field, expected=bound, observed=value.mean)
     if expect.gain_resolved and (not gain or gain.mean is None):
         yield _no_scores("expect.gain_resolved", needs_base=True)
