@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, Gen
 from expspec.runtime.agent.encoding import Encoder, in_step
 from expspec.runtime.agent.environments import Environments, to_pixels
 from expspec.runtime.agent.episode import Episode, Observation, Turn, conversation_of, images_of
-from expspec.runtime.agent.heldout import play_rows
+from expspec.runtime.agent.heldout import play_share
 from expspec.runtime.agent.play import Player
 from expspec.spec.environment import Environment
 from support.vision import TEXT_MODEL, VISION_MODEL
@@ -163,11 +163,12 @@ def test_a_rank_runs_the_layers_that_any_other_runs(own, other, rows, images):
     assert (len(batch), sum(len(images_of(messages)) for messages in batch)) == (rows, images)
 
 
-def test_rows_are_played_with_only_a_model(tokenizer):
+def test_held_out_rows_score_by_success_and_a_broken_one_not_at_all(tokenizer):
     rows = [{"step": ("", 0.5, True, False, {"success": False, "partial": 0.5})}, {"reset": None}]
     rows.append({"step": ("", 1, True, False, {})})
     model, config = AutoModelForCausalLM.from_pretrained(TEXT_MODEL), GenerationConfig(max_new_tokens=3, eos_token_id=1)
-    failed, broken, solved = play_rows(model, tokenizer, Echo, section(), rows, config=config, batch_size=2)
+    player = Player(Environments(Echo, section(), sees_images=False), Encoder(tokenizer))
+    failed, broken, solved = play_share(player, model, config, rows, batch_size=2)
     assert (failed["score"], broken["score"], solved["score"]) == (0, None, 1)
     assert failed["extra"] == {"partial": 0.5, "turns": 1, "return": 0.5, "environment_errors": 0}
     assert broken["completion"].startswith("[environment error] `reset` must return")

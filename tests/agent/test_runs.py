@@ -55,7 +55,7 @@ def test_a_run_verifies_and_reports_its_pool(whole):
 
 
 def test_every_field_is_noticed(whole):
-    assert {f"{ENV}.history", f"{ENV}.data.hints", "grpo.shaping.gamma"} <= assert_every_field_is_noticed(whole)
+    assert {f"{ENV}.history", f"{ENV}.data", "grpo.shaping.gamma"} <= assert_every_field_is_noticed(whole)
 
 
 def test_a_killed_run_resumes_to_the_same_weights(whole, tmp_path):

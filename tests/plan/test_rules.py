@@ -14,8 +14,8 @@ FAILURES = [
     ("batch-splits-evenly", "sft", {"target.micro_batch_size": 3}, {"target.micro_batch_size": 4}),
     ("rollout-splits-evenly", "grpo", {"train.batch_size": 12}, {"train.batch_size": 8}),
     ("rollout-splits-evenly", "grpo", {"train.batch_size": 32}, {"grpo.prompts_per_rollout": 4}),
-    ("step-count", "sft", {"train.steps": 0}, {"train.steps": 1}),
-    ("step-count", "sft", {"train.steps": None, "train.epochs": 0}, {"train.epochs": 0.1}),
+    ("step-count-known", "sft", {"train.steps": 0}, {"train.steps": 1}),
+    ("step-count-known", "sft", {"train.steps": None, "train.epochs": 0}, {"train.epochs": 0.1}),
     ("enough-rows", "grpo", {"grpo.prompts_per_rollout": 17}, {"grpo.prompts_per_rollout": 16}),
     ("learning-rate-above-zero", "sft", {"train.learning_rate": 0}, {"train.learning_rate": 2e-7}),
     ("warmup-ends", "sft", {"train.steps": 1, "train.warmup_steps": 1}, {"train.steps": 2}),
@@ -49,7 +49,7 @@ FAILURES = [
         {"data.train.columns": {"messages": "prompt"}, "sft.loss_on": "completion"},
         {"sft.loss_on": "assistant"},
     ),
-    ("data-format", "sft", {"data.train.path": "prompts.jsonl"}, {"data.train.path": "pairs.jsonl"}),
+    ("rows-suit-method", "sft", {"data.train.path": "prompts.jsonl"}, {"data.train.path": "pairs.jsonl"}),
     ("settings-agree", "sft", {"sft.packing": True, "sft.max_tokens": None}, {"sft.max_tokens": 64}),
     (
         "settings-agree",
@@ -127,7 +127,7 @@ def test_for_grpo_the_suggested_batches_are_whole_groups(project):
 def test_the_step_count_is_deferred_where_it_depends_on_tokenizing(project, changes, status, steps):
     result = project.validate("sft", {"train.steps": ..., "train.epochs": 1.5} | changes)
     assert (result.code, result.json["steps"]) == (0, steps)
-    assert [finding["status"] for finding in result.findings(rule="step-count")] == [status]
+    assert [finding["status"] for finding in result.findings(rule="step-count-known")] == [status]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_reward_that_trl_could_not_call_is_refused_without_importing_it(projec
 
 def test_rows_of_two_forms_are_refused_at_the_second(project):
     project.rows("pairs.jsonl", [*pairs(3), {"text": "w1 w2"}])
-    (finding,) = project.validate("sft").findings("fail", "data-format")
+    (finding,) = project.validate("sft").findings("fail", "rows-suit-method")
     assert (finding["file"].endswith("pairs.jsonl"), finding["line"]) == (True, 4)
 
 

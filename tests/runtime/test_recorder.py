@@ -152,9 +152,9 @@ def test_a_reward_that_saturates_only_warns_unless_the_contract_asks_for_more(pr
     run = train(project.spec("grpo", changes))
     result = run.verified()
     assert result.json["updates"] == {"steps": 8, "applied": 8, "effective": 2}
-    assert result.rules("warn") == {"effective-share", "updates-continue"}
+    assert result.rules("warn") == {"enough-steps-effective", "updates-continue"}
     for field, value, rule in [
-        ("expect.min_effective_share", 0.5, "effective-share"),
+        ("expect.min_effective_share", 0.5, "enough-steps-effective"),
         ("expect.min_updates", 3, "updates-effective"),
         ("expect.max_stall", 4, "updates-continue"),
     ]:

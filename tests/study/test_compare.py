@@ -128,7 +128,7 @@ def test_without_scores_the_design_alone_is_judged_and_scipy_is_not_needed(proje
     assert (result.code, result.json["pairs"], len(result.json["arms"])) == (0, [], 2)
     assert expspec("verify", project / "fast-s0.yaml", runs / "fast-s0").code == 0
     lacking = expspec("compare", project / "study.yaml", runs)
-    assert (lacking.code, "expspec[stats]" in lacking.err) == (2, True)
+    assert (lacking.code, "pip install '.[stats]'" in lacking.err) == (2, True)
 
 
 @pytest.mark.parametrize(

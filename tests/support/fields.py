@@ -9,7 +9,8 @@ from expspec.spec.pins import Pinned
 
 
 def general(path):
-    """A field's path without list indices."""
+    """A field's path without list indices, and without the names of teachers and of an environment's data."""
+    path = re.sub(r"^(grpo\.teachers|grpo\.environment\.data)\.[^.]+", r"\1", path)
     return re.sub(r"\.\d+(?=\.|$)", "", path)
 
 

@@ -110,7 +110,7 @@ def test_verify_shows_who_met_whom(run):
     assert (teachers["desktop"]["rows"], teachers["mobile"]["rows"]) == (desktop, 24 - desktop)
     assert sum(total["taught_tokens"] for total in teachers.values()) == sum(s.signal for s in run.record.steps)
     assert "Each of 24 rows" in result.findings("pass", "rows-meet-their-teacher")[0]["message"]
-    assert {"grpo.teachers.mobile.serves", "grpo.routing.column"} <= assert_every_field_is_noticed(run)
+    assert {"grpo.teachers.serves", "grpo.routing.column"} <= assert_every_field_is_noticed(run)
 
 
 def test_a_record_without_the_meetings_does_not_pass(run, tmp_path):

@@ -1,7 +1,13 @@
 """Every experiment field takes effect, is observed, and cannot change without `diff` and `verify` noticing."""
 
+import json
+
+import git
 import pytest
 
+from expspec.spec.base import marker
+from expspec.spec.fields import declared
+from support.cli import ROOT
 from support.fields import assert_every_field_is_noticed
 from support.project import TEMPLATE
 from support.runs import train
@@ -41,6 +47,7 @@ CHANGES = {
     },
     "grpo": COMMON
     | {
+        "code.git": ".",
         "train.warmup_steps": 1,
         "train.batch_size": 8,
         "train.save_every": 4,
@@ -65,6 +72,9 @@ CHANGES = {
 def runs(shared_project):
     shared_project.write("system.txt", "w50 w51")
     shared_project.write("chat.jinja", "w55 " + TEMPLATE)
+    repository = git.Repo.init(shared_project.folder)
+    repository.index.add(["rewards.py"])
+    repository.index.commit("Add the rewards")
     return {m: train(shared_project.spec(m, changes, name=f"{m}.yaml")) for m, changes in CHANGES.items()}
 
 
@@ -105,3 +115,16 @@ def test_labels_may_change(shared_project, runs):
     labels = {"name": "renamed", "description": "new words", "logging.run_name": "x"}
     result = runs["grpo"].verify(shared_project.spec("grpo", CHANGES["grpo"] | labels, name="other.yaml"))
     assert (result.code, result.findings("warn", "setting-took-effect")) == (0, [])
+
+
+def test_no_field_of_the_format_escapes(runs, tmp_path):
+    """The twins, cut short, have between them every section that the two runs above lack."""
+    covered = set().union(*map(assert_every_field_is_noticed, runs.values()))
+    for twin in ("appgen", "ui-mopd-student", "evogame"):
+        short = {"train": {"steps": 1, "epochs": None, "warmup_steps": 0, "save_every": None}}
+        spec = tmp_path / f"{twin}.yaml"
+        spec.write_text(json.dumps({"extends": str(ROOT / "specs" / "mini" / f"{twin}.yaml"), **short}))
+        covered |= assert_every_field_is_noticed(train(spec))
+    wanted = {path for path, (kind, info) in declared().items() if kind == "experiment" and not marker(info, "pin")}
+    only_hold_others = {"data", "train", "sft", "grpo", "grpo.environment.pool", "trl"}
+    assert sorted(wanted - covered - only_hold_others) == []

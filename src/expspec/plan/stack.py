@@ -26,6 +26,7 @@ ATTENTION_BUILDS = {
     "flash_attention_2": ("flash_attn", "Run `pip install --no-build-isolation flash-attn` after install.sh."),
     "flash_attention_3": ("flash_attn_interface", "Build the `hopper` folder of Dao-AILab/flash-attention."),
 }
+EXTRAS = {"bitsandbytes": "qlora", "deepspeed": "deepspeed", "vllm": "vllm"}
 _MATH_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "get_cosine_scaled_reward")
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.extras import how_to_install
 from expspec.core.findings import Finding
 from expspec.core.jsonio import dumps, write_atomic
 from expspec.core.record import ALREADY_FINISHED, BUNDLE, RECORD, STOP_REQUEST, RecordWriter
@@ -29,7 +30,7 @@ from expspec.plan.folder import keep_bundle, require_intact, sources_root
 from expspec.plan.plan import Plan, read_plan
 from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
-from expspec.plan.stack import ATTENTION_BUILDS
+from expspec.plan.stack import ATTENTION_BUILDS, EXTRAS
 from expspec.runtime.provenance import installed, opening
 from expspec.sources.inputs import Inputs, resolve
 from expspec.sources.lineage import trace
@@ -123,8 +124,8 @@ def _with_advice(plan: Plan, finding: Finding) -> Finding:
 def _stack_findings(plan: Plan) -> Iterator[Finding]:
     versions = installed(plan.requirements)
     if lacking := [package for package, version in versions.items() if version is None]:
-        extra = "vllm" if plan.spec.target.vllm else "train"
-        fix = f"Run the bundle's install.sh or, in a clone of expspec, `pip install '.[{extra}]'`."
+        extras = ["train", *(EXTRAS[package] for package in plan.requirements if package in EXTRAS)]
+        fix = f"{how_to_install(extras)} The bundle's install.sh brings every package that the job needs."
         raise ExpspecError(f"Training needs {listed(lacking, 'and')}, which {sys.executable} lacks.", fix=fix)
     module, how = ATTENTION_BUILDS.get(plan.spec.target.attention, ("", ""))
     if module and importlib.util.find_spec(module) is None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib.util
 import os
 import sys
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.extras import require_extra
 from expspec.core.findings import Finding, Report, first_problem
 from expspec.core.gates import GATES_CURRENT, GateResult, claim_log, write_result
 from expspec.core.record import BUNDLE, MODEL
@@ -76,9 +76,7 @@ def _opened(contract: Contract, run_dir: Path, base: Path | None, progress: bool
     if launched.contract.digest != contract.digest:
         fix = f"`expspec diff {shown(contract.path)} {shown(run_dir)}` shows how they differ."
         raise ExpspecError(f"{shown(run_dir)} is a run of another experiment.", fix=fix)
-    if lacking := [name for name in ("httpx", "psutil") if importlib.util.find_spec(name) is None]:
-        fix = "In a clone of expspec, run `pip install '.[serve]'`."
-        raise ExpspecError(f"The gates need {listed(lacking, 'and')}.", fix=fix)
+    require_extra("serve", "Running the gates", "httpx", "psutil")
     serving = Serving(contract.spec, contract.spec.serve, contract.root, run_dir)
     return Case(contract, launched, record, base, progress), serving
 

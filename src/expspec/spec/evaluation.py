@@ -1,28 +1,17 @@
 """The `eval` section."""
 
-from typing import Any, Literal, Self
-
-from pydantic import model_validator
+from typing import Literal
 
 from expspec.spec.base import Count, Natural, NonNegative, Section, setting
-from expspec.spec.pins import Context, Function
+from expspec.spec.pins import FunctionOrBuiltin
 
 
-class Scorer(Function):
+class Scorer(FunctionOrBuiltin):
     """A function with a reward's signature, or a built-in scorer."""
 
     builtin: Literal["exact_match", "contains", "loss", "reward", "environment", "outside"] | None = setting(
         None, doc="A built-in scorer, in place of `function`. `outside` leaves scoring to another program.", pin=True
     )
-
-    @model_validator(mode="after")
-    def _named(self) -> Self:
-        if (self.function is None) == (self.builtin is None):
-            raise ValueError("needs either `function: file.py:name` or `builtin: NAME`")
-        return self
-
-    def identity(self, context: Context) -> dict[str, Any]:
-        return {"builtin": self.builtin} if self.builtin else super().identity(context)
 
 
 class Eval(Section):

@@ -1,31 +1,20 @@
 """The `grpo` section."""
 
-from typing import Any, Literal, Self
-
-from pydantic import model_validator
+from typing import Literal
 
 from expspec.spec.base import Count, Many, Natural, NonNegative, Positive, Section, Share, setting
 from expspec.spec.environment import Environment, Shaping
-from expspec.spec.pins import Context, Function
+from expspec.spec.pins import FunctionOrBuiltin
 from expspec.spec.teachers import DynamicSampling, Overlong, Routing, Teacher, TeacherName
 
 
-class Reward(Function):
+class Reward(FunctionOrBuiltin):
     """A reward function with TRL's signature, or one of TRL's own."""
 
     builtin: str | None = setting(
         None, doc="The name of a reward in `trl.rewards`, in place of `function`; `args` configures it.", pin=True
     )
     weight: float = setting(1.0, doc="The reward's weight in the sum.", trl="reward_weights")
-
-    @model_validator(mode="after")
-    def _named(self) -> Self:
-        if (self.function is None) == (self.builtin is None):
-            raise ValueError("needs either `function: file.py:name` or `builtin: NAME`")
-        return self
-
-    def identity(self, context: Context) -> dict[str, Any]:
-        return {"builtin": self.builtin} if self.builtin else super().identity(context)
 
 
 class Grpo(Section):

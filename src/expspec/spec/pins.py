@@ -165,6 +165,21 @@ class Function(Pinned):
         return {"name": self.symbol, "sha256": self.sha256, **imports}
 
 
+class FunctionOrBuiltin(Function):
+    """Each subclass says which names `builtin` may have."""
+
+    builtin: str | None = None
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if (self.function is None) == (self.builtin is None):
+            raise ValueError("needs either `function: file.py:name` or `builtin: NAME`")
+        return self
+
+    def identity(self, context: "Context") -> dict[str, Any]:
+        return {"builtin": self.builtin} if self.builtin else super().identity(context)
+
+
 @dataclass(frozen=True)
 class Context:
     """What an identity needs from outside its section. `folder` is the spec's, from the top of the code's clone."""

@@ -7,10 +7,10 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.extras import require_extra
 from expspec.core.findings import Finding, Report
 from expspec.core.jsonio import canonical
 from expspec.core.record import MODEL, Record, read_record
@@ -73,9 +73,7 @@ def evaluate(
 
 def start(arguments: Sequence[str]) -> int:
     """Run the scoring process. Whatever it prints goes to standard error."""
-    if lacking := [package for package in ("torch", "trl") if find_spec(package) is None]:
-        fix = "Install `expspec[train]`, or take in scores from another program with `--scores`."
-        raise ExpspecError(f"Scoring a model needs {listed(lacking, 'and')}.", fix=fix)
+    require_extra("train", "Scoring a model", "torch", "trl")
     environment = {
         name: value for name, value in os.environ.items() if name not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")
     }

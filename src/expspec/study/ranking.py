@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from statistics import fmean, variance
 from typing import Any
 
-from expspec.core.errors import ExpspecError
+from expspec.core.extras import require_extra
 from expspec.core.intervals import Estimate, is_binary, least_half_width, squared_error
 from expspec.core.scores import Item
 from expspec.core.summaries import group_of
@@ -109,8 +109,7 @@ def _spread(replicates: Replicates, ids: list[str]) -> tuple[float, int] | None:
 
 def _scipy() -> Any:
     """Student's and the normal quantile, without the second that importing `scipy.stats` takes."""
-    try:
-        from scipy import special
-    except ImportError:
-        raise ExpspecError("Comparing scores needs SciPy.", fix="Install it: `pip install 'expspec[stats]'`.") from None
+    require_extra("stats", "Comparing scores", "scipy")
+    from scipy import special
+
     return special

@@ -7,7 +7,10 @@ from expspec.cli.publishing import BaseCopy, HeldTo, RunDir
 
 def command(
     run_dir: RunDir,
-    license: Annotated[str | None, typer.Option(metavar="ID", help="The model's licence, as the Hub names it.")] = None,
+    license: Annotated[
+        str | None,
+        typer.Option("--license", "--licence", metavar="ID", help="The model's licence, as the Hub names it."),
+    ] = None,
     language: Annotated[list[str] | None, typer.Option(metavar="CODE", help="A language; may be repeated.")] = None,
     tag: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="One more tag; may be repeated.")] = None,
     base_model: Annotated[

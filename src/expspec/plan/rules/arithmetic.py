@@ -20,7 +20,7 @@ ROLLOUT_SPLITS = Rule(
     fix="Choose a batch size that divides the rollout.",
 )
 STEP_COUNT = Rule(
-    "step-count",
+    "step-count-known",
     reason="The schedule, the checkpoints and the verdict all rest on the exact number of steps.",
     fix="Give `train.steps` or `train.epochs` a value above 0.",
 )

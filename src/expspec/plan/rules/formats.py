@@ -12,7 +12,7 @@ from expspec.plan.steps import training_fields
 from expspec.spec.model import Spec
 
 DATA_FORMAT = Rule(
-    "data-format",
+    "rows-suit-method",
     reason="GRPO rows have a `prompt`, unless an environment takes them as tasks. SFT rows have `messages`, `prompt` "
     "and `completion`, or `text`. TRL chooses its treatment of all rows by the first one.",
     fix="Give all rows one form. `columns` renames: `columns: {prompt: question}`.",

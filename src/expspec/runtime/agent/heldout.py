@@ -1,4 +1,4 @@
-"""Playing held-out tasks, inside a job or from a saved model."""
+"""Playing held-out tasks."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -10,42 +10,13 @@ import torch
 from transformers import GenerationConfig
 
 from expspec.runtime.agent.encoding import Encoder, Prompts
-from expspec.runtime.agent.environments import Environments, Factory
+from expspec.runtime.agent.environments import Environments
 from expspec.runtime.agent.episode import Episode, fingerprint
-from expspec.runtime.agent.play import Player, room_of
+from expspec.runtime.agent.play import Player
 from expspec.runtime.agent.tools import ToolPlayer, tools_of
 from expspec.sources.rows import Row
-from expspec.spec.environment import Environment
 
 Result = dict[str, Any]
-
-
-def play_rows(
-    model: Any,
-    processor: Any,
-    factory: Factory,
-    section: Environment,
-    rows: Sequence[Row],
-    *,
-    config: GenerationConfig | None = None,
-    batch_size: int = 8,
-) -> list[Result]:
-    """Play each row once, in one process. `config` defaults to greedy turns of at most 256 tokens."""
-    tokenizer = Encoder(processor).tokenizer
-    if section.protocol == "tools" and getattr(tokenizer, "response_template", None) is None:
-        from trl.chat_template_utils import add_response_schema
-
-        add_response_schema(processor)
-    if config is None:
-        own = model.generation_config.eos_token_id
-        ends = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
-        config = GenerationConfig(max_new_tokens=256, do_sample=False, repetition_penalty=1.0, eos_token_id=ends)
-    environments = Environments(factory, section, sees_images=tokenizer is not processor)
-    try:
-        player = player_of(environments, processor, {}, room_of(model, config.max_new_tokens))
-        return play_share(player, model, config, rows, batch_size)
-    finally:
-        environments.close()
 
 
 def player_of(

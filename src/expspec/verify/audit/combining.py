@@ -1,6 +1,5 @@
 """TIES and DARE merges of several fine-tunes of one base. PEFT does the arithmetic, in a process of its own."""
 
-import importlib.util
 import math
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.extras import require_extra
 from expspec.core.findings import Report
 from expspec.core.jsonio import dumps
 from expspec.core.text import count, listed, shown
@@ -82,9 +82,7 @@ def _check_settings(how: Combination, models: int) -> None:
     if len(how.weights) != models or not all(map(math.isfinite, how.weights)):
         message = f"{count(models, 'model')} cannot be weighted by {listed(how.weights, 'and')}."
         raise ExpspecError(message, fix="Give one finite --weight for each model, in their order, or none.")
-    if lacking := [package for package in ("torch", "peft") if importlib.util.find_spec(package) is None]:
-        message = f"A {how.method} merge needs {listed(lacking, 'and')}, which {sys.executable} lacks."
-        raise ExpspecError(message, fix="Install expspec's `train` extra.")
+    require_extra("train", f"A {how.method} merge", "torch", "peft")
 
 
 def _fine_tune(path: Path) -> Layout:

@@ -12,7 +12,7 @@ from expspec.verify.audit import log_statistics, loss_findings
 from expspec.verify.case import Case, Result, check, recorded
 
 ENOUGH_EFFECTIVE = Rule(
-    "effective-share",
+    "enough-steps-effective",
     reason="When most steps teach nothing, the run is in effect much shorter than its contract says.",
     fix="Use data or a reward on which completions differ more often, or train for fewer steps.",
 )
