@@ -53,6 +53,8 @@ def follow(contract: Contract, run_dir: Path, job: str, start: int = 0, launches
         fix = f"Follow it again with `expspec run SPEC --run-dir {shown(run_dir)} --resume`."
         return Report([JOB_RUNS.unverified(f"Slurm job {job} goes on.", fix=fix)], details={"run_dir": str(run_dir)})
     if (refusal := _refusal(contract, run_dir)) or _launches(run_dir) > launches:
+        if state.name != "COMPLETED":  # the record cannot know of a time limit or a lost node
+            print(f"Job {job} ended as {state.name}.", file=sys.stderr)
         return refusal
     message = f"Slurm job {job} ended as {state.name} before the run started."
     raise ExpspecError(message, fix=f"Whatever it printed is in {shown(run_dir / SLURM_LOG)}.")

@@ -8,7 +8,7 @@ from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding, first_problem
 from expspec.core.record import MODEL
 from expspec.core.text import shown
-from expspec.verify.audit import merge
+from expspec.verify.audit.merging import merge
 from expspec.verify.case import Case
 from expspec.verify.checks.export import starting_model
 from expspec.verify.serving import Serving

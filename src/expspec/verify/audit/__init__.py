@@ -1,8 +1,7 @@
 """The verdict on a run that has no spec: did it train?"""
 
 from expspec.verify.audit.judgement import audit, judge_folder
-from expspec.verify.audit.merging import merge
 from expspec.verify.audit.settings import logged_settings
 from expspec.verify.audit.statistics import log_statistics, loss_findings
 
-__all__ = ["audit", "judge_folder", "log_statistics", "logged_settings", "loss_findings", "merge"]
+__all__ = ["audit", "judge_folder", "log_statistics", "logged_settings", "loss_findings"]
