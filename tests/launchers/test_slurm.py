@@ -25,10 +25,9 @@ def _job_of(run):
     return (run / "slurm.job").read_text().strip()
 
 
-def _requeued_now(cluster, job):
-    """Slurm holds a requeued job back for a while; the test has no reason to wait."""
+def _await_requeue(cluster, job):
+    """Slurm then holds the job until its old credential has expired. A start that is forced earlier fails."""
     until(lambda: cluster.job(job)["Restarts"] == "1" and cluster.job(job)["JobState"] != "COMPLETING", "the requeue")
-    finished(*cluster.inside, "scontrol", "update", f"JobId={job}", "StartTime=now")
 
 
 def test_a_job_on_two_nodes_trains_is_requeued_resumes_and_verifies(cluster, tmp_path, tiny_model):
@@ -39,7 +38,7 @@ def test_a_job_on_two_nodes_trains_is_requeued_resumes_and_verifies(cluster, tmp
     with Started(*command, env={"HOLD_AFTER": 1}, cwd=tmp_path) as follower:
         follower.reaches(run / "held-1")
         cluster.call("scancel", "--batch", "--signal=USR1", _job_of(run))
-        _requeued_now(cluster, _job_of(run))
+        _await_requeue(cluster, _job_of(run))
         result = follower.result()
     assert result.code == 0, result.text
     assert result.json["updates"] == {"steps": 4, "applied": 4, "effective": 4}
@@ -59,7 +58,7 @@ def test_the_time_limit_requeues_and_scancel_saves(cluster, project):
     spec, run = held_spec(project, TWO_NODES | limit), project / "run"
     with Started(*cluster.inside, "bash", compiled(spec) / "launch.sh", run, env={"HOLD_AFTER": "0 1"}) as follower:
         follower.reaches(run / "slurm.job")
-        _requeued_now(cluster, _job_of(run))
+        _await_requeue(cluster, _job_of(run))
         follower.reaches(run / "held-1")
         cluster.call("scancel", _job_of(run))
         result = follower.result()

@@ -6,7 +6,9 @@ import subprocess
 
 import pytest
 
+from expspec import api
 from expspec.plan.rules import vllm as rules
+from expspec.plan.serving import filled, server_words
 from expspec.runtime import prepare
 from support.launching import compiled, finished, isolated, program
 from support.runs import train
@@ -112,6 +114,31 @@ def test_a_sampler_with_another_model_never_trains(sampled):
     assert result.json["updates"]["steps"] == 0
 
 
+def parsed(lines, folder):
+    variables = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "VLLM_HOST_IP": "127.0.0.1", "HOME": folder}
+    variables |= {"VLLM_NO_USAGE_STATS": 1, "DO_NOT_TRACK": 1, "HF_HUB_OFFLINE": 1}
+    command = [VLLM_PYTHON, "-c", _PARSE, json.dumps(lines), folder / "parsed.json"]
+    result = finished(*isolated(), *command, env=variables)
+    assert result.code == 0, result.text[-3000:]
+    return json.loads((folder / "parsed.json").read_text())
+
+
+@needs_vllm
+def test_the_flags_of_a_serve_section_pass_vllms_own_parser(project, tmp_path):
+    values = {"model": project / "base", "base": project / "base", "name": "tiny", "host": "127.0.0.1", "port": 8123}
+    whole = {"device": "H100", "quantize": "fp8", "max_tokens": 512, "scheduling": "sync", "memory_share": 0.5}
+    apart = {"device": "H100", "adapter": "separate", "tensor_parallel": 2, "scheduling": "async", "max_images": 2}
+    lines = []
+    for changes in ({"serve": whole}, {"serve": apart, "lora.rank": 12}):
+        spec = api.load(project.spec("sft", changes)).spec
+        lines.append([filled(word, values) for word in server_words(spec, spec.serve)[1:]])
+    whole, apart = parsed(lines, tmp_path)
+    assert whole["host"] == "127.0.0.1"
+    assert (whole["model_config"]["max_model_len"], whole["model_config"]["quantization"]) == (512, "fp8")
+    assert whole["scheduler_config"]["async_scheduling"] is False
+    assert (apart["lora_config"]["max_lora_rank"], apart["parallel_config"]["tensor_parallel_size"]) == (16, 2)
+
+
 @needs_vllm
 def test_the_servers_flags_pass_vllms_own_parser(project, tmp_path):
     lines, echo = [], {"EXPSPEC_PYTHON": program(tmp_path / "python", "printf '%s\\n' \"${@:4}\"")}
@@ -124,12 +151,7 @@ def test_the_servers_flags_pass_vllms_own_parser(project, tmp_path):
         lines.append(
             finished("bash", bundle / "vllm.sh", project / "base", "127.0.0.1", 8123, env=echo).out.splitlines()
         )
-    variables = {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": "", "VLLM_HOST_IP": "127.0.0.1", "HOME": tmp_path}
-    variables |= {"VLLM_NO_USAGE_STATS": 1, "DO_NOT_TRACK": 1, "HF_HUB_OFFLINE": 1}
-    words = json.dumps([*lines, [*lines[0], "--no-such-flag"]])
-    result = finished(*isolated(), VLLM_PYTHON, "-c", _PARSE, words, tmp_path / "parsed.json", env=variables)
-    assert result.code == 0, result.text[-3000:]
-    plain, rich, wrong = json.loads((tmp_path / "parsed.json").read_text())
+    plain, rich, wrong = parsed([*lines, [*lines[0], "--no-such-flag"]], tmp_path)
     assert wrong is None
     assert (plain["host"], plain["model_config"]["model"]) == ("127.0.0.1", str(project / "base"))
     assert plain["weight_transfer_config"]["backend"] == "nccl"

@@ -7,7 +7,8 @@ import pytest
 
 from expspec.core.hashing import sha256_file, sha256_path
 from expspec.core.record import FORMAT, RecordWriter, Step
-from expspec.verify.audit import audit, judge_folder, logged_settings, merge
+from expspec.verify.audit import audit, judge_folder, logged_settings
+from expspec.verify.audit.merging import merge
 from support.cli import SHARED, expspec, needs_shared
 from support.tensors import (
     grpo_entries,

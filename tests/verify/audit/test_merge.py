@@ -4,7 +4,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from expspec.verify.audit import audit, merge
+from expspec.verify.audit import audit
+from expspec.verify.audit.merging import merge
 from expspec.weights import read_headers
 from expspec.weights.dtypes import rounded
 from expspec.weights.stream import read_values

@@ -2,7 +2,8 @@
 
 import pytest
 
-from expspec.verify.audit import audit, merge
+from expspec.verify.audit import audit
+from expspec.verify.audit.merging import merge
 from expspec.verify.weights import judge_weights
 from support.tensors import statuses
 
