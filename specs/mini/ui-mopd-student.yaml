@@ -26,7 +26,7 @@ policy:
   roles: {forbid: auxiliary}
   licences: {allow: Apache-2.0}
 
-train: {learning_rate: 3e-3, steps: 60, schedule: constant, precision: fp32, activation_checkpointing: false, save_every: 30}
+train: {learning_rate: 3e-3, steps: 200, schedule: constant, precision: fp32, activation_checkpointing: false, save_every: 100}
 vision: {max_pixels: 1024, tower: frozen}
 grpo:
   group_size: 8
@@ -48,6 +48,7 @@ grpo:
       sha256: "32d7ac5d3dbdcf9df094f6cdc33ae657f04bcbfd69f87fa94a4d19d2c5ae3902"
   routing: {column: platform}
 eval:
+  every: 40
   category: platform
 
 target:

@@ -9,21 +9,15 @@ import pytest
 from expspec import api
 from expspec.spec.study import load_study
 from expspec.weights import read_headers
-from support.cli import ROOT, expspec
-from support.runs import train
+from support.cli import expspec
+from support.twins import SPECS, twin_run, validated
 
-SPECS = ROOT / "specs"
 ARMS = {"s1-split": 3125, "s1-baseline": 1294, "s2-gen-plan": 1602, "s3-gen-plan-repair": 2111}
 EVOGAME_FAILURES = {
     ("source-pinned", "model"),
     ("source-pinned", "data.train"),
     ("sequence-parallel-supported", "target.sequence_parallel"),
 }
-
-
-def validated(name):
-    result = expspec("validate", SPECS / name, "--offline", "--json")
-    return result, {(finding["rule"], finding["field"]) for finding in result.findings("fail")}
 
 
 def test_screenshot_diff_lacks_only_the_pins_of_its_data():
@@ -68,16 +62,6 @@ def test_a_twin_is_pinned_to_the_rows_that_its_script_writes(twin, tmp_path):
     runpy.run_path(shutil.copy(SPECS / "mini" / twin / "make.py", tmp_path), run_name="__main__")
     kept, written = ({f.name: f.read_text() for f in top.glob("*.jsonl")} for top in (SPECS / "mini" / twin, tmp_path))
     assert kept == written != {}
-
-
-def twin_run(twin, folder, changes=None, **target):
-    spec = folder / "spec.yaml"
-    spec.write_text(json.dumps({"extends": str(SPECS / "mini" / f"{twin}.yaml"), "target": target, **(changes or {})}))
-    run = train(spec)
-    result = run.verified()
-    assert result.findings("warn") == []
-    assert run.record.last("begin")["ranks"] == target["devices_per_node"]
-    return run, result.json
 
 
 @pytest.mark.slow

@@ -5,13 +5,14 @@ import shutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
+from trl.trainer.utils import add_fused_lm_head
 
-from expspec.runtime.distil.scoring import some_rows, token_gaps
+from expspec.runtime.distil.scoring import as_sampled, some_rows, token_gaps
 from support.engines import SHARDED, assert_same_training, spec_under
 from support.fields import assert_every_field_is_noticed
 from support.runs import at_step, killed_at, same_weights, train
 from support.teachers import CAPTURE, TEACHERS, batches, perturbed, with_teachers
-from support.vision import image_rows, vision_project
+from support.vision import VISION_MODEL, image_rows, vision_project
 
 FIRST_WORD = 8  # the id of w0
 WEIGHTS = {"desktop": 1.0, "mobile": 0.5}
@@ -32,6 +33,8 @@ def scores(model, prompt, completion, temperature=1.0, **images):
     """Each completion token's log-probability, from a plain forward pass over the one row."""
     with torch.no_grad():
         logits = model(torch.cat([prompt, completion])[None], **images).logits[0, len(prompt) - 1 : -1]
+    if (never_sampled := getattr(model.config, "image_token_id", None)) is not None:
+        logits[:, never_sampled] = -math.inf
     return (logits / temperature).log_softmax(-1).gather(1, completion[:, None])[:, 0]
 
 
@@ -161,6 +164,22 @@ def test_a_teacher_that_equals_the_student_gives_no_signal(project, noise, chang
     assert (result.code, result.json["updates"]["effective"], len(run.record.steps)) == (1, 0, 3)
     assert "each teacher was the starting model or within rounding" in result.json["summary"]
     assert run.record.steps[0].grad_norm == 0
+
+
+def test_a_token_that_is_never_sampled_gets_no_gradient():
+    """Else a term that is negative on average sends the student's probability there, where no teacher sees it."""
+    model = AutoModelForImageTextToText.from_pretrained(VISION_MODEL, dtype=torch.float32)
+    add_fused_lm_head(model)
+    ids, token = torch.tensor([[20, 21, 22, 23]]), model.config.image_token_id
+    inputs = {"input_ids": ids, "labels": torch.tensor([[-100, -100, 22, 23]]), "fused_lm_head": True}
+
+    def pull(forward):
+        (gradient,) = torch.autograd.grad(forward(**inputs).log_probs.sum(), model.lm_head.weight)
+        return gradient[token].abs().max()
+
+    assert pull(as_sampled(model, [token])) < 1e-4 * pull(model)
+    expected = [0.0, *scores(model, ids[0, :2], ids[0, 2:]).tolist()]
+    assert as_sampled(model, [token])(**inputs).log_probs[0].tolist() == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_vision_teacher_sees_each_rows_own_images(tmp_path):

@@ -1,16 +1,14 @@
 """Every experiment field takes effect, is observed, and cannot change without `diff` and `verify` noticing."""
 
-import json
-
 import git
 import pytest
 
 from expspec.spec.base import marker
 from expspec.spec.fields import declared
-from support.cli import ROOT
 from support.fields import assert_every_field_is_noticed
 from support.project import TEMPLATE
 from support.runs import train
+from support.twins import child_of
 
 COMMON = {
     "seed": 5,
@@ -122,9 +120,7 @@ def test_no_field_of_the_format_escapes(runs, tmp_path):
     covered = set().union(*map(assert_every_field_is_noticed, runs.values()))
     for twin in ("appgen", "ui-mopd-student", "evogame"):
         short = {"train": {"steps": 1, "epochs": None, "warmup_steps": 0, "save_every": None}}
-        spec = tmp_path / f"{twin}.yaml"
-        spec.write_text(json.dumps({"extends": str(ROOT / "specs" / "mini" / f"{twin}.yaml"), **short}))
-        covered |= assert_every_field_is_noticed(train(spec))
+        covered |= assert_every_field_is_noticed(train(child_of(twin, tmp_path, short), tmp_path / twin))
     wanted = {path for path, (kind, info) in declared().items() if kind == "experiment" and not marker(info, "pin")}
     only_hold_others = {"data", "train", "sft", "grpo", "grpo.environment.pool", "trl"}
     assert sorted(wanted - covered - only_hold_others) == []

@@ -38,7 +38,15 @@ def print_report(report: Report, file: TextIO | None = None, *, verbose: bool = 
     deferred = [(f.field, f.rule, f.message) for f in report.findings if f.status == "deferred"]
     if deferred and not verbose:
         console.print()
-        console.print(table_text(Table("Checks deferred to the job's start", ("", "", ""), deferred)))
+        console.print(
+            table_text(
+                Table(
+                    "Checks not yet made" if report.updates else "Checks deferred to the job's start",
+                    ("", "", ""),
+                    deferred,
+                )
+            )
+        )
 
 
 def make_console(file: TextIO | None = None) -> Console:

@@ -1,6 +1,6 @@
 """A model's log-probabilities of a rollout's tokens, and the teacher term that comes of two models'."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,23 @@ def token_gaps(teacher: torch.Tensor, student: torch.Tensor, mask: torch.Tensor,
     sizes = gaps.abs()
     noise = (sizes.sum(dim=1) <= most_mean * mask.sum(dim=1)) & (sizes.amax(dim=1) <= most)
     return gaps.masked_fill(noise.unsqueeze(1), 0.0)
+
+
+def as_sampled(model: Any, suppressed: Sequence[int]) -> Callable[..., Any]:
+    """The model's fused forward pass, with probabilities normalised over the tokens that the sampler can draw.
+
+    A teacher's term is mostly negative. Normalised over all tokens, it would drive the student's probability into one
+    that is never drawn, and so never judged, such as a vision-language model's image token.
+    """
+
+    def forward(**inputs: Any) -> Any:
+        ids = inputs["input_ids"]
+        outputs = model(**inputs, score_ids=ids.new_tensor(suppressed).expand(*ids.shape, -1))
+        lost = outputs.score_log_probs.float().exp().sum(dim=-1).masked_fill(inputs["labels"][:, 1:] == -100, 0.0)
+        outputs.log_probs = outputs.log_probs - torch.log1p(-lost.clamp(max=1 - 1e-6))
+        return outputs
+
+    return forward
 
 
 def log_probabilities(trainer: Any, model: Any, rollout: Rollout) -> torch.Tensor:

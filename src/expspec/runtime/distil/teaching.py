@@ -10,7 +10,7 @@ from accelerate.utils import gather_object
 from expspec.core.errors import Refusal
 from expspec.plan.sampling import label
 from expspec.plan.teachers import ROUTED
-from expspec.runtime.distil.scoring import Rollout, log_probabilities, some_rows, token_gaps
+from expspec.runtime.distil.scoring import Rollout, as_sampled, log_probabilities, some_rows, token_gaps
 from expspec.runtime.taps import SIGNAL, groups_with_spread
 from expspec.sources.rows import Row
 
@@ -64,6 +64,11 @@ def with_teachers(base: type) -> type:
             columns = (tokens.tolist(), (tokens * taught).tolist(), (-gaps.sum(dim=1)).tolist())
             self.on_lessons(gather_object([Lesson(*row) for row in zip(values, scorers, *columns, strict=True)]))
             return rollout
+
+        def _get_per_token_logps_and_entropies(self, model: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not self.use_vllm and (suppressed := self.generation_config.suppress_tokens):
+                model = as_sampled(model, suppressed)
+            return super()._get_per_token_logps_and_entropies(model, *arguments, **keywords)
 
         def _calculate_rewards(self, *arguments: Any) -> torch.Tensor:
             self._last_rewards: torch.Tensor = super()._calculate_rewards(*arguments)

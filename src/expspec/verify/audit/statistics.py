@@ -39,9 +39,10 @@ def log_statistics(steps: Sequence[Logged], max_grad_norm: float | None) -> tupl
     loss = mean(finite(step.loss for step in recent))
     accuracy = mean(finite(step.metrics.get("mean_token_accuracy") for step in recent))
     norm = median(norms) if norms else None
+    span = f"last {LAST_STEPS} steps" if steps and steps[-1].step > LAST_STEPS else "all steps"
     rows = [
-        (f"mean loss, last {LAST_STEPS} steps", loss, ".4g"),
-        (f"token accuracy, last {LAST_STEPS} steps", accuracy, ".1%"),
+        (f"mean loss, {span}", loss, ".4g"),
+        (f"token accuracy, {span}", accuracy, ".1%"),
         ("median gradient norm", norm, ".4g"),
         (f"clipping rate, at a norm of {max_grad_norm or 0:g}", clipped, ".1%"),
     ]
