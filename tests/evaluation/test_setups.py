@@ -36,7 +36,7 @@ def test_a_finished_agent_plays_the_held_out_tasks_again(project, warm):
     run = train(agent_spec(project, {"data.eval": {"path": "held.jsonl"}, "eval.category": "kind"}))
     in_job = results(run, -1)
     later = expspec("eval", run.folder, "--json").json["evaluations"][0]
-    assert (later["scorer"], len(later["repeats"]), list(later["categories"])) == ("environment", 2, ["a", "b"])
+    assert (later["scorer"], len(later["repeats"]), list(later["categories"])) == ("success", 2, ["a", "b"])
     assert [item["score"] for item in later["items"]] == [score for _, score in in_job]
 
 

@@ -82,3 +82,8 @@ def test_rows_of_one_group_count_as_one():
 def test_students_quantile_is_scipys():
     freedoms = [*range(1, 40), 1000]
     assert [student(freedom) for freedom in freedoms] == pytest.approx(stats.t.ppf(0.975, freedoms), rel=2e-4)
+
+
+def test_a_gain_in_right_or_wrong_scores_stays_within_one():
+    gain = paired([1] * 64, [1] + [0] * 63, range(64))
+    assert (round(gain.low, 3), gain.high) == (0.928, 1)

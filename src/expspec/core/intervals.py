@@ -83,6 +83,7 @@ def paired(after: Sequence[float], before: Sequence[float], groups: Sequence[Has
     half = student(freedom) * math.sqrt(error)
     if is_binary([*after, *before]):
         half = max(half, least_half_width(changes, groups))
+        return Estimate(mean, max(mean - half, -1.0), min(mean + half, 1.0), len(changes), left_out)
     return Estimate(mean, mean - half, mean + half, len(changes), left_out)
 
 

@@ -49,7 +49,10 @@ class Scoring:
 
     @property
     def name(self) -> str:
-        return self.settings.scorer.symbol if self.settings.scorer and self.kind == "function" else self.kind
+        """What is measured."""
+        if self.settings.scorer and self.kind == "function":
+            return self.settings.scorer.symbol
+        return "success" if self.kind == "environment" else self.kind
 
     @property
     def generates(self) -> bool:

@@ -82,6 +82,7 @@ def _difference(
     half = max(half, ROUNDING)
     if is_binary([item.score for items in (*high, *low) for item in items if item.score is not None]):
         half = max(half, least_half_width(changes, groups, float(special.ndtri(1 - alpha / 2))))
+        return Estimate(mean, max(mean - half, -1.0), min(mean + half, 1.0), len(ids), left_out)
     return Estimate(mean, mean - half, mean + half, len(ids), left_out)
 
 
