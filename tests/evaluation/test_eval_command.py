@@ -118,7 +118,7 @@ def test_scores_go_stale_with_the_weights_and_altered_weights_get_none(project, 
     [
         ("id,value\na,1\n", None, "no column `score`"),
         ("id,score\na,1\nb,good\n", 3, "not a usable number"),
-        ('id,score\na,"0,5"\n', 2, "decimal point"),
+        ('id,score\na,"1,500"\n', 2, "ambiguous"),
         ("id,score\na,1\na,0\n", 3, "already has a score, on line 2"),
         ("id,score\na,1\n,0\n", 3, "has no `id`"),
         ("id,score\na,\n", None, "Every judgement in the file is empty"),

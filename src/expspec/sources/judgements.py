@@ -1,5 +1,8 @@
 """Per-item scores from an outside harness or judge, as JSONL, JSON, CSV or Parquet."""
 
+import math
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +16,7 @@ from expspec.sources.rows import Row, read_rows
 
 _ID = ("id", "item", "task", "doc_id")
 _EMPTY = ("", "-", "na", "n/a", "nan", "none", "null")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass
@@ -64,15 +68,18 @@ def read_judgements(path: Path) -> list[Judgements]:
 def _score(row: Row, path: Path, line: int) -> float | None:
     cell = row.get("score")
     if isinstance(cell, str):
-        text = cell.strip().lower()
-        cell = None if text in _EMPTY else {"true": 1, "false": 0}.get(text, text)
+        text = unicodedata.normalize("NFKC", cell).strip().lower().replace("−", "-")
+        if _THOUSANDS.fullmatch(text):
+            message = f"The score {text!r} is ambiguous: its comma may mark thousands or decimals."
+            raise ExpspecError(message, fix="Leave it out, or write a point.", file=shown(path), line=line)
+        cell = None if text in _EMPTY else {"true": 1, "false": 0}.get(text, text.replace(",", "."))
     try:
-        score = as_score(cell)
+        score = math.nan if cell is None else float(cell)
     except (TypeError, ValueError, OverflowError):
-        score = 1e300
-    if score is not None and abs(score) > 1e100:
+        score = math.inf
+    if abs(score) > 1e100:
         fix = "Write a number with a decimal point, or leave the cell empty where the judge gave no answer."
         raise ExpspecError(
-            f"The score {str(cell)[:40]!r} is not a usable number.", fix=fix, file=shown(path), line=line
+            f"The score {str(row['score'])[:40]!r} is not a usable number.", fix=fix, file=shown(path), line=line
         )
-    return score
+    return as_score(score)

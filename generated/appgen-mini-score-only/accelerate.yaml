@@ -1,0 +1,7 @@
+# Written by expspec. This only starts the ranks: FSDP2 and DeepSpeed are set up by the trainer, from their own files.
+compute_environment: "LOCAL_MACHINE"
+distributed_type: "NO"
+mixed_precision: "no"
+num_machines: 1
+num_processes: 1
+main_process_port: 0
