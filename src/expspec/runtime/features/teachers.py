@@ -19,6 +19,14 @@ def no_reward(completions: list[Any], **_: Any) -> list[float]:
     return [0.0] * len(completions)
 
 
+def _mark_whole(head: Any) -> None:
+    """Under ZeRO-3, TRL's fused head asks every weight whether it must be gathered, a teacher's too."""
+    from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+
+    for parameter in head.parameters():
+        parameter.ds_status = ZeroParamStatus.AVAILABLE
+
+
 class Teachers(Feature):
     """After the rewards, and before whatever chooses the rows of a rollout."""
 
@@ -50,6 +58,8 @@ class Teachers(Feature):
                 self.job.journal.report(READS_STUDENT.fail(f"The teacher `{name}` {fault}.", field=field_of(name)))
             teacher.model.to(trainer.accelerator.device)
             add_fused_lm_head(teacher.model, temperature=trainer.temperature)
+            if self.spec.target.strategy == "zero3":
+                _mark_whole(teacher.model.get_output_embeddings())
         trainer.teachers, trainer.routes = self.teachers, routes(self.grpo)
         trainer.route_by = self.grpo.routing.column if self.grpo.routing else None
         trainer.on_lessons = lambda lessons: self._record(trainer, lessons)

@@ -100,7 +100,7 @@ def rollouts_filled(case: Case) -> Iterator[Result]:
         totals.update(rollouts=1, retries=event["retries"], replaced=event["kept"] - event["at_first"], unfilled=short)
     summary = f"{count(totals['retries'], 'retry', 'retries')} replaced {count(totals['replaced'], 'group')}"
     message = f"{summary}; {totals['unfilled']:,} of {count(totals['rollouts'], 'rollout')} kept groups without signal."
-    mostly_short = 2 * totals["unfilled"] > totals["rollouts"]
+    mostly_short = 2 * totals["unfilled"] > totals["rollouts"] and not grpo.teachers  # who teach those groups too
     yield from problems[:3] or [RETRIES_FILL.finding("warn" if mostly_short else "pass", message, field=field)]
     figures = {name: int(totals[name]) for name in ("rollouts", "retries", "replaced", "unfilled")}
     yield {"dynamic_sampling": figures}
