@@ -140,6 +140,16 @@ def test_sigterm_saves_at_the_end_of_the_rollout_and_exits_cleanly(project):
     assert same_weights(run.folder / "model", whole.folder / "model")
 
 
+@pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])
+def test_an_adapter_resumes_in_its_own_precision(project, precision):
+    changes = {"train.precision": precision, "train.save_every": 2, "lora": {"train_fully": ["norm"]}}
+    spec = project.spec("sft", changes)
+    train(spec, project / "killed", before=killed_at(3))
+    resumed = train(spec, project / "killed", resume=True)
+    resumed.verified()
+    assert same_weights(resumed.folder / "model", train(spec).folder / "model")
+
+
 def test_two_ranks_resume_too(project):
     spec = project.spec("grpo", SETTINGS["grpo"] | {"target.devices_per_node": 2, "train.steps": 8})
     whole = train(spec, project / "whole")

@@ -1,7 +1,8 @@
-"""Listening to a live trainer's methods without subclassing it, so that a user's own trainer can be watched too."""
+"""Watching and changing live objects without subclassing them, so that it works on a user's own trainer too."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -16,3 +17,14 @@ def listen(owner: Any, method: str, listener: Callable[..., None]) -> None:
         return result
 
     setattr(owner, method, wrapped)
+
+
+@contextmanager
+def overridden(owner: Any, **values: Any) -> Iterator[None]:
+    """Set attributes of an object, and put back what it had; None where it had none."""
+    before = {name: getattr(owner, name, None) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

@@ -14,6 +14,7 @@ from expspec.runtime.agent.episode import Episode, fingerprint
 from expspec.runtime.agent.outcome import Outcome, outcome_of, why_untrained
 from expspec.runtime.agent.play import Player
 from expspec.runtime.taps import SIGNAL
+from expspec.runtime.wrapping import overridden
 from expspec.sources.rows import Row
 from expspec.spec.environment import Shaping
 
@@ -47,7 +48,7 @@ def over_episodes(base: type) -> type:
             rows = [{key: value for key, value in row.items() if key not in ("image", "images")} for row in inputs]
             masks_truncated = self.mask_truncated_completions
             sequences = self._sequences(episodes, masks_truncated) | {"outcomes": own}
-            with _set(self, rollout_func=lambda *_: sequences, mask_truncated_completions=False):
+            with overridden(self, rollout_func=lambda *_: sequences, mask_truncated_completions=False):
                 rollout = super()._generate_and_score_completions(rows)
             if self.shaping and self.shaping.credit == "step":
                 rollout["advantages"] = self._advantages_by_token(self.shaping, rollout["completion_ids"])
@@ -91,7 +92,7 @@ def over_episodes(base: type) -> type:
         def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids: Any) -> torch.Tensor:
             completions[:] = [episode.transcript() for episode in self._episodes]
             live = self.player.environments.instances
-            with _set(self, environments=[live.get(slot) for slot in range(len(inputs))]):
+            with overridden(self, environments=[live.get(slot) for slot in range(len(inputs))]):
                 rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids)
             rewards[[outcome.error is not None for outcome in self._outcomes]] = torch.nan
             self._rewards = rewards
@@ -142,14 +143,14 @@ def over_episodes(base: type) -> type:
                     inputs[key] = inputs[key][:, : shape[1]]
             batches = self._passes(inputs[EPISODES])
             if len(batches) == 1:
-                with _set(self, _scores=passes.score_all(batches, self, model, shape)):
+                with overridden(self, _scores=passes.score_all(batches, self, model, shape)):
                     return super().compute_loss(model, inputs, *arguments, **keywords)
 
             device = self.accelerator.device
             with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):  # for dropout
                 scores = passes.score_all(batches, self, model, shape)
             torch.clear_autocast_cache()
-            with _set(self, _scores=tuple(tensor.requires_grad_() for tensor in scores)):
+            with overridden(self, _scores=tuple(tensor.requires_grad_() for tensor in scores)):
                 loss = super().compute_loss(model, inputs, *arguments, **keywords)
             *by_token, by_router = torch.autograd.grad(loss, scores, allow_unused=True)
             gradients = [*by_token, None if by_router is None else by_router / len(batches)]
@@ -178,13 +179,3 @@ def over_episodes(base: type) -> type:
                 state._set_sync_gradients(syncs)
 
     return EpisodeTrainer
-
-
-@contextlib.contextmanager
-def _set(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name, None) for name in values}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        vars(owner).update(before)

@@ -14,7 +14,7 @@ from accelerate import ParallelismConfig
 from accelerate.utils import DeepSpeedSequenceParallelConfig
 from torch.nn.functional import pad
 
-from expspec.runtime.engine.overrides import overridden
+from expspec.runtime.wrapping import overridden
 
 IGNORED = -100
 

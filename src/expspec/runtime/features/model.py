@@ -1,5 +1,6 @@
 """The model: its snapshot, tokenizer, chat template, precision and adapter."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -71,6 +72,8 @@ class Model(Feature):
         for parameter in trainer.model.parameters():
             if parameter.requires_grad and parameter.dtype != wanted and not trainer.is_deepspeed_enabled:
                 parameter.data = parameter.data.to(wanted)
+        if self.spec.lora:  # on a resume, PEFT would put the adapter into fp32 whatever the precision
+            trainer.model.load_adapter = functools.partial(trainer.model.load_adapter, autocast_adapter_dtype=False)
         if self.spec.grpo and self.spec.lora and self.spec.lora.train_fully:
             # PEFT samples around the autocast of the trainer, and these modules are now fp32 among 16-bit ones.
             trainer.model.generate = trainer.accelerator.autocast()(trainer.model.generate)

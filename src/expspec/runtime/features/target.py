@@ -11,11 +11,11 @@ from expspec.core.record import BUNDLE
 from expspec.plan.batch import ranks
 from expspec.plan.engine import ZERO_STAGES
 from expspec.runtime.engine import engine_of
-from expspec.runtime.engine.overrides import overridden
 from expspec.runtime.engine.rehearsal import allow_on_cpu
 from expspec.runtime.engine.sharded import shard_layers
 from expspec.runtime.engine.ulysses import parallelism, with_ulysses
 from expspec.runtime.job import Build, Feature
+from expspec.runtime.wrapping import overridden
 
 _GROUP_OF_ONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
