@@ -18,6 +18,7 @@ from support.runs import train
 WITHOUT_THE_STACK = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "trl", "peft", "accelerate", "datasets", "scipy"]))
+sys.modules.update(dict.fromkeys(["httpx", "psutil", "PIL", "safetensors", "tokenizers", "pandas"]))
 from expspec.cli import main
 main()
 """
@@ -88,8 +89,17 @@ def test_the_pre_commit_hooks_command_works(project):
 
 
 def test_everything_but_training_works_without_the_stack(project):
-    run = train(project.spec("grpo"))
+    run = train(project.spec("grpo", {"lora.rank": 2}))
     for words in (
+        ["--help"],
+        ["schema"],
+        ["init", project / "new"],
+        ["pin", run.spec],
+        ["prefetch", run.spec],
+        ["merge", run.folder, "--out", project / "merged"],
+        ["report", run.folder, "--out", project / "report.html"],
+        ["card", run.folder],
+        ["attest", run.folder],
         ["validate", run.spec],
         ["compile", run.spec, "--out", project / "bundle"],
         ["diff", run.spec, run.folder],

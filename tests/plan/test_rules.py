@@ -1,9 +1,10 @@
 import itertools
+import re
 
 import pytest
 
 from expspec.report.catalogue import all_rules
-from support.cli import expspec
+from support.cli import ROOT, expspec
 from support.project import pairs, prompts
 
 BUILTIN = "get_soft_overlong_punishment"
@@ -166,6 +167,8 @@ def test_explain_gives_the_reason_and_the_fix_of_every_rule():
     fixed = "batch-splits-evenly memory-fits precision-supported update-survives-rounding heads-split-evenly"
     assert {*fixed.split(), "lora-targets-match"} <= set(rules)
     assert expspec("explain").out.split() == list(rules)
+    sources = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    assert set(re.findall(r'\bRule\(\s*"([^"]+)"', sources)) == rules.keys()
     assert all(rule.reason.endswith(".") and rule.fix.endswith(".") for rule in rules.values())
     assert expspec("explain", "group-has-two", "--json").json["fix"] == rules["group-has-two"].fix
     misspelt = expspec("explain", "batch-split-evenly")

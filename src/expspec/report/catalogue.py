@@ -8,8 +8,8 @@ from expspec.core.rules import RULES, Rule
 
 
 def all_rules() -> dict[str, Rule]:
-    """By id. The runtime declares none, since it cannot be imported without torch; its rules live in `plan`."""
+    """By id. `runtime` and `serving` need extras to be imported, so their rules live in `plan` and `core`."""
     for package in pkgutil.iter_modules(expspec.__path__):
-        if package.ispkg and package.name not in ("runtime", "cli"):
+        if package.ispkg and package.name not in ("runtime", "serving", "cli"):
             modules_of(f"expspec.{package.name}")
     return dict(sorted(RULES.items()))
