@@ -59,3 +59,9 @@ def test_one_job_at_a_time_holds_a_record(tmp_path):
     first.close()
     assert not is_running(tmp_path)
     second.close()
+
+
+def test_an_event_whose_mapping_is_something_else_counts_as_damage(tmp_path):
+    launch(tmp_path, 0, 1, metrics="reward")
+    record = read_record(tmp_path)
+    assert (record.steps, record.damaged) == ([], [3])

@@ -140,6 +140,12 @@ class RecordWriter:
             raise
 
 
+_MAPPINGS = {
+    "inputs": ("paths", "hashes", "identities", "files", "rows"),
+    "begin": ("observed",),
+    "step": ("metrics",),
+    "export": ("files",),
+}
 _STEP_FIELDS = tuple(f.name for f in fields(Step))
 
 
@@ -200,6 +206,8 @@ def _parse(line: bytes) -> Step | Event | None:
     try:
         event = json.loads(line)
         if not isinstance(event["event"], str) or not isinstance(event.get("step", 0), int):
+            return None
+        if not all(isinstance(event.get(name, {}), dict) for name in _MAPPINGS.get(event["event"], ())):
             return None
         if event["event"] != "step":
             return dict(event)
