@@ -11,7 +11,7 @@ import typer
 
 from expspec.cli import commands
 from expspec.cli.output import print_error
-from expspec.core.errors import ExpspecError
+from expspec.core.errors import ExpspecError, as_own_error
 from expspec.core.version import __version__
 
 _FIRST = ("init", "import", "pin", "validate", "compile", "run", "verify", "audit", "diff")
@@ -57,9 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (ExpspecError, OSError) as error:
-        if isinstance(error, OSError):
-            error = ExpspecError(f"{error.strerror or error}.", file=error.filename)
-        print_error(error, as_json="--json" in arguments)
+        print_error(as_own_error(error), as_json="--json" in arguments)
         sys.exit(2)
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from expspec.cli.caches import require_prefetched, use_caches_of
 from expspec.cli.output import print_error
-from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.errors import ExpspecError, Refusal, as_own_error
 from expspec.core.record import BUNDLE
 from expspec.core.text import shown
 from expspec.plan import resume as resuming
@@ -183,9 +183,7 @@ def main(arguments: list[str]) -> int:
     try:
         return _launch(Path(arguments[0]).resolve(), Path(arguments[1]).resolve(), "--resume" in arguments[2:])
     except (ExpspecError, OSError) as error:
-        if isinstance(error, OSError):
-            error = ExpspecError(f"{error.strerror}.", file=error.filename)
-        print_error(error, as_json=False)
+        print_error(as_own_error(error), as_json=False)
         return 1 if isinstance(error, Refusal) else 2
 
 

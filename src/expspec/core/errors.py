@@ -26,6 +26,12 @@ class ExpspecError(Exception):
         ]
 
 
+def as_own_error(error: ExpspecError | OSError) -> ExpspecError:
+    if isinstance(error, ExpspecError):
+        return error
+    return ExpspecError(f"{error.strerror or error}.", file=error.filename)
+
+
 class Refusal(ExpspecError):
     """One or more rules said no."""
 

@@ -96,6 +96,11 @@ class Record:
         return events[-1] if events else None
 
     @property
+    def has_plan(self) -> bool:
+        """Whether the last launch came from a spec. A script's own, recorded by the callback, did not."""
+        return bool(self.segments) and "plan" in self.segments[-1].start
+
+    @property
     def finished(self) -> bool:
         return self.last("export") is not None
 

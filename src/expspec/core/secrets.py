@@ -44,6 +44,11 @@ def redact_text(text: str, hidden: Sequence[str] | None = None) -> str:
     return _VALUE.sub(MASK, text)
 
 
+def redact_error(error: BaseException) -> str:
+    """An exception's type and message, on one short line."""
+    return redact_text(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+
+
 def holds_secret(text: str, hidden: Sequence[str] | None = None) -> bool:
     return redact_text(text, hidden) != text
 

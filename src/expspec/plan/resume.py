@@ -68,7 +68,7 @@ def require_same(record: Record, contract: Contract, batch: Batch) -> None:
     """Raises Refusal unless the launch would go on with the same experiment, split in the same way."""
     if not record.segments:
         return
-    if "plan" not in record.segments[-1].start:
+    if not record.has_plan:
         raise ExpspecError(
             f"{shown(record.path.parent)} was not launched from a spec.", fix="Resume it as it was started."
         )

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 
 from expspec.core.errors import ExpspecError
 from expspec.core.scores import Evaluation, Item, as_score
-from expspec.core.secrets import redact_text
+from expspec.core.secrets import redact_error, redact_text
 from expspec.plan.evaluation import MATCHERS, Scoring
 from expspec.runtime.answers import Answerer, Losses, row_kinds, undisturbed
 from expspec.runtime.features.data import as_dataset, load_rows
@@ -86,7 +86,7 @@ class Evaluator:
             for start in range(0, len(numbers), self.batch_size):
                 own |= self._judged({number: answers[number] for number in numbers[start : start + self.batch_size]})
         except Exception as error:
-            failure = redact_text(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+            failure = redact_error(error)
         shares, failures = zip(*gather_object([(own, failure)]), strict=True)
         if cause := next(filter(None, failures), None):
             raise ScorerFailed(f"The scorer `{self.scoring.name}` failed with {cause}", fix="Correct the scorer.")

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.errors import ExpspecError, Refusal, as_own_error
 from expspec.core.extras import how_to_install
 from expspec.core.findings import Finding
 from expspec.core.jsonio import dumps, write_atomic
@@ -91,10 +91,8 @@ def say(*findings: Finding) -> None:
 def main(arguments: list[str]) -> int:
     try:
         return prepare(Path(arguments[0]).resolve(), Path(arguments[1]).resolve(), "--resume" in arguments[2:])
-    except ExpspecError as error:
-        return refused(error)
-    except OSError as error:
-        return refused(ExpspecError(f"{error.strerror}.", file=error.filename))
+    except (ExpspecError, OSError) as error:
+        return refused(as_own_error(error))
 
 
 def refused(error: ExpspecError) -> int:

@@ -20,7 +20,7 @@ from expspec.core.findings import Finding
 from expspec.core.jsonio import dumps
 from expspec.core.record import BUNDLE, Record, Segment
 from expspec.core.scores import Evaluation
-from expspec.core.secrets import redact_text
+from expspec.core.secrets import redact_error
 from expspec.core.text import shown
 from expspec.plan.carried import Carried, unpack
 from expspec.plan.draft import Draft
@@ -75,7 +75,7 @@ def main(arguments: list[str]) -> int:
     except ExpspecError as error:
         content = {"findings": [finding.to_json() for finding in error.findings]}
     except Exception as error:
-        message = redact_text(f"Scoring ended with {type(error).__name__}: {' '.join(str(error).split())[:400]}")
+        message = f"Scoring ended with {redact_error(error)}"
         content = {"findings": [EVALUATED.fail(message, fix="Mend the cause, and try again.").to_json()]}
     Path(result).write_text(dumps(content))
     return 0

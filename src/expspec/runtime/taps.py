@@ -81,8 +81,7 @@ class GrpoTap(Tap):
         trainer, rewards = self.trainer, self._rewards
         if not trainer.model.training or rewards is None:
             return
-        each = trainer.multi_objective_aggregation == "normalize_then_sum"
-        spread = groups_with_spread(rewards, trainer.reward_weights, trainer.num_generations, each=each)
+        spread = groups_with_signal(trainer, rewards)
         totals = weighted(rewards, trainer.reward_weights)
         self._metrics = {
             "reward": float(totals.nanmean()),
@@ -111,6 +110,12 @@ def weighted(rewards: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Each completion's summed reward, from one column per function; NaN where every function abstained."""
     parts = rewards.detach().cpu().double() * weights.cpu().double()
     return parts.nansum(dim=1).masked_fill(parts.isnan().all(dim=1), torch.nan)
+
+
+def groups_with_signal(trainer: Any, rewards: torch.Tensor, columns: list[int] | slice = slice(None)) -> torch.Tensor:
+    """For each group, whether the rewards in `columns` differ, as this trainer weighs and combines them."""
+    each = trainer.multi_objective_aggregation == "normalize_then_sum"
+    return groups_with_spread(rewards[:, columns], trainer.reward_weights[columns], trainer.num_generations, each=each)
 
 
 def groups_with_spread(rewards: torch.Tensor, weights: torch.Tensor, size: int, *, each: bool = False) -> torch.Tensor:

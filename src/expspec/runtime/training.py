@@ -20,7 +20,7 @@ from expspec.core.findings import Finding
 from expspec.core.hashing import hash_files
 from expspec.core.lineage import LINEAGE, read_lineage, write_lineage
 from expspec.core.record import BUNDLE, MODEL, RecordWriter
-from expspec.core.secrets import redact_text
+from expspec.core.secrets import redact_error, redact_text
 from expspec.core.text import shown
 from expspec.plan.expectations import JOB_RUNS, mismatch, mismatches
 from expspec.plan.steps import count_steps
@@ -181,7 +181,7 @@ def _crash(job: Job, error: Exception) -> Finding:
         return JOB_RUNS.fail("The disk is full.", fix="Free some space, and launch again with `--resume`.")
     tops = [str(job.run_dir / BUNDLE / "code"), *job.inputs["tops"].values()]
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(tuple(tops))]
-    what = redact_text(f"{type(error).__name__}: {' '.join(str(error).split())[:400]}")
+    what = redact_error(error)
     fix = f"The traceback is in {shown(job.run_dir / ERROR_FILE)}."
     if own:
         return JOB_RUNS.fail(

@@ -48,7 +48,7 @@ def evaluate(
         raise ExpspecError(f"{shown(folder)} is not a folder.", fix="Give a run, or a model with `--spec`.")
     declared = {path: text for path, text in (("eval.judge", judge), ("eval.hardware", hardware)) if text}
     record = read_record(folder)
-    if record is None or not record.segments or "plan" not in record.segments[-1].start:
+    if record is None or not record.has_plan:
         return _of_a_model(folder, spec, step, scores, declared)
     contract = contract_at(spec or folder)
     step = _step(record, step)

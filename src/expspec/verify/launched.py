@@ -11,7 +11,7 @@ from expspec.plan.plan import Plan, plan_from_json
 def launched_run(run_dir: Path) -> tuple[Record, Plan]:
     """The run's record, and the plan of its last launch."""
     record = read_record(run_dir)
-    if record is None or not record.segments or "plan" not in record.segments[-1].start:
+    if record is None or not record.has_plan:
         fix = "Give the folder that `expspec run` wrote. `expspec audit` judges any other."
         raise ExpspecError(f"{shown(run_dir)} is not a run that expspec launched.", fix=fix)
     return record, plan_from_json(record.segments[-1].start["plan"], record.path)

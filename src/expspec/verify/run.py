@@ -19,7 +19,7 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
     if not run_dir.is_dir():
         raise ExpspecError(f"{shown(run_dir)} is not a folder.", fix="Give the folder that the run wrote to.")
     record = read_record(run_dir)
-    if record is None or not record.segments or "plan" not in record.segments[-1].start:
+    if record is None or not record.has_plan:
         return verify_foreign(contract, run_dir, base)
     case = Case(contract, plan_from_json(record.segments[-1].start["plan"], record.path), record, base, progress)
     try:

@@ -12,7 +12,7 @@ import torch
 from accelerate.utils import gather_object
 from trl.data_utils import prepare_multimodal_messages
 
-from expspec.runtime.taps import groups_with_spread, weighted
+from expspec.runtime.taps import groups_with_signal, weighted
 from expspec.sources.rows import Row
 
 
@@ -92,9 +92,7 @@ def with_dynamic_sampling(base: type) -> type:
             return list(gather_object([Sample(None, *values) for values in columns]))
 
         def _have_spread(self, samples: Sequence[Sample]) -> list[bool]:
-            rewards, weights = _rewards(samples)[:, self.judged_by], self.reward_weights[self.judged_by]
-            each = self.multi_objective_aggregation == "normalize_then_sum"
-            return groups_with_spread(rewards, weights, self.num_generations, each=each).tolist()
+            return groups_with_signal(self, _rewards(samples), self.judged_by).tolist()
 
         def _own(self, of_all_ranks: list[Any]) -> list[Any]:
             share = len(of_all_ranks) // self.accelerator.num_processes

@@ -11,7 +11,7 @@ from expspec.core.errors import Refusal
 from expspec.plan.sampling import label
 from expspec.plan.teachers import ROUTED
 from expspec.runtime.distil.scoring import Rollout, as_sampled, log_probabilities, some_rows, token_gaps
-from expspec.runtime.taps import SIGNAL, groups_with_spread
+from expspec.runtime.taps import SIGNAL, groups_with_signal
 from expspec.sources.rows import Row
 
 
@@ -76,8 +76,7 @@ def with_teachers(base: type) -> type:
 
         def _rewarded(self, rows: int) -> torch.Tensor:
             """For each of this rank's rows, whether its group's rewards differ."""
-            each = self.multi_objective_aggregation == "normalize_then_sum"
-            spread = groups_with_spread(self._last_rewards, self.reward_weights, self.num_generations, each=each)
+            spread = groups_with_signal(self, self._last_rewards)
             first = self.accelerator.process_index * rows
             return spread.repeat_interleave(self.num_generations)[first : first + rows]
 

@@ -9,7 +9,7 @@ from expspec.core.errors import Refusal
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.sampling import NO_CATEGORY, TaskSampler, category_problems, label
 from expspec.runtime.job import Build, Feature
-from expspec.runtime.taps import groups_with_spread
+from expspec.runtime.taps import groups_with_signal
 from expspec.runtime.wrapping import listen
 from expspec.sources.rows import Row
 
@@ -67,8 +67,7 @@ class TaskSampling(Feature):
         categories = [label(row[by[0]]) if by else NO_CATEGORY for row in rows]
         given = gather_object(list(zip(own, categories, strict=True)))
         rollout = generate(rows)
-        each = trainer.multi_objective_aggregation == "normalize_then_sum"
-        signal = groups_with_spread(self._rewards, trainer.reward_weights, size, each=each).tolist()
+        signal = groups_with_signal(trainer, self._rewards).tolist()
         for draw, outcome in zip(draws, signal, strict=True):
             self.sampler.tell(draw, outcome)
         self.job.journal.write(
