@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from expspec.core.record import read_record
+from expspec.record.reader import read_record
 
 TWIN = Path(__file__).resolve().parents[1] / "specs" / "mini" / "appgen.yaml"
 

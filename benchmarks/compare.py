@@ -9,7 +9,7 @@ import argparse
 import random
 from dataclasses import dataclass
 
-from expspec.core.scores import Item
+from expspec.record.scores import Item
 from expspec.study.ranking import rank
 
 

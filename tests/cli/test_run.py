@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from expspec.core.record import read_record
 from support.cli import expspec
 from support.launching import EXPSPEC, HOSTILE, Started, compiled, finished, held_spec, is_gone, noted, stand_ins, until
 from support.project import Project
+from support.record import read_record
 from support.runs import same_weights, train
 
 

@@ -6,11 +6,11 @@ import signal
 import pytest
 
 from expspec import api
-from expspec.core.record import read_record
 from expspec.render.slurm import sbatch_lines
 from support import slurm
 from support.launching import EXPSPEC, HOSTILE, Started, compiled, finished, held_spec, noted, program, stand_ins, until
 from support.project import Project
+from support.record import read_record
 
 TWO_NODES = {"target.launcher": "slurm", "target.nodes": 2}
 

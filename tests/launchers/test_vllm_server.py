@@ -7,9 +7,9 @@ import urllib.request
 
 import pytest
 
-from expspec.core.record import read_record
 from expspec.runtime.processes import free_port
 from support.launching import HOSTILE, Started, compiled, finished, is_gone, noted, stand_ins, until
+from support.record import read_record
 
 TARGET = {"device": "H100", "devices_per_node": 2, "vllm": {"mode": "server", "tensor_parallel": 2}}
 

@@ -8,7 +8,7 @@ import torch
 from peft.utils import merge_utils
 from safetensors.torch import load_file, save_file
 
-from expspec.core.lineage import VERDICT, read_lineage
+from expspec.record.lineage import VERDICT, read_lineage
 from expspec.runtime.combine import add_changes
 from expspec.weights.combination import Combination, same_values
 from support.cli import expspec

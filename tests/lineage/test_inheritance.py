@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from expspec.core.lineage import LINEAGE, VERDICT, Model, Parent, read_lineage, write_lineage
+from expspec.record.lineage import LINEAGE, VERDICT, Model, Parent, read_lineage, write_lineage
 from support.cli import expspec
 from support.runs import train
 

@@ -11,11 +11,11 @@ import pytest
 
 from expspec import api
 from expspec.core.hashing import files_below
-from expspec.core.record import read_record
 from expspec.render.wheel import WHEEL
 from expspec.runtime import prepare
 from support.cli import ROOT, expspec
 from support.launching import compiled, finished, program
+from support.record import read_record
 
 LAUNCHERS = ("local", "slurm", "kubernetes", "skypilot")
 

@@ -5,10 +5,10 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from expspec.core.record import read_record
-from expspec.core.scores import Evaluation, Item, weights_at, write_evaluation
+from expspec.record.scores import Evaluation, Item, weights_at, write_evaluation
 from support.cli import expspec
 from support.outputs import KINDS, MARKUP
+from support.record import read_record
 
 
 def card_of(*arguments):

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from expspec.core.record import Step, read_record
-from expspec.core.scores import Evaluation, Item, weights_at, write_evaluation
+from expspec.record.scores import Evaluation, Item, weights_at, write_evaluation
 from expspec.report import charts, layers
 from support.cli import ROOT, expspec
 from support.outputs import KINDS, MARKUP
+from support.record import read_record, step
 
 OFF_THE_NETWORK = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 OFF_THE_NETWORK += ["--disable-component-update", "--disable-sync"]
@@ -132,7 +132,7 @@ def test_a_credential_in_an_answer_is_refused_and_not_printed(runs, tmp_path):
 
 
 def steps_of(count, dead=()):
-    return [Step(n, True, n not in dead, True, 1, 1) for n in range(1, count + 1)]
+    return [step(n, n not in dead) for n in range(1, count + 1)]
 
 
 @given(st.lists(st.none() | st.floats(), min_size=1, max_size=8).filter(lambda v: any(map(charts.finite, [v]))))

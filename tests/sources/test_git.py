@@ -1,23 +1,10 @@
-import subprocess
-
 import pytest
 
 from expspec.sources.inputs import resolve
 from expspec.spec.loader import load
 from support.cli import expspec
+from support.git import commit, git
 from support.project import pairs
-
-
-def git(folder, *arguments):
-    settings = ["-c", "user.name=t", "-c", "user.email=t@example.invalid", "-c", "commit.gpgsign=false"]
-    done = subprocess.run(["git", "-C", folder, *settings, *arguments], check=True, capture_output=True, text=True)
-    return done.stdout.strip()
-
-
-def commit(project):
-    git(project.folder, "add", "-A")
-    git(project.folder, "commit", "-q", "--allow-empty", "-m", "Change")
-    return git(project.folder, "rev-parse", "HEAD")
 
 
 def failures(spec, **options):
@@ -50,7 +37,7 @@ def test_the_pin_holds_whatever_head_is(repo, spec):
     repo.write("lib/unused.py", "uncommitted = True\n")
     assert failures(spec) == []
     files = resolve(contract).functions["grpo.rewards.0"].files
-    assert [file.name for file in files] == ["__init__.py", "deep.py", "score.py", "rewards.py"]
+    assert [file.name for file in files] == ["rewards.py", "__init__.py", "deep.py", "score.py"]
 
 
 @pytest.mark.parametrize("committed", [False, True])

@@ -11,6 +11,7 @@ from expspec.spec.loader import load
 from support.cli import expspec
 from support.hub import serving
 from support.project import pairs
+from support.runs import train
 
 CARD = """---
 configs:
@@ -225,3 +226,45 @@ def test_pin_sets_what_it_can_while_the_hub_is_down(project, hub):
 def test_a_name_that_no_repository_can_have(project, hub):
     spec = project.spec("sft", {"model": {"repo": "./models/my model"}}, pin=False)
     assert "is not the name of a Hub repository" in problem(expspec("pin", spec, "--json"))
+
+
+def test_a_model_trains_from_a_cache_that_the_client_wrote_through_xet(project, hub, tmp_path):
+    revision = hub.publish("org/tiny", project / "base")
+    run = train(project.spec("sft", {"model": {"repo": "org/tiny"}, "lora": {}, "train.save_every": 2}))
+    assert run.verified().findings("warn") == []
+    (weights,) = hub.cache.glob("*/snapshots/*/model.safetensors")
+    assert (hub.through_xet, weights.resolve().parents[1]) == ({"model.safetensors"}, hub.cache / "blobs")
+    for folder in ("model", "checkpoint-2"):
+        config = json.loads((run.folder / folder / "adapter_config.json").read_text())
+        assert (config["base_model_name_or_path"], config["revision"]) == ("org/tiny", revision)
+    copy = shutil.copytree(run.folder / "model", tmp_path / "copied adapter")
+    assert expspec("merge", copy, "--out", tmp_path / "merged").code == 0
+
+
+def test_the_fix_for_an_altered_cache_works(project, hub):
+    hub.publish("org/tiny", project / "base")
+    contract = load(project.spec("sft", {"model": {"repo": "org/tiny"}}))
+    blob = (resolve(contract, weights=True).paths["model"] / "model.safetensors").resolve()
+    blob.chmod(0o644)
+    blob.write_bytes(blob.read_bytes()[:-2] + b"\x01\x02")
+    (failure,) = (f for f in resolve(contract, weights=True).findings if f.status == "fail")
+    assert failure.fix == f"Delete {blob}, and launch again."
+    blob.unlink()
+    assert {finding.status for finding in resolve(contract, weights=True).findings} == {"pass"}
+
+
+def test_a_passing_429_or_5xx_is_waited_out(project, hub):
+    revision = hub.publish("org/tiny", project / "base")
+    hub.troubles = [503, 429, 500]
+    assert (client.resolve_revision("org/tiny", None), hub.pauses) == (revision, [1, 7, 4])
+    hub.troubles = [502, 0, 429, 0, 0, 503]
+    inputs = resolve(load(project.spec("sft", {"model": {"repo": "org/tiny", "revision": revision}})), weights=True)
+    assert ({finding.status for finding in inputs.findings}, hub.troubles) == ({"pass"}, [])
+
+
+def test_a_listing_is_read_to_its_last_page_even_after_a_short_one_was_cached(project, hub):
+    revision = hub.publish("org/set", {f"train-{n}.jsonl": lines(2) for n in range(11)}, kind="dataset")
+    short = hub.cache.parent / f"expspec/listings/datasets--org--set/{revision}.json"
+    short.parent.mkdir(parents=True)
+    short.write_text('{"files": ["train-0.jsonl"]}')
+    assert resolve(load(project.spec("sft", {"data.train": {"repo": "org/set"}}))).data["data.train"].rows == 22

@@ -129,5 +129,5 @@ def test_the_digest_of_format_1_never_changes(specs):
 
 def test_a_stored_contract_comes_back_equal(specs):
     contract = load(specs.edited("", "lora: {}\ntrl: {eval_strategy: no, chat_template_kwargs: {a: '1', b: 'true'}}"))
-    again = restored(json.loads(json.dumps(stored(contract))), contract.root, contract.path)
+    again = restored(*json.loads(json.dumps(stored(contract))).values(), contract.root, contract.path)
     assert again.entries == contract.entries

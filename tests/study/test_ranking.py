@@ -6,8 +6,8 @@ import runpy
 import pytest
 from scipy import stats
 
-from expspec.core.intervals import mean_of, paired, student
-from expspec.core.scores import Item
+from expspec.record.intervals import mean_of, paired, student
+from expspec.record.scores import Item
 from expspec.study.ranking import ALPHA, rank
 from support.cli import ROOT
 

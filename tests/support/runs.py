@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from expspec import api
-from expspec.core.record import BUNDLE, read_record
 from expspec.plan.batch import ranks
+from expspec.record.names import BUNDLE
 from expspec.runtime import prepare
 from support.cli import expspec
+from support.record import read_record
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(

@@ -1,5 +1,7 @@
 """Starting a run's bundle, here or through Slurm, and waiting for it."""
 
+import contextlib
+import itertools
 import json
 import os
 import signal
@@ -10,14 +12,29 @@ from pathlib import Path
 from expspec.cli import slurm
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding, Report
-from expspec.core.record import BUNDLE, read_record
 from expspec.core.text import shown
+from expspec.plan import resume as resuming
 from expspec.plan.allocation import has_own_python
+from expspec.plan.claim import CLAIM_VARIABLE, FolderTaken, claimed
+from expspec.plan.draft import Draft
 from expspec.plan.expectations import JOB_RUNS
+from expspec.plan.folder import write_bundle
 from expspec.plan.resume import LIFELINE, REFUSAL, REFUSAL_VARIABLE, SLURM_LOG
+from expspec.plan.validation import describe
+from expspec.record.names import BUNDLE, RECORD
+from expspec.record.reader import read_record
+from expspec.render.bundle import bundle_files
 from expspec.render.launcher import how_to_start
+from expspec.render.templating import slug
+from expspec.report.text import finding_text, make_console
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
+
+RUNS = Path("runs")
+
+
+class JobRefused(Refusal):
+    """The job could not start, for the reasons that it gave."""
 
 
 def require_launchable(spec: Spec) -> None:
@@ -26,18 +43,78 @@ def require_launchable(spec: Spec) -> None:
         raise ExpspecError(message, fix=f"Write the bundle with `expspec compile`. {instead}")
 
 
-def launch(contract: Contract, run_dir: Path, *, resume: bool, offline: bool) -> Report | None:
-    """Run the bundle in `run_dir` to its end. None where the record has the story; otherwise what to report.
+def run(
+    draft: Draft, report: Report, run_dir: Path | None, *, resume: bool, offline: bool
+) -> tuple[Path, Report | None]:
+    """Claim a run folder, write the bundle into it, and run that to its end.
 
-    Raises ExpspecError, with the job's own findings, where it could not start.
+    Returns the folder, and a report unless the job wrote a record to verify. `report` is that of the validation.
     """
+    contract = draft.contract
+    assert draft.batch is not None, "a batch that does not split fails a rule"
+    with contextlib.ExitStack() as claim:
+        token = None
+        if run_dir is None:
+            run_dir, token = _default_folder(slug(contract.spec.name), resume, claim)
+        if queued := slurm.queued_job(run_dir, resume):
+            claim.close()
+            return run_dir, follow(contract, run_dir, queued)
+        record = resuming.earlier_launches(run_dir, resume)
+        if record is not None:
+            resuming.require_same(record, contract, draft.batch)
+            if record.finished:
+                print(f"The run in {shown(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
+                return run_dir, None
+            resuming.last_whole_checkpoint(record)
+        token = token or claim.enter_context(claimed(run_dir))
+        slurm.queued_job(run_dir, resume=False)  # again, now that nobody else can take the folder
+        resuming.earlier_launches(run_dir, resume)
+        write_bundle(run_dir / BUNDLE, bundle_files(draft, run_dir / BUNDLE))
+        _show_warnings(report)
+        print(f"Launching in {shown(run_dir)}: {describe(draft)}.", file=sys.stderr)
+        return run_dir, _launch(contract, run_dir, resume, offline, token, claim)
+
+
+def _default_folder(name: str, resume: bool, claim: contextlib.ExitStack) -> tuple[Path, str | None]:
+    """The first of NAME, NAME-2, … that is free, with its claim's token; or, to resume, the last that holds a run."""
+    latest = None
+    for number in itertools.count(1):
+        folder = RUNS / (name if number == 1 else f"{name}-{number}")
+        if not resuming.holds_no_run(folder):
+            latest = folder if (folder / RECORD).exists() or (folder / resuming.SLURM_JOB).exists() else latest
+        elif resume and latest:
+            break
+        else:
+            with contextlib.suppress(FolderTaken), contextlib.ExitStack() as attempt:
+                token = attempt.enter_context(claimed(folder))
+                if resuming.holds_no_run(folder):
+                    claim.enter_context(attempt.pop_all())
+                    return folder, token
+    assert latest is not None
+    return latest, None
+
+
+def _show_warnings(report: Report) -> None:
+    """The verdict repeats them, but by then the time is spent."""
+    console = make_console(sys.stderr)
+    for finding in report.findings:
+        if finding.status == "warn":
+            console.print(finding_text(finding), end="\n\n")
+
+
+def _launch(
+    contract: Contract, run_dir: Path, resume: bool, offline: bool, token: str, claim: contextlib.ExitStack
+) -> Report | None:
+    """Raises ExpspecError, with the job's own findings, where it could not start."""
     spec, run_dir = contract.spec, run_dir.resolve()
     launches = _launches(run_dir)
     (run_dir / REFUSAL).unlink(missing_ok=True)
-    variables = {REFUSAL_VARIABLE: str(run_dir / REFUSAL), **({"HF_HUB_OFFLINE": "1"} if offline else {})}
+    variables = {REFUSAL_VARIABLE: str(run_dir / REFUSAL), CLAIM_VARIABLE: token}
+    variables |= {"HF_HUB_OFFLINE": "1"} if offline else {}
     if spec.target.launcher == "slurm" and "SLURM_JOB_ID" not in os.environ:
-        start = slurm.log_size(run_dir)
-        return follow(contract, run_dir, slurm.submit(spec, run_dir, resume, variables), start, launches)
+        start, job = slurm.log_size(run_dir), slurm.submit(spec, run_dir, resume, variables)
+        claim.close()  # the job's id in the folder holds it now
+        return follow(contract, run_dir, job, start, launches)
     status = _run_here(spec, run_dir, resume, variables)
     if (refusal := _refusal(contract, run_dir)) or _launches(run_dir) > launches:
         return refusal
@@ -47,7 +124,7 @@ def launch(contract: Contract, run_dir: Path, *, resume: bool, offline: bool) ->
 
 
 def follow(contract: Contract, run_dir: Path, job: str, start: int = 0, launches: int = 0) -> Report | None:
-    """Like `launch`, for a job that Slurm already has."""
+    """Wait for a job that Slurm has. Returns None if it wrote a record to verify."""
     state = slurm.follow(job, run_dir, start, verdict=False)
     if state is None:
         fix = f"Follow it again with `expspec run SPEC --run-dir {shown(run_dir)} --resume`."
@@ -98,4 +175,4 @@ def _refusal(contract: Contract, run_dir: Path) -> Report | None:
     findings = contract.located(Finding(**finding) for finding in refusal["findings"])
     if refusal["code"] == 1:
         return Report(findings, "The job was refused at its start.", digest=contract.digest)
-    raise Refusal(*findings)
+    raise JobRefused(*findings)

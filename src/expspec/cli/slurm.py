@@ -17,12 +17,13 @@ from pathlib import Path
 from expspec.cli.caches import require_prefetched, use_caches_of
 from expspec.cli.output import print_error
 from expspec.core.errors import ExpspecError, Refusal, as_own_error
-from expspec.core.record import BUNDLE
 from expspec.core.text import shown
 from expspec.plan import resume as resuming
 from expspec.plan.allocation import has_own_python, require_secrets
+from expspec.plan.claim import CLAIM_VARIABLE, claimed
 from expspec.plan.folder import keep_bundle, require_intact, sources_root
 from expspec.plan.plan import read_plan
+from expspec.record.names import BUNDLE
 from expspec.render.launcher import VERIFYING
 from expspec.spec.model import Spec
 
@@ -170,8 +171,11 @@ def _launch(bundle: Path, run_dir: Path, resume: bool) -> int:
             resuming.require_same(record, plan.contract, plan.batch)
         if record and record.finished:
             return subprocess.call([sys.executable, "-P", "-m", "expspec", "verify", bundle, run_dir])
-        keep_bundle(bundle, run_dir / BUNDLE, sources_root(plan.contract))
-        job = submit(plan.spec, run_dir, resume, {})
+        with claimed(run_dir) as token:
+            queued_job(run_dir, resume=False)  # again, now that nobody else can take the folder
+            resuming.earlier_launches(run_dir, resume)
+            keep_bundle(bundle, run_dir / BUNDLE, sources_root(plan.contract))
+            job = submit(plan.spec, run_dir, resume, {CLAIM_VARIABLE: token})
     state = follow(job, run_dir, start, verdict=True)
     if state is None or state.code is None:
         print(f"Job {job} {f'ended as {state.name}' if state else 'goes on'}, without a verdict.", file=sys.stderr)

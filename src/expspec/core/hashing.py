@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from expspec.core.jsonio import write_atomic
@@ -66,6 +66,17 @@ def sha256_listing(hashes: Mapping[str, str]) -> str:
 
 def sha256_path(path: Path) -> str:
     return sha256_listing(hash_files(path)) if path.is_dir() else sha256_file(path)
+
+
+def stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, int, int]]:
+    """The size, modification time and change time of each file at or below these paths. Any write changes them."""
+    found = {}
+    for path in paths:
+        for file in [path / name for name in files_below(path)] if path.is_dir() else [path]:
+            with contextlib.suppress(FileNotFoundError):
+                stat = file.stat()
+                found[file] = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return found
 
 
 def _read_and_hash(path: Path) -> str:

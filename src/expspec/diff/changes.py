@@ -9,14 +9,16 @@ from typing import Any
 from expspec.core.errors import ExpspecError
 from expspec.core.hashing import sha256_file
 from expspec.core.jsonio import canonical
-from expspec.core.record import BUNDLE
+from expspec.core.secrets import redact
 from expspec.core.text import decode
 from expspec.plan.batch import splits
 from expspec.plan.expectations import inside_missing_section
 from expspec.plan.steps import count_steps, steps_per_epoch, training_rows, warmup_steps
+from expspec.record.names import BUNDLE
 from expspec.sources.fetch import fetch
 from expspec.sources.inputs import Inputs
 from expspec.spec.base import Kind
+from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
 from expspec.spec.pins import TextSource
 
@@ -68,6 +70,8 @@ def diff(a: Contract, b: Contract) -> Diff:
     before, after = _derived(a), _derived(b)
     shared = [name for name in before if before[name] is not None and after.get(name) is not None]
     consequences = [Consequence(name, before[name], after[name]) for name in shared if before[name] != after[name]]
+    if hidden := stored_secrets(a.spec, b.spec):
+        changes = redact(changes, hidden)
     return Diff(changes, consequences, (a.digest, b.digest))
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from expspec.core.jsonio import canonical
-from expspec.core.record import Record
 from expspec.core.rules import Rule
+from expspec.record.events import Noted
+from expspec.record.reader import Record
 from expspec.spec.evaluation import Eval
 from expspec.spec.loader import Contract
 
@@ -115,5 +116,5 @@ def has_environment(contract: Contract) -> bool:
 
 def scored_in_job(scoring: Scoring, record: Record) -> bool:
     """Not after a warning that it cannot: under Ulysses, or for rows that no scorer was named for, and none reads."""
-    findings = (event["finding"] for event in record.segments[-1].events if event["event"] == "finding")
-    return scoring.kind != OUTSIDE and not any(finding["rule"] == SCORABLE.id for finding in findings)
+    noted = record.segments[-1].events(Noted)
+    return scoring.kind != OUTSIDE and not any(event.finding.rule == SCORABLE.id for event in noted)

@@ -8,9 +8,9 @@ from typing import Any
 
 from expspec.core.findings import Finding
 from expspec.core.jsonio import canonical, dumps
-from expspec.core.record import Step
 from expspec.core.rules import Rule
 from expspec.core.text import count
+from expspec.record.events import Step
 from expspec.spec.expect import Expect
 from expspec.spec.fields import Entry
 
@@ -60,6 +60,11 @@ JOB_RUNS = Rule(
     reason="A run counts once it has taken every planned step and saved its final model.",
     fix="Mend the cause, and continue with `expspec run SPEC --run-dir DIR --resume`.",
 )
+STEP_ENDS = Rule(
+    "steps-finish",
+    reason="A reward or environment that waits for ever holds the GPUs until the job's time limit.",
+    fix="Give the call that hangs a timeout, or raise `expect.max_step_seconds`.",
+)
 RESUMABLE = Rule(
     "resume-is-faithful",
     reason="On resume the trainer ignores changed settings and a missing optimizer state, and says nothing.",
@@ -74,6 +79,8 @@ def mismatch(path: str, asked: Any, observed: Any) -> Finding:
 
 def agrees(entry: Entry, observed: Any) -> bool:
     """An execution field that was left open agrees with whatever the compiler chose."""
+    if observed in entry.alternatives:
+        return True
     return (entry.kind == "execution" and entry.value is None) or canonical(entry.value) == canonical(observed)
 
 

@@ -12,6 +12,7 @@ from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.hashing import files_below, sha256_file
 from expspec.core.jsonio import digest_of, dumps
 from expspec.core.rules import Rule
+from expspec.core.staging import scratch_beside
 from expspec.core.text import listed, shown
 from expspec.plan.plan import PLAN, Plan
 from expspec.spec.loader import Contract
@@ -70,24 +71,22 @@ def write_bundle(folder: Path, files: dict[str, bytes]) -> None:
     """Write a new folder and move it into place, so that a failure leaves the old bundle whole."""
     require_ours(folder)
     folder = folder.resolve()
-    fresh, old = (folder.with_name(f".{folder.name}.{os.getpid()}.{part}") for part in ("new", "old"))
-    try:
+    with scratch_beside(folder) as scratch:
+        fresh = scratch / "new"
         for name, content in files.items():
             (fresh / name).parent.mkdir(parents=True, exist_ok=True)
             (fresh / name).write_bytes(content)
             if name.endswith((".sh", ".sbatch")):
                 (fresh / name).chmod(0o755)
         if folder == Path.cwd():  # moving it would leave the user's shell in a deleted folder
-            for name in files_below(folder):
+            for name in set(files_below(folder)) - {PLAN}:
                 (folder / name).unlink()
+            (fresh / PLAN).replace(folder / PLAN)  # first, so that whatever a kill leaves is listed in it
             shutil.copytree(fresh, folder, dirs_exist_ok=True)
             return
         if folder.exists():
-            folder.rename(old)
+            folder.rename(scratch / "old")
         fresh.rename(folder)
-    finally:
-        for leftover in (fresh, old):
-            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def require_ours(folder: Path) -> None:

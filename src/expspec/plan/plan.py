@@ -3,19 +3,23 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from expspec.core.errors import ExpspecError
-from expspec.core.record import read_record
+from expspec.core.stored import parse_stored
 from expspec.core.text import shown
 from expspec.core.version import __version__
 from expspec.plan.arguments import lora_arguments, trainer_arguments
 from expspec.plan.batch import Batch
 from expspec.plan.carried import Carried
 from expspec.plan.draft import Draft
-from expspec.plan.stack import requirements
+from expspec.plan.model_support import attention_kernel
+from expspec.plan.requirements import Requirements, for_bundle
+from expspec.record.reader import read_record
 from expspec.spec.loader import Contract, load, restored, stored
 from expspec.spec.model import Spec
 
@@ -32,7 +36,7 @@ class Plan:
     steps: int | None
     trainer: dict[str, Any]
     lora: dict[str, Any] | None
-    requirements: dict[str, str | None]
+    requirements: Requirements
     carried: Carried
     version: str = __version__
 
@@ -52,32 +56,62 @@ class Plan:
             "steps": self.steps,
             "trainer": self.trainer,
             "lora": self.lora,
-            "requirements": self.requirements,
+            "requirements": self.requirements.versions,
+            "requirements_for_code": self.requirements.for_code,
+            "requirement_urls": self.requirements.urls,
             "carried": asdict(self.carried),
         }
 
 
-def make_plan(draft: Draft, carried: Carried) -> Plan:
-    """The plan of a draft that has passed the rules."""
+def make_plan(draft: Draft, carried: Carried, earlier: Requirements | None = None) -> Plan:
+    """The plan of a draft that has passed the rules. `earlier` gives the versions, in place of this machine's."""
     spec, batch = draft.spec, draft.batch
     assert batch is not None, "a batch that does not split fails a rule"
     lora = lora_arguments(spec.lora) if spec.lora else None
-    return Plan(draft.contract, batch, draft.steps, trainer_arguments(spec, batch), lora, requirements(spec), carried)
+    model, arguments = draft.inputs.models.get("model"), trainer_arguments(spec, batch)
+    arguments["model_init_kwargs"]["attn_implementation"] = attention_kernel(spec, model.config if model else None)
+    return Plan(draft.contract, batch, draft.steps, arguments, lora, for_bundle(spec, draft.inputs, earlier), carried)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """`plan.json`. The spec in it is read by the spec's own models."""
+
+    expspec: str
+    digest: str
+    root: str
+    spec: dict[str, Any]
+    folder_in_code: str
+    batch: Batch
+    steps: int | None
+    trainer: dict[str, Any]
+    lora: dict[str, Any] | None
+    requirements: dict[str, str | None]
+    carried: Carried
+    requirements_for_code: list[str] = field(default_factory=list)
+    requirement_urls: dict[str, str] = field(default_factory=dict)
 
 
 def plan_from_json(data: Any, path: Path) -> Plan:
     """A stored plan; `path` is the file that held it."""
     try:
-        if not isinstance(data, Mapping) or data["format"] != FORMAT:
+        if not isinstance(data, Mapping) or data.get("format") != FORMAT:
             raise ValueError("it has a format that this expspec does not know")
-        root = Path(os.path.normpath(path.parent.resolve() / data["root"]))
-        contract = restored(data, root, path)
-        if contract.digest != data["digest"]:
+        stored = parse_stored(_Stored, data)
+        root = Path(os.path.normpath(path.parent.resolve() / stored.root))
+        contract = restored(stored.spec, stored.folder_in_code, root, path)
+        if contract.digest != stored.digest:
             raise ValueError("its spec does not have its digest")
-        stored_parts = (data["steps"], data["trainer"], data["lora"], data["requirements"])
-        return Plan(contract, Batch(**data["batch"]), *stored_parts, Carried(**data["carried"]), data["expspec"])
-    except (KeyError, TypeError, ValueError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).splitlines()[0]
+        if any(size is not None and size < 1 for size in asdict(stored.batch).values()) or "\0" in stored.root:
+            raise ValueError("its batch or its root is not as expspec writes it")
+        packages = Requirements(stored.requirements, stored.requirements_for_code, stored.requirement_urls)
+        parts = (stored.batch, stored.steps, stored.trainer, stored.lora, packages, stored.carried)
+        return Plan(contract, *parts, stored.expspec)
+    except ValueError as error:
+        cause = str(error)
+        if isinstance(error, ValidationError):
+            place = ".".join(part for part in error.errors()[0]["loc"] if isinstance(part, str))
+            cause = f"`{place}` is missing or has a wrong value"
         fix = "Restore the file, compile the spec again, or upgrade expspec."
         raise ExpspecError(f"The plan cannot be read: {cause}.", fix=fix, file=shown(path)) from None
 
@@ -98,7 +132,7 @@ def contract_at(path: Path) -> Contract:
     if not path.is_dir():
         return load(path)
     record = read_record(path)
-    if record and record.segments and (plan := record.segments[-1].start.get("plan")):
+    if record and record.segments and (plan := record.segments[-1].start.plan):
         return plan_from_json(plan, record.path).contract
     if (path / PLAN).is_file():
         return read_plan(path).contract

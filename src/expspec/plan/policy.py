@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from expspec.core.findings import Finding, Status, Table
-from expspec.core.lineage import VERDICT, Data, Model, Parent
 from expspec.core.rules import Rule
 from expspec.core.text import count, listed
+from expspec.record.lineage import VERDICT, Data, Model, Parent
 from expspec.spec.lineage import Filter, Policy, RoleFilter
 
 ANCESTORS_VERIFIED = Rule(

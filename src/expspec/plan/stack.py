@@ -1,7 +1,6 @@
-"""The package versions that a bundle asks for."""
+"""The versions of the training stack that expspec is tested on, and those that it supports."""
 
-from expspec.plan.engine import engine_requirements
-from expspec.spec.model import Spec
+import re
 
 NEWEST = {
     "accelerate": "1.16.0",
@@ -26,17 +25,22 @@ ATTENTION_BUILDS = {
     "flash_attention_2": ("flash_attn", "Run `pip install --no-build-isolation flash-attn` after install.sh."),
     "flash_attention_3": ("flash_attn_interface", "Build the `hopper` folder of Dao-AILab/flash-attention."),
 }
-EXTRAS = {"bitsandbytes": "qlora", "deepspeed": "deepspeed", "vllm": "vllm"}
-_MATH_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "get_cosine_scaled_reward")
+EXTRAS = {"bitsandbytes": "qlora", "deepspeed": "deepspeed", "torchvision": "vision", "vllm": "vllm"}
+KERNELS = "0.19.3"
+"""transformers accepts only one minor release of it."""
 
 
-def requirements(spec: Spec) -> dict[str, str | None]:
-    """Each package that the job imports, with its exact version, or None where any will do."""
-    packages: dict[str, str | None] = dict(NEWEST)
-    packages |= dict.fromkeys(spec.logging.report_to)
-    packages |= engine_requirements(spec)
-    if spec.target.vllm:
-        packages |= WITH_VLLM
-    if spec.grpo and any(reward.builtin in _MATH_REWARDS for reward in spec.grpo.rewards):
-        packages["math-verify"] = None
-    return dict(sorted((packages | spec.stack).items()))
+def same_version(wanted: str, found: str) -> bool:
+    """`2.13.0` is met by `2.13.0+cpu`."""
+    from packaging.specifiers import InvalidSpecifier, Specifier
+
+    try:
+        return Specifier(f"=={wanted}").contains(found, prereleases=True)
+    except InvalidSpecifier:
+        return wanted == found
+
+
+def torchvision_for(torch: str) -> str | None:
+    """Each torchvision is built for one torch: 0.28.0 for 2.13.0, 0.29.1 for 2.14.1."""
+    found = re.match(r"2\.(\d+)(?:\.(\d+))?", torch)
+    return found and f"0.{int(found[1]) + 15}.{found[2] or 0}"

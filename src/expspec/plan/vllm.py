@@ -7,8 +7,8 @@ from statistics import median
 from typing import Any
 
 from expspec.core.findings import Finding
-from expspec.core.record import Step
 from expspec.core.rules import Rule
+from expspec.record.events import Step
 from expspec.spec.model import Spec
 from expspec.spec.target import Vllm
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.rules import Rule
-from expspec.core.secrets import redact, redact_text
+from expspec.core.secrets import named_secrets, redact_text
 from expspec.core.text import shown
 from expspec.spec import trl_keys
 from expspec.spec.tree import MAX_FILES, Budget, Node, read_tree
@@ -80,7 +80,7 @@ class Recipe:
         if name in self.open:
             self.leave(name, f"`{key.written}` in {shown(node.place.document.path)} overrides it.")
         self.open[name] = key
-        if redact({written: node.plain()}) != {written: node.plain()} or key.written != written:
+        if any(named_secrets(node.plain(), written)) or key.written != written:
             self.leave(name, "It holds a credential. Give that to the job as an environment variable.", matters=True)
 
     def peek(self, name: str, default: Any = None) -> Any:

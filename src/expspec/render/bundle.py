@@ -1,8 +1,10 @@
 """Compiling a contract: the files of its bundle, and writing or checking them."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
+from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report
 from expspec.core.hashing import files_below
 from expspec.core.rules import Rule
@@ -10,7 +12,7 @@ from expspec.core.text import shown
 from expspec.plan.carried import gather
 from expspec.plan.draft import Draft
 from expspec.plan.folder import with_plan, write_bundle
-from expspec.plan.plan import make_plan
+from expspec.plan.plan import make_plan, read_plan
 from expspec.plan.stack import ATTENTION_BUILDS
 from expspec.plan.validation import describe, validate
 from expspec.render.kubernetes import kubernetes_file
@@ -41,7 +43,7 @@ def compile_bundle(
     if report.verdict == "fail":
         return report
     folder, target = out or Path("generated", slug(contract.spec.name)), contract.spec.target
-    files = bundle_files(draft, folder, wheel=wheel)
+    files = bundle_files(draft, folder, wheel=wheel, check=check)
     findings = differences(folder, files) if check else []
     if check:
         summary = f"{shown(folder)} is {'out of date' if findings else 'up to date'}."
@@ -54,13 +56,16 @@ def compile_bundle(
     return replace(report, findings=[*report.findings, *findings], summary=summary, details=details)
 
 
-def bundle_files(draft: Draft, folder: Path, *, wheel: bool = False) -> dict[str, bytes]:
-    """The bundle of a valid draft, for the place `folder`. One spec and one place always give the same bytes.
+def bundle_files(draft: Draft, folder: Path, *, wheel: bool = False, check: bool = False) -> dict[str, bytes]:
+    """The bundle of a valid draft, for the place `folder`. One spec, place and environment give the same bytes.
 
-    Only the wheel, which is expspec's own code, differs between two commits of one version.
+    With `check`, package versions are those of the bundle in `folder`, so that any machine can compare it.
     """
     carried, originals = gather(draft.inputs)
-    plan = make_plan(draft, carried)
+    earlier = None
+    with contextlib.suppress(ExpspecError):
+        earlier = read_plan(folder).requirements if check else None
+    plan = make_plan(draft, carried, earlier)
     build = ATTENTION_BUILDS.get(plan.spec.target.attention)
     files = {
         "train.py": render("train.py"),

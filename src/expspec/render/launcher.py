@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from expspec.core.record import ALREADY_FINISHED, BUNDLE, MODEL, STOP_REQUEST
 from expspec.plan.allocation import allocation
 from expspec.plan.plan import Plan
 from expspec.plan.vllm import server_devices, server_options
+from expspec.record.names import ALREADY_FINISHED, BUNDLE, MODEL, STOP_REQUEST
 from expspec.render.engine import engine_environment, engine_files, needs_launcher
 from expspec.render.slurm import sbatch_lines
 from expspec.render.templating import render

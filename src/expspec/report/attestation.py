@@ -14,10 +14,11 @@ from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding, Report, first_problem
 from expspec.core.hashing import hash_files
 from expspec.core.jsonio import canonical, dumps, write_atomic
-from expspec.core.record import MODEL, RECORD
 from expspec.core.rules import Rule
 from expspec.core.text import count, shown
 from expspec.core.version import __version__
+from expspec.record.events import Export
+from expspec.record.names import MODEL, RECORD
 from expspec.report.dossier import Dossier
 from expspec.report.publishing import require_no_secret, require_own
 from expspec.sources.inputs import content_hash, is_held_out
@@ -37,14 +38,14 @@ ATTESTED = Rule(
 
 def attest(run: Dossier) -> Report:
     """Write both files, whatever the verdict, which they state. Weights other than the run's own are refused."""
-    folder, export = run.run_dir, run.record.last("export")
+    folder, export = run.run_dir, run.record.last(Export)
     if export is None:
         raise ExpspecError(f"The run in {shown(folder)} has no final model to attest.", fix="Let it finish first.")
     if altered := [f for f in run.report.findings if (f.rule, f.status) == (UNCHANGED.id, "fail")]:
         return Report(altered, f"Nothing was written. {altered[0].message}")
     require_own(folder / STATEMENT, lambda content: _parsed(content) is not None)
     require_own(folder / SUMS, lambda content: content.endswith(f"  {STATEMENT}\n".encode()))
-    subjects = {f"{MODEL}/{name}": digest for name, digest in sorted(export["files"].items())}
+    subjects = {f"{MODEL}/{name}": digest for name, digest in sorted(export.files.items())}
     subjects |= hash_files(folder, [RECORD])
     statement = {
         "_type": STATEMENT_TYPE,
@@ -99,7 +100,7 @@ def _predicate(run: Dossier) -> dict[str, Any]:
         "findings": [
             {"rule": f.rule, "status": f.status, "message": f.message} for f in report.findings if f.status != "pass"
         ],
-        "lineage": run.lineage and replace(run.lineage, verdict=None).to_json(),
+        "lineage": run.lineage and run.masked(replace(run.lineage, verdict=None).to_json()),
         "software": run.software,
         "verifier": {"expspec": __version__},
     }
@@ -114,6 +115,7 @@ def _resource(item: Mapping[str, Any]) -> dict[str, Any]:
 
 def _statement_findings(stated: Mapping[str, Any], run: Dossier) -> Iterator[Finding]:
     present = _predicate(run)
+    stated = run.masked(stated)
     differing = [key for key in ("spec", "inputs", "updates") if canonical(stated.get(key)) != canonical(present[key])]
     for key in differing:
         message = f"What the attestation says of the {key} does not match."

@@ -8,9 +8,9 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Table
-from expspec.core.record import MODEL
-from expspec.core.summaries import tables_of
 from expspec.plan.policy import lineage_table
+from expspec.record.names import MODEL
+from expspec.record.summaries import tables_of
 from expspec.render.templating import render
 from expspec.report.dossier import Dossier
 from expspec.report.page import inputs_table
@@ -34,6 +34,7 @@ def model_card(
     """`base_model` names the base on the Hub, where the spec has a local copy of it."""
     if base_model is not None and not _REPO.fullmatch(base_model):
         raise ExpspecError("`--base-model` is not a repository's name.", fix="Write it as owner/name.")
+    license, language = _licence_id(license), [_language_code(code) for code in language]
     spec, report = run.launched.spec, run.report
     base_model = base_model or spec.model.repo
     task = "image-text-to-text" if _sees_images(run) else "text-generation"
@@ -55,7 +56,11 @@ def model_card(
     checks = [table for table in report.tables if table.columns[0] in ("component", "gate")]
     sections = {
         "Held-out results": [table for series in run.series for table in tables_of(series)],
-        "Training": [_settings(run), inputs_table(run), *([lineage_table(run.lineage)] if run.lineage else [])],
+        "Training": [
+            _settings(run),
+            inputs_table(run),
+            *([run.masked(lineage_table(run.lineage))] if run.lineage else []),
+        ],
         "Verification": checks,
     }
     texts = {
@@ -66,7 +71,7 @@ def model_card(
         "software": ", ".join(f"{name} {version}" for name, version in run.software.items()),
     }
     problems = [finding for finding in report.findings if finding.status in ("fail", "unverified", "warn")]
-    description = run.contract.spec.description
+    description = run.masked(run.contract.spec.description)
     require_no_secret([front, sections, texts, description, [finding.message for finding in problems]], "card")
     body = render(
         "card.md",
@@ -82,13 +87,29 @@ def model_card(
     return str(card)
 
 
+def _licence_id(licence: str | None) -> str | None:
+    """The Hub writes its ids in lower case, and refuses a card with any other."""
+    if licence is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", licence.lower()):
+        raise ExpspecError(f"`{licence}` is not the id of a licence.", fix="Write it like apache-2.0, mit or other.")
+    return licence and licence.lower()
+
+
+def _language_code(language: str) -> str:
+    if not re.fullmatch(r"[a-z]{2,3}|multilingual|code", language.lower()):
+        raise ExpspecError(f"`{language}` is not an ISO 639 language code.", fix="Write it like en, or multilingual.")
+    return language.lower()
+
+
 def _results(run: Dossier, task: str) -> list[EvalResult]:
     """Scores go into the Hub's index only from a run whose weights are known to be the ones that earned them."""
     data = next((item for item in run.inputs if item["field"] == "data.eval"), {"name": "held-out"})
+    source = run.launched.spec.data.eval
+    # The Hub takes only what looks like a repository's name for a dataset's type.
+    kind = (source and source.repo) or re.sub(r"[^\w.-]+", "-", data["name"].rpartition("/")[2], flags=re.A).strip("-")
+    about: dict[str, Any] = {"dataset_config": source and source.subset, "dataset_split": source and source.split}
+    about["dataset_revision"] = data.get("revision")
     return [
-        EvalResult(
-            task, data["name"], data["name"], final.scorer, round(mean, 6), dataset_revision=data.get("revision")
-        )
+        EvalResult(task, kind or "held-out", data["name"], final.scorer, round(mean, 6), **about)
         for final in run.finals
         if (mean := final.pooled.mean) is not None and run.claim.updated and run.report.verdict != "fail"
     ]

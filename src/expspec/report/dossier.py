@@ -5,24 +5,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from expspec.core.errors import Refusal
 from expspec.core.findings import Report, Table, first_problem
-from expspec.core.gates import about_training
-from expspec.core.lineage import Model, read_lineage
-from expspec.core.record import Record
-from expspec.core.scores import read_evaluations
-from expspec.core.summaries import Summary, summarise
+from expspec.core.secrets import redact
 from expspec.core.text import count
 from expspec.plan.expectations import main_cause
 from expspec.plan.plan import contract_at
+from expspec.record.events import Export
+from expspec.record.gates import about_training
+from expspec.record.lineage import Model, read_lineage
+from expspec.record.reader import Record
+from expspec.record.scores import read_evaluations
+from expspec.record.summaries import Summary, summarise
 from expspec.report.publishing import without_paths
+from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
 from expspec.spec.pins import Code, Function, Pinned, Source, is_url
 from expspec.verify.launched import launched_run
 from expspec.verify.run import verify
 
+T = TypeVar("T")
 _GATES = {
     "failed": "It failed its serving gates.",
     "stale": "Its serving gates are stale, and show nothing.",
@@ -58,12 +62,17 @@ class Dossier:
         record, plan = launched_run(run_dir)
         contract = contract_at(spec) if spec else plan.contract
         report = verify(contract, run_dir, base=base, progress=progress)
-        inputs = (record.last("inputs") or {}).get("paths", {}).values()
+        inputs = record.inputs.paths.values()
         folders = [run_dir, contract.root, *(Path(path).parent for path in inputs), *([base] if base else [])]
         return cls(contract, plan.contract, record, without_paths(report, folders), folders)
 
     def portable(self, table: Table) -> Table:
-        return without_paths(Report([], tables=[table]), self.folders).tables[0]
+        return self.masked(without_paths(Report([], tables=[table]), self.folders).tables[0])
+
+    def masked(self, value: T) -> T:
+        """A value from the spec, without the credentials that an earlier release may have let into it."""
+        hidden = stored_secrets(self.contract.spec, self.launched.spec)
+        return redact(value, hidden) if hidden else value
 
     @property
     def run_dir(self) -> Path:
@@ -71,13 +80,13 @@ class Dossier:
 
     @cached_property
     def series(self) -> list[list[Summary]]:
-        return summarise(read_evaluations(self.record)[0])
+        return self.masked(summarise(read_evaluations(self.record)[0]))
 
     @cached_property
     def finals(self) -> list[Summary]:
         """The scores of the exported weights, one for each way of scoring."""
-        export = self.record.last("export")
-        return [series[-1] for series in self.series if export and series[-1].step == export["step"]]
+        export = self.record.last(Export)
+        return [series[-1] for series in self.series if export and series[-1].step == export.step]
 
     @cached_property
     def lineage(self) -> Model | None:
@@ -88,20 +97,20 @@ class Dossier:
     @property
     def software(self) -> dict[str, str]:
         start = self.record.segments[-1].start
-        versions = {"expspec": start.get("expspec", {}).get("version"), "python": start.get("python")}
-        return {name: version for name, version in (versions | start.get("packages", {})).items() if version}
+        versions = {"expspec": start.expspec.version, "python": start.python}
+        return {name: version for name, version in (versions | start.packages).items() if version}
 
     @property
     def inputs(self) -> list[dict[str, Any]]:
         """Each source and function: its public name, its pins, and what the spec declares of it."""
-        seen = self.record.last("inputs") or {}
+        seen = self.record.inputs
         described = []
         for field, pinned in self.launched.pinned.items():
             facts = {key: getattr(pinned, key, None) for key in ("revision", "file", "origin", "licence", "labeller")}
-            facts["sha256"] = seen.get("hashes", {}).get(field) or getattr(pinned, "sha256", None)
-            facts["rows"] = seen.get("rows", {}).get(field)
+            facts["sha256"] = seen.hashes.get(field) or getattr(pinned, "sha256", None)
+            facts["rows"] = seen.rows.get(field)
             described.append({"field": field, "name": _public_name(pinned), **{k: v for k, v in facts.items() if v}})
-        return described
+        return self.masked(described)
 
     @cached_property
     def claim(self) -> Claim:

@@ -10,11 +10,12 @@ import jinja2
 from markupsafe import Markup, escape
 
 from expspec.core.findings import Report, Table
-from expspec.core.intervals import Estimate
 from expspec.core.jsonio import write_atomic
-from expspec.core.record import RECORD, Record, read_record
-from expspec.core.summaries import Summary, tables_of
 from expspec.core.version import __version__
+from expspec.record.intervals import Estimate
+from expspec.record.names import RECORD
+from expspec.record.reader import Record, read_record
+from expspec.record.summaries import Summary, tables_of
 from expspec.render.templating import template_folder
 from expspec.report import charts, layers
 from expspec.report.dossier import Dossier
@@ -48,7 +49,7 @@ def run_page(run: Dossier) -> str:
         "report-run.html",
         report,
         name=spec.name,
-        description=spec.description,
+        description=run.masked(spec.description),
         claim=run.claim,
         figures=_figures(run),
         curves=charts.curves(steps, _resumes(run.record)) if steps else [],

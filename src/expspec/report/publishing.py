@@ -11,7 +11,7 @@ from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Report
 from expspec.core.secrets import MASK, environment_secrets, holds_secret, redact_text
 from expspec.core.text import shown
-from expspec.spec.faults import NO_SECRET
+from expspec.spec.credentials import NO_SECRET
 
 _ABSOLUTE = re.compile(r"(?<![\w:/.<~-])(?:~|\.\.)?/(?:[\w.@+=-]+/)+(?=[\w.@+-])")
 _AROUND = 30
@@ -21,7 +21,7 @@ def require_no_secret(content: Any, what: str) -> None:
     """Raises Refusal. Give it the values, since escaping them for a page can hide a credential's looks."""
     hidden = environment_secrets()
     for text in _texts(content):
-        if holds_secret(text, hidden):
+        if holds_secret(text, hidden, prose=True):
             masked = redact_text(text, hidden)
             at = masked.find(MASK)
             place = " ".join(masked[max(0, at - _AROUND) : at + _AROUND].split())

@@ -34,7 +34,7 @@ def print_report(report: Report, file: TextIO | None = None, *, verbose: bool = 
     for finding in sorted(report.findings, key=lambda f: _ORDER.index(f.status)):
         if verbose or finding.status not in ("pass", "deferred"):
             console.print()
-            console.print(finding_text(finding))
+            console.print(finding_text(finding, is_headline=finding is problem and finding.message == summary))
     deferred = [(f.field, f.rule, f.message) for f in report.findings if f.status == "deferred"]
     if deferred and not verbose:
         console.print()
@@ -56,7 +56,8 @@ def make_console(file: TextIO | None = None) -> Console:
     )
 
 
-def finding_text(finding: Finding) -> Text:
+def finding_text(finding: Finding, *, is_headline: bool = False) -> Text:
+    """A message that is the report's first line is not repeated."""
     place = ":".join(str(part) for part in (finding.file, finding.line, finding.column) if part is not None)
     text = Text(safe(place) + "  " if place else "")
     text.append(_LABELS.get(finding.status, finding.status), _STYLES[finding.status])
@@ -66,9 +67,8 @@ def finding_text(finding: Finding) -> Text:
         line, indent, width = _excerpt(finding.snippet, (finding.column or 1) - 1, finding.width)
         text.append(f"{gutter}{safe(line)}\n{'| ':>{len(gutter)}}{' ' * indent}")
         text.append("^" * width + "\n", _STYLES[finding.status])
-    text.append(safe(finding.message))
-    if finding.fix:
-        text.append("\n" + safe(finding.fix))
+    text.append(safe("\n".join(filter(None, [None if is_headline else finding.message, finding.fix]))))
+    text.rstrip()
     return text
 
 

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import Refusal
-from expspec.core.record import read_record
 from expspec.plan.expectations import Watch
+from expspec.record.events import Begin, InputsFound
+from expspec.record.reader import read_record
 from expspec.runtime.journal import Journal
-from expspec.runtime.provenance import opening
+from expspec.runtime.provenance import start_event
 from expspec.runtime.recorder import Recorder
 from expspec.spec.expect import Expect
 
@@ -32,11 +33,12 @@ class ExpspecCallback(Recorder):
         self.watch, self.stopped = Watch(self.watch.expect), None
         self.journal.close()
         self.journal = Journal(run_dir, is_main=state.is_world_process_zero)
-        self.journal.write("start", **opening())
+        self.journal.write(start_event())
         base = Path(getattr(self.trainer.model.config, "_name_or_path", "") or "")
         paths = {"model": base.resolve()} if base.name and base.is_dir() else {}
-        self.journal.write("inputs", paths=paths | self._starting_adapter(resumed=state.global_step > 0))
-        self.journal.write("begin", resumed_from=state.global_step, steps=state.max_steps)
+        paths |= self._starting_adapter(resumed=state.global_step > 0)
+        self.journal.write(InputsFound(paths={name: str(path) for name, path in paths.items()}))
+        self.journal.write(Begin(resumed_from=state.global_step, steps=state.max_steps))
         super().on_train_begin(args, state, control)
 
     def _starting_adapter(self, resumed: bool) -> dict[str, Path]:

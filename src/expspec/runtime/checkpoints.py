@@ -1,20 +1,26 @@
 """Checkpoints: recording each one, keeping the newest, and saving one when the job is asked to stop."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from expspec.core.record import STOP_REQUEST
+from expspec.core.staging import make_readable
 from expspec.plan.resume import manifest
+from expspec.record.events import Checkpoint, Pause
+from expspec.record.names import STOP_REQUEST, checkpoint_name
 from expspec.runtime.job import Job
 from expspec.runtime.processes import STOP_SIGNALS, SUPERVISOR
+from expspec.spec.pins import ModelSource
+from expspec.weights.folder import ADAPTER_CONFIG
 
 
 class StopRequest:
@@ -51,13 +57,24 @@ def _end_with_launcher() -> None:
     os._exit(1)
 
 
+def name_the_base(folder: Path, base: ModelSource) -> None:
+    """Have an adapter name a Hub base by repository and revision, and not by this machine's cache.
+
+    It is done after the save, since PEFT would ask the Hub about a repository's name at every one.
+    """
+    path = folder / ADAPTER_CONFIG
+    if base.repo and path.is_file():
+        config = json.loads(path.read_bytes()) | {"base_model_name_or_path": base.repo, "revision": base.revision}
+        path.write_text(json.dumps(config, indent=2, sort_keys=True))
+
+
 class Checkpoints(TrainerCallback):
     """A checkpoint counts once its event is in the record, and older ones are removed only after that."""
 
     def __init__(self, job: Job, trainer: Any, request: StopRequest) -> None:
         self.job, self.trainer, self.request = job, trainer, request
         self.keep = job.spec.train.keep_checkpoints
-        self.saved = [event["step"] for event in job.record.events("checkpoint") if event["step"] <= job.resume_from]
+        self.saved = [event.step for event in job.record.events(Checkpoint) if event.step <= job.resume_from]
         self.paused = False
         iterations = job.spec.grpo.iterations if job.spec.grpo else 1
         self._rollout = job.plan.batch.updates_per_rollout * iterations
@@ -68,7 +85,7 @@ class Checkpoints(TrainerCallback):
             self.paused = control.should_save = control.should_training_stop = True
         if control.should_save:
             if self.job.journal.is_main:  # what a killed launch left of this checkpoint
-                shutil.rmtree(self.job.run_dir / f"checkpoint-{state.global_step}", ignore_errors=True)
+                shutil.rmtree(self.job.run_dir / checkpoint_name(state.global_step), ignore_errors=True)
             self.trainer.accelerator.wait_for_everyone()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -76,10 +93,13 @@ class Checkpoints(TrainerCallback):
         journal, run_dir, step = self.job.journal, self.job.run_dir, state.global_step
         if not journal.is_main:
             return
-        journal.write("checkpoint", step=step, files=manifest(run_dir / f"checkpoint-{step}"))
+        folder = run_dir / checkpoint_name(step)
+        name_the_base(folder, self.job.spec.model)
+        make_readable(folder)
+        journal.write(Checkpoint(step=step, files=manifest(folder)))
         self.saved.append(step)
         while self.keep and len(self.saved) > self.keep:
-            shutil.rmtree(run_dir / f"checkpoint-{self.saved.pop(0)}", ignore_errors=True)
+            shutil.rmtree(run_dir / checkpoint_name(self.saved.pop(0)), ignore_errors=True)
         if self.paused:
-            journal.write("pause", step=step)
+            journal.write(Pause(step=step))
             self.request.answer(step)

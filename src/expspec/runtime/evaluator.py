@@ -5,22 +5,20 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 
 from expspec.core.errors import ExpspecError
-from expspec.core.scores import Evaluation, Item, as_score
 from expspec.core.secrets import redact_error, redact_text
 from expspec.plan.evaluation import MATCHERS, Scoring
+from expspec.record.scores import Evaluation, Item, as_score
 from expspec.runtime.answers import Answerer, Losses, row_kinds, undisturbed
+from expspec.runtime.failures import UserCodeError
 from expspec.runtime.features.data import as_dataset, load_rows
 from expspec.runtime.features.rewards import Rewards, bound
 from expspec.runtime.job import Build, Job
-from expspec.runtime.usercode import load_function
-from expspec.sources.data import rows_of
 from expspec.sources.heldout import label_of, normalised, question_and_answer, text_of
 from expspec.sources.rows import Row
 
@@ -85,11 +83,13 @@ class Evaluator:
         try:
             for start in range(0, len(numbers), self.batch_size):
                 own |= self._judged({number: answers[number] for number in numbers[start : start + self.batch_size]})
+        except UserCodeError as error:
+            failure = str(error)
         except Exception as error:
-            failure = redact_error(error)
+            failure = f"The scorer `{self.scoring.name}` failed with {redact_error(error)}"
         shares, failures = zip(*gather_object([(own, failure)]), strict=True)
         if cause := next(filter(None, failures), None):
-            raise ScorerFailed(f"The scorer `{self.scoring.name}` failed with {cause}", fix="Correct the scorer.")
+            raise ScorerFailed(f"On the held-out rows: {cause}", fix="Correct that function.")
         return {number: result for share in shares for number, result in share.items()}
 
     def _functions(self) -> list[tuple[Callable[..., Any], float]]:
@@ -99,7 +99,8 @@ class Evaluator:
             return [(_exact_match if self.scoring.kind == "exact_match" else _contains, 1.0)]
         if scorer and scorer.function:
             as_text = job.spec.prompt is not None and self._rows_are_text()
-            return [(bound(load_function(job, "eval.scorer"), scorer.args, scorer.symbol, as_text=as_text), 1.0)]
+            function = job.function("eval.scorer")
+            return [(bound(function, scorer.args, scorer.symbol, as_text=as_text, field="eval.scorer"), 1.0)]
         assert job.spec.grpo is not None
         rewards = Rewards(job)
         rewards.configure(Build(object, object, {}))
@@ -107,9 +108,7 @@ class Evaluator:
 
     def _rows_are_text(self) -> bool:
         """Before the system prompt made conversations of them."""
-        assert self.job.spec.data.eval is not None
-        files = [Path(file) for file in self.job.inputs["files"]["data.eval"]]
-        return isinstance(next(rows_of(files, self.job.spec.data.eval.columns))[2].get("prompt"), str)
+        return isinstance(self.job.pinned.first_row("data.eval").get("prompt"), str)
 
     def _judged(self, answers: dict[int, list[int]]) -> dict[int, Result]:
         rows = [self.questions[number] for number in answers]
@@ -124,7 +123,7 @@ class Evaluator:
             "log_extra": lambda name, values: extra.update({name: list(values)}),
             "log_metric": lambda name, value: None,
         }
-        columns = [(_called(function, keywords, len(rows)), weight) for function, weight in self.functions]
+        columns = [(_called(function, keywords), weight) for function, weight in self.functions]
         results: dict[int, Result] = {}
         for index, number in enumerate(answers):
             parts = [score * weight for scores, weight in columns if (score := scores[index]) is not None]
@@ -140,12 +139,10 @@ def _as_question(row: Row) -> Row:
     return {"reference": None if answer is None else text_of(answer), **rest, "prompt": question}
 
 
-def _called(function: Callable[..., Any], keywords: Mapping[str, Any], rows: int) -> list[float | None]:
+def _called(function: Callable[..., Any], keywords: Mapping[str, Any]) -> list[float | None]:
     scores = function(**keywords)
     if inspect.iscoroutine(scores):
         scores = asyncio.run(scores)
-    if not hasattr(scores, "__len__") or len(scores) != rows:
-        raise ValueError(f"it must return a list with one score for each of its {rows} completions")
     return [None if isinstance(score, str) and not score.strip() else as_score(score) for score in scores]
 
 

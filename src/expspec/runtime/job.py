@@ -2,16 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 from expspec.core.discovery import modules_of
 from expspec.core.errors import ExpspecError
-from expspec.core.record import Event, Record, read_record
 from expspec.core.text import shown
 from expspec.plan.plan import Plan, plan_from_json
+from expspec.record.events import Begin, InputsFound, Stop
+from expspec.record.reader import Record, read_record
 from expspec.runtime.journal import Journal
+from expspec.runtime.pinned import PinnedInputs
+from expspec.runtime.usercode import PinnedCode
 from expspec.spec.model import Spec
+from expspec.spec.pins import Function
 
 
 @dataclass
@@ -20,7 +25,7 @@ class Job:
 
     run_dir: Path
     plan: Plan
-    inputs: Event
+    inputs: InputsFound
     record: Record
     resume_from: int
     journal: Journal
@@ -29,11 +34,11 @@ class Job:
     def open(cls, run_dir: Path) -> "Job":
         record = read_record(run_dir)
         segment = record.segments[-1] if record and record.segments else None
-        inputs = segment.last("inputs") if segment else None
-        if record is None or segment is None or inputs is None or segment.last("begin") or segment.last("stop"):
+        inputs = segment.last(InputsFound) if segment else None
+        if record is None or segment is None or inputs is None or segment.last(Begin) or segment.last(Stop):
             raise ExpspecError(f"{shown(run_dir)} is not prepared for a launch.", fix="Start the job with launch.sh.")
-        plan = plan_from_json(segment.start["plan"], record.path)
-        return cls(run_dir, plan, inputs, record, segment.start["resume_from"], Journal(run_dir))
+        plan = plan_from_json(segment.start.plan, record.path)
+        return cls(run_dir, plan, inputs, record, segment.start.resume_from, Journal(run_dir))
 
     @property
     def spec(self) -> Spec:
@@ -41,7 +46,28 @@ class Job:
 
     def path(self, name: str) -> Path:
         """The checked local copy of the source or function at this field."""
-        return Path(self.inputs["paths"][name])
+        return Path(self.inputs.paths[name])
+
+    @cached_property
+    def pinned(self) -> PinnedInputs:
+        return PinnedInputs(self.plan.contract, self.inputs)
+
+    @cached_property
+    def code(self) -> PinnedCode:
+        return PinnedCode(self.inputs.code, self.inputs.roots)
+
+    def function(self, name: str) -> Any:
+        """The function or class at this field of the spec, from the copy that was checked."""
+        section = self.plan.contract.pinned[name]
+        assert isinstance(section, Function)
+        return getattr(self.code.load(name, self.path(name), Path(self.inputs.tops[name])), section.symbol)
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What `observe` returns for a field that no live object shows, so that the report does not call it observed."""
+
+    value: Any
 
 
 @dataclass
@@ -77,9 +103,6 @@ class Feature:
     def observe(self, trainer: Any) -> Mapping[str, Any]:
         """As training begins: the value of each of the feature's fields, by dotted path, read from live objects."""
         return {}
-
-    def finish(self, trainer: Any) -> None:
-        """After the last step of a run that was not stopped, before the export."""
 
 
 def features_of(job: Job) -> list[Feature]:

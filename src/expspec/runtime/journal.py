@@ -3,12 +3,12 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding
-from expspec.core.record import RecordWriter, Step
 from expspec.core.text import shown
+from expspec.record.events import Event, Noted, StoredFinding
+from expspec.record.writer import RecordWriter
 
 
 class Journal:
@@ -21,21 +21,16 @@ class Journal:
         if self._writer and not self._writer.claim():
             raise ExpspecError(f"Another job is writing to {shown(run_dir)}.", fix="Wait for it, or stop it first.")
 
-    def write(self, kind: str, /, **values: Any) -> None:
-        """Append an event. One with a `step` is forgotten when a resume goes back behind that step."""
+    def write(self, event: Event) -> None:
         if self._writer:
-            self._writer.write(kind, **values)
-
-    def write_step(self, step: Step) -> None:
-        if self._writer:
-            self._writer.write_step(step)
+            self._writer.write(event)
 
     def report(self, *findings: Finding) -> None:
         """Keep findings for `verify`. A failure ends the job, so all ranks must report it alike."""
         if failures := [finding for finding in findings if finding.status == "fail"]:
             raise Refusal(*failures)
         for finding in findings:
-            self.write("finding", finding=finding.to_json())
+            self.write(Noted(finding=StoredFinding.of(finding)))
             if finding.status == "warn":
                 self.say(f"warning  {finding.rule}: {finding.message}")
 
@@ -47,7 +42,3 @@ class Journal:
         if self._writer:
             self._writer.close()
             self._writer = None
-
-
-def stop_event(finding: Finding) -> dict[str, Any]:
-    return {"rule": finding.rule, "message": finding.message, "finding": finding.to_json()}

@@ -7,6 +7,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from expspec.record.events import MixtureCounts
 from expspec.runtime.journal import Journal
 from expspec.runtime.wrapping import listen
 
@@ -33,7 +34,7 @@ class PartCounter(TrainerCallback):
         rows = [sum(counts) for counts in zip(*gather_object([self._rows]), strict=True)]
         self._rows = [0] * len(rows)
         if any(rows):
-            self.journal.write("parts", step=state.global_step, sequences=rows)
+            self.journal.write(MixtureCounts(step=state.global_step, sequences=rows))
 
     def _count(self, parts: Iterable[int]) -> None:
         for part in parts if self.trainer.model.training else ():

@@ -10,23 +10,27 @@ import os
 import select
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import ExpspecError, Refusal
-from expspec.core.record import BUNDLE, STOP_REQUEST, Record, RecordWriter, read_record
 from expspec.core.text import count, shown
 from expspec.plan.allocation import allocation
 from expspec.plan.expectations import JOB_RUNS
 from expspec.plan.plan import read_plan
 from expspec.plan.resume import LIFELINE, launching
 from expspec.plan.vllm import SERVER_RUNS, SERVER_URL, server_devices, server_has_own_node
+from expspec.record.events import Event, Pause, Stop
+from expspec.record.names import BUNDLE, STOP_REQUEST
+from expspec.record.reader import Record, read_record
+from expspec.record.writer import RecordWriter
 from expspec.runtime import meeting
-from expspec.runtime.journal import stop_event
 from expspec.runtime.prepare import say
 from expspec.runtime.processes import STOP_SIGNALS, Child
 from expspec.runtime.server import Server, split_devices
+from expspec.runtime.stalls import DUMPS_VARIABLE, StallWatch
 from expspec.spec.model import Spec
 
 LOOPBACK = "127.0.0.1"
@@ -62,9 +66,10 @@ class Node:
             except _Leave as leave:
                 return leave.code
             except ExpspecError as error:
-                say(*error.findings)
+                if self.rank or not self._begun:  # the first node's log ends with the verdict, which tells the cause
+                    say(*error.findings)
                 if self._begun:
-                    self._record("stop", **stop_event(error.findings[0]))
+                    self._record(Stop.of(error.findings[0]))
                 return 1
 
     def _work(self, command: list[str]) -> int:
@@ -85,7 +90,10 @@ class Node:
         environment = self._sampler(spec) if spec.target.vllm else {}
         code = 0
         if self.rank < spec.target.nodes:
-            code = self._train([str(self.rank) if word == "NODE_RANK" else word for word in command], environment)
+            words = [str(self.rank) if word == "NODE_RANK" else word for word in command]
+            code = self._train(words, environment, spec.expect.max_step_seconds)
+        if self.rank == 0 and code == 0 and spec.trl.get("push_to_hub") and self._read().finished:
+            self._push()
         while self.rank and code == 0 and self._all_linked():
             self._tick()
         return code
@@ -100,8 +108,7 @@ class Node:
         if not server_devices(spec):
             return environment
         if self.rank == (last if apart else 0):
-            inputs = self._read().last("inputs") or {}
-            self.server = Server(spec, self.run_dir, inputs["paths"]["model"], address)
+            self.server = Server(spec, self.run_dir, self._read().inputs.paths["model"], address)
             self._cleanup.callback(self.server.stop)
             print(f"Starting vLLM at {self.server.url}; its log is {shown(self.server.log)}.", file=sys.stderr)
             while not self.server.is_ready():
@@ -122,11 +129,24 @@ class Node:
             self._await_server()
         return environment
 
-    def _train(self, command: list[str], environment: dict[str, str]) -> int:
-        ranks = Child(command, environment, deaf=True)
+    def _push(self) -> None:
+        """It verifies first. The verdict that follows tells how the upload went."""
+        with open(os.devnull, "wb") as nowhere:
+            command = [sys.executable, "-P", "-m", "expspec", "push", str(self.run_dir)]
+            print("Verifying the run, to upload its model.", file=sys.stderr)
+            upload = Child(command, {}, nowhere)
+        self._cleanup.callback(upload.end)
+        while upload.code is None:
+            self._tick()
+
+    def _train(self, command: list[str], environment: dict[str, str], step_limit: float | None) -> int:
+        dumps = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="expspec-stacks-"))
+        stalls = StallWatch(self.run_dir, Path(dumps), step_limit)
+        ranks = Child(command, environment | {DUMPS_VARIABLE: dumps}, deaf=True)
         self._cleanup.callback(ranks.end)
         while ranks.code is None:
             self._tick()
+            stalls.look()
             if not self._all_linked():  # the ranks here are about to fail too, or would hang in a collective
                 ranks.wait(LAST_WORDS_SECONDS)
                 break
@@ -160,14 +180,14 @@ class Node:
         self._pause_if_asked()
         if self._all_linked():
             return
-        if self.rank or self._read().segments[-1].last("stop"):
+        if self.rank or self._read().segments[-1].last(Stop):
             raise _Leave(0 if self.rank else 1)
         raise Refusal(SERVER_RUNS.fail("A node was lost while the vLLM server was starting."))
 
     def _pause_if_asked(self) -> None:
         """Before the ranks have started there is nothing to save."""
         if self.rank == 0 and (self.run_dir / STOP_REQUEST).exists():
-            self._record("pause", step=self._read().segments[-1].start["resume_from"])
+            self._record(Pause(step=self._read().segments[-1].start.resume_from))
             raise _Leave(3)  # srun then ends the nodes that are still waiting
 
     def _require_time(self) -> None:
@@ -183,9 +203,9 @@ class Node:
         assert record is not None, "the run is prepared"
         return record
 
-    def _record(self, kind: str, **values: Any) -> None:
+    def _record(self, event: Event) -> None:
         with contextlib.suppress(OSError), contextlib.closing(RecordWriter(self.run_dir)) as writer:
-            writer.write(kind, **values)
+            writer.write(event)
 
     def _on_signal(self, number: int, _: Any) -> None:
         self._stopping = True

@@ -6,7 +6,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from expspec.core.record import Step
+from expspec.record.events import Step
 
 LINES = 20
 SECONDS_BETWEEN_LINES = 30

@@ -9,31 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from expspec.core.hashing import hash_files, sha256_listing
-from expspec.core.record import FORMAT
 from expspec.core.version import __version__
+from expspec.plan.requirements import installed
+from expspec.record.events import FORMAT, Release, Start
 
 _ALWAYS = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "tokenizers", "safetensors", "numpy")
 
 
-def installed(packages: Iterable[str]) -> dict[str, str | None]:
-    versions: dict[str, str | None] = {}
-    for package in packages:
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            versions[package] = None
-    return versions
-
-
-def opening(packages: Iterable[str] = ()) -> dict[str, Any]:
-    return {
-        "format": FORMAT,
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "expspec": {"version": __version__, "sha256": _source_hash(), "commit": _commit()},
-        "python": platform.python_version(),
-        "platform": f"{platform.system()} {platform.machine()}",
-        "packages": installed(sorted({*_ALWAYS, *packages})),
-    }
+def start_event(packages: Iterable[str] = (), **launch: Any) -> Start:
+    """`launch` has the plan and the step to resume from, for a launch from a spec."""
+    return Start(
+        format=FORMAT,
+        time=datetime.now(UTC).isoformat(timespec="seconds"),
+        expspec=Release(version=__version__, sha256=_source_hash(), commit=_commit()),
+        python=platform.python_version(),
+        platform=f"{platform.system()} {platform.machine()}",
+        packages=installed(sorted({*_ALWAYS, *packages})),
+        **launch,
+    )
 
 
 def _source_hash() -> str:

@@ -8,12 +8,13 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from expspec.core.findings import Finding
-from expspec.core.record import Step
 from expspec.plan.expectations import FINITE, TRAINS_SOMETHING, Watch
+from expspec.record.events import Step, Stop
 from expspec.runtime.engine import Engine, engine_of
-from expspec.runtime.journal import Journal, stop_event
+from expspec.runtime.journal import Journal
 from expspec.runtime.movement import Movement
 from expspec.runtime.taps import Tally, tap_of
+from expspec.runtime.wrapping import listen
 from expspec.spec.expect import Expect
 
 _KEPT_METRICS: tuple[str, ...] = ("rewards/", "sampling/sampling_logp", "tools/", "expspec/")
@@ -34,6 +35,12 @@ class Recorder(TrainerCallback):
         self.stopped: Finding | None = None
         self._tap = tap_of(trainer)
         self._rate = 0.0
+        self._logged_by_rewards: set[str] = set()
+        if hasattr(trainer, "_log_metric"):
+            listen(trainer, "_log_metric", self._on_logged, with_keywords=True)
+
+    def _on_logged(self, _: None, name: str, value: float) -> None:
+        self._logged_by_rewards.add(name)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.engine: Engine = engine_of(self.trainer)
@@ -57,13 +64,13 @@ class Recorder(TrainerCallback):
         own = (self._tap.take(), self.engine.applied(), self._movement.moved(), self._movement.finite)
         tallies, applied, moved, finite = zip(*gather_object([own]), strict=True)
         step = self._step(state.global_step, tallies, any(applied), any(moved))
-        self.journal.write_step(step)
+        self.journal.write(step)
         verdicts = [self.watch.see(step), *(listener(step) for listener in self.listeners)]
         if not all(finite):
             verdicts.append(FINITE.fail(f"Weights became NaN or infinite at step {step.step}."))
         if stopped := next((verdict for verdict in reversed(verdicts) if verdict), None):
             self.stopped = stopped
-            self.journal.write("stop", step=step.step, **stop_event(stopped))
+            self.journal.write(Stop.of(stopped, step=step.step))
             control.should_training_stop, control.should_evaluate = True, False
             # Finite weights are saved as evidence. Lost ones must not push out the last good checkpoint.
             control.should_save = all(finite)
@@ -98,7 +105,7 @@ class Recorder(TrainerCallback):
         """Means of what the trainer has gathered since it last logged, which a bundle has it do at every step."""
         gathered = getattr(self.trainer, "_metrics", {}).get("train", {})
         return {
-            name.removeprefix("expspec/"): sum(values) / len(values)
+            name.removeprefix("expspec/"): float(sum(values) / len(values))
             for name, values in gathered.items()
-            if values and name.startswith(_KEPT_METRICS)
+            if values and (name.startswith(_KEPT_METRICS) or name in self._logged_by_rewards)
         }

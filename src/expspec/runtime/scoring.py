@@ -18,8 +18,6 @@ import transformers
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding
 from expspec.core.jsonio import dumps
-from expspec.core.record import BUNDLE, Record, Segment
-from expspec.core.scores import Evaluation
 from expspec.core.secrets import redact_error
 from expspec.core.text import shown
 from expspec.plan.carried import Carried, unpack
@@ -28,10 +26,14 @@ from expspec.plan.evaluation import EVALUATED, SCORABLE, Scoring
 from expspec.plan.folder import sources_root
 from expspec.plan.plan import contract_at, make_plan, read_plan
 from expspec.plan.rules.evaluation import held_out_disjoint, held_out_scorable
+from expspec.record.names import BUNDLE
+from expspec.record.reader import Record, Segment
+from expspec.record.scores import Evaluation
 from expspec.runtime.features.evaluation import HeldOut
 from expspec.runtime.job import Job, features_of
 from expspec.runtime.journal import Journal
 from expspec.runtime.prepare import describe_inputs
+from expspec.runtime.provenance import start_event
 from expspec.runtime.recorder import Recorder
 from expspec.runtime.training import build_trainer
 from expspec.sources.inputs import resolve
@@ -53,7 +55,7 @@ def score(source: Path, step: int, weights: Path | None, scratch: Path) -> Evalu
     is_adapter = weights is not None and (weights / "adapter_config.json").is_file()
     job = _job(_on_one_device(original, with_lora=is_adapter or weights is None), source, scratch)
     if weights and not is_adapter:
-        job.inputs["paths"]["model"] = str(weights)
+        job.inputs.paths["model"] = str(weights)
     features = features_of(job)
     trainer = build_trainer(job, features)
     trainer.expspec_recorder = Recorder(trainer, job.journal, job.spec.expect)
@@ -114,8 +116,8 @@ def _job(contract: Contract, source: Path, scratch: Path) -> Job:
     findings = [result for result in results if isinstance(result, Finding)]
     if faults := [replace(f, status="fail") for f in findings if f.status == "fail" or f.rule == SCORABLE.id]:
         raise Refusal(*contract.located(faults))
-    inputs = json.loads(dumps(describe_inputs(contract, draft.inputs, bundle, bundle)))
-    record = Record(scratch, [Segment({})], [])
+    inputs = describe_inputs(contract, draft.inputs, bundle, bundle)
+    record = Record(scratch, [Segment(start_event())], [])
     return Job(scratch, make_plan(draft, Carried()), inputs, record, 0, Journal(scratch, is_main=False))
 
 

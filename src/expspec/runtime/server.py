@@ -8,10 +8,10 @@ from pathlib import Path
 
 from expspec.core.errors import Refusal
 from expspec.core.findings import Finding
-from expspec.core.record import BUNDLE
 from expspec.core.secrets import redact_text
 from expspec.core.text import count, shown
 from expspec.plan.vllm import SERVER_RUNS, server_devices, server_has_own_node
+from expspec.record.names import BUNDLE
 from expspec.runtime.processes import Child, free_port
 from expspec.spec.model import Spec
 

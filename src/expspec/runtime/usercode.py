@@ -1,42 +1,153 @@
-"""Importing the functions that a spec pins."""
+"""Importing the functions that a spec pins, from the checked copies and from nowhere else."""
 
+import builtins
 import hashlib
+import importlib
 import importlib.util
+import os
 import sys
 import types
+from collections.abc import Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from expspec.runtime.job import Job
-from expspec.spec.pins import Function
+from expspec.runtime.file_reads import is_library
+from expspec.runtime.pinned import changed_since_check
 
 
-def load_function(job: Job, field: str) -> Any:
-    """The function or class at this field of the spec, from the copy that was checked."""
-    function = job.plan.contract.pinned[field]
-    assert isinstance(function, Function)
-    return getattr(load_module(job.path(field), Path(job.inputs["tops"][field])), function.symbol)
+class PinnedCode:
+    """An import hook for the experiment's code.
+
+    `hashes` has the SHA-256 of each of its files, and `roots` the folders that each function's imports start from.
+    A pinned module is taken from there whatever `sys.path` says, and compiled from the very bytes that were hashed.
+    """
+
+    def __init__(self, hashes: Mapping[str, str], roots: Mapping[str, Sequence[str]]) -> None:
+        self.hashes, self.roots = hashes, roots
+        self._root_of: dict[str, Path] = {}
+        self._names_for: dict[str, dict[str, Path]] = {}
+
+    def load(self, field: str, file: Path, top: Path) -> types.ModuleType:
+        """Import a function's file once: in its package if it imports from that, or else under a private name."""
+        roots = [Path(root) for root in self.roots[field]]
+        names = self._top_level_names(roots)
+        package_root = next((root for root in roots if root != file.parent and self._is_package(root, file)), None)
+        if package_root:
+            names[file.relative_to(package_root).parts[0]] = package_root
+        for name, root in names.items():
+            self._root_of.setdefault(name, root)
+        for source in self.hashes:
+            if Path(source).is_relative_to(top) and (source not in self._names_for or Path(source).parent in roots):
+                self._names_for[source] = names
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        sys.path[:0] = [str(root) for root in roots if str(root) not in sys.path]
+        if package_root:
+            name = ".".join(file.relative_to(package_root).with_suffix("").parts)
+            return importlib.import_module(self._private_prefix(name, names) + name)
+        name = f"{_private_package(file.parent)}.{file.stem.replace('.', '_')}"
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, file, loader=_CheckingLoader(name, str(file), self))
+            assert spec is not None and spec.loader is not None
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(sys.modules[name])
+        return sys.modules[name]
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        first = name.partition(".")[0]
+        if first not in self._root_of and not first.startswith(_PRIVATE):
+            return None
+        spec = PathFinder.find_spec(name, [str(self._root_of[name])] if path is None else path)
+        if spec is not None and spec.origin and spec.origin in self.hashes:
+            spec.loader = _CheckingLoader(name, spec.origin, self)
+        if spec is not None and spec.submodule_search_locations is not None and first in self._root_of:
+            own = self._root_of[first].joinpath(*name.split("."))
+            elsewhere = (Path(entry, *name.split(".")) for entry in sys.path)
+            # The rest of a package that is pinned in part is still found on PYTHONPATH, and is then warned of.
+            folders = [own, *map(Path, spec.submodule_search_locations), *elsewhere]
+            spec.submodule_search_locations = [str(folder) for folder in dict.fromkeys(folders) if folder.is_dir()]
+        return spec
+
+    def builtins_for(self, source: str) -> dict[str, Any] | None:
+        """Where another folder's module has taken one of this file's names, an `__import__` that finds its own."""
+        names = self._names_for.get(source, {})
+        if not any(self._private_prefix(name, names) for name in names):
+            return None
+
+        def own_import(name: str, *scopes_and_names: Any, **keywords: Any) -> Any:
+            given = dict(zip(("globals", "locals", "fromlist", "level"), scopes_and_names, strict=False)) | keywords
+            prefix = "" if given.get("level") else self._private_prefix(name, names)
+            module = builtins.__import__(prefix + name, **given)
+            return sys.modules[prefix + name.partition(".")[0]] if prefix and not given.get("fromlist") else module
+
+        return vars(builtins) | {"__import__": own_import}
+
+    def _private_prefix(self, name: str, names: Mapping[str, Path]) -> str:
+        """Empty unless the name is taken by other local code.
+
+        An imported library keeps its name, as in plain Python.
+        """
+        first = name.partition(".")[0]
+        if first not in names:
+            return ""
+        module, root = sys.modules.get(first), names[first]
+        place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
+        if module is not None and (place is None or is_library(place)):
+            return ""
+        is_taken = self._root_of[first] != root or (place is not None and not Path(place).is_relative_to(root))
+        return f"{_private_package(root)}." if is_taken else ""
+
+    def _top_level_names(self, roots: Sequence[Path]) -> dict[str, Path]:
+        names: dict[str, Path] = {}
+        for root in roots:
+            for source in map(Path, self.hashes):
+                if source.suffix == ".py" and source.is_relative_to(root):
+                    first, *rest = source.relative_to(root).parts
+                    is_namespace = bool(rest) and str(root / first / "__init__.py") not in self.hashes
+                    if not (is_namespace and _is_installed(first)) and first != "__init__.py":
+                        names.setdefault(first.removesuffix(".py"), root)
+        return {name: root for name, root in names.items() if name not in sys.stdlib_module_names}
+
+    def _is_package(self, root: Path, file: Path) -> bool:
+        """Whether the file lies in a package below `root` that the pin covers."""
+        parts = file.relative_to(root).with_suffix("").parts if file.is_relative_to(root) else ()
+        return bool(parts) and all(map(str.isidentifier, parts)) and str(root / parts[0] / "__init__.py") in self.hashes
 
 
-def load_module(file: Path, top: Path) -> types.ModuleType:
-    """Import a file once, under a name that cannot clash. It finds its neighbours by absolute or relative import."""
-    package = "expspec_code_" + hashlib.sha256(bytes(top)).hexdigest()[:8]
-    folder = top
-    _declare_package(package, folder)
-    for part in file.parent.relative_to(top).parts:
-        package, folder = f"{package}.{part.replace('.', '_')}", folder / part
-        _declare_package(package, folder)
-    name = f"{package}.{file.stem.replace('.', '_')}"
-    if name not in sys.modules:
-        sys.path[:0] = [str(root) for root in (file.parent, top) if str(root) not in sys.path]
-        spec = importlib.util.spec_from_file_location(name, file)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
+class _CheckingLoader(SourceFileLoader):
+    """It never reads cached bytecode, which no pin covers."""
+
+    def __init__(self, name: str, path: str, code: PinnedCode) -> None:
+        super().__init__(name, path)
+        self._code = code
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        source = self.get_data(self.path)
+        if hashlib.sha256(source).hexdigest() != self._code.hashes[self.path]:
+            raise changed_since_check(self.path)
+        return self.source_to_code(source, self.path)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        if own := self._code.builtins_for(self.path):
+            vars(module)["__builtins__"] = own
+        super().exec_module(module)
 
 
-def _declare_package(name: str, folder: Path) -> None:
+_PRIVATE = "expspec_code_"
+
+
+def _private_package(folder: Path) -> str:
+    """A package for a folder, below one for each folder above it, so that relative imports can climb."""
+    parent = _private_package(folder.parent) + "." if folder != folder.parent else _PRIVATE
+    name = parent + (folder.name.replace(".", "_") or "root")
     if name not in sys.modules:
         sys.modules[name] = types.ModuleType(name)
-        sys.modules[name].__path__ = [str(folder)]
+        sys.modules[name].__path__ = [os.fspath(folder)]
+    return name
+
+
+def _is_installed(name: str) -> bool:
+    """A folder without `__init__.py` gives way to a real package of its name."""
+    spec = PathFinder.find_spec(name)
+    return spec is not None and spec.origin is not None and is_library(spec.origin)

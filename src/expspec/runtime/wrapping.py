@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from typing import Any
 
 
-def listen(owner: Any, method: str, listener: Callable[..., None]) -> None:
-    """After each call of the method, call `listener(result, *arguments)`. Keywords are not passed on."""
+def listen(owner: Any, method: str, listener: Callable[..., None], *, with_keywords: bool = False) -> None:
+    """After each call of the method, call `listener(result, *arguments)`, and pass on its keywords only if asked."""
     original = getattr(owner, method)
 
     @functools.wraps(original)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         result = original(*arguments, **keywords)
-        listener(result, *arguments)
+        listener(result, *arguments, **(keywords if with_keywords else {}))
         return result
 
     setattr(owner, method, wrapped)

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.extras import require_extra
 from expspec.core.findings import Finding, Report, first_problem
-from expspec.core.gates import GATES_CURRENT, GateResult, claim_log, write_result
-from expspec.core.record import BUNDLE, MODEL
 from expspec.core.secrets import environment_secrets, redact_text
 from expspec.core.text import count, listed, shown
 from expspec.plan import serving as commands
 from expspec.plan.rules.serving import absent_files, serve_findings
+from expspec.record.gates import GATES_CURRENT, GateResult, claim_log, write_result
+from expspec.record.names import BUNDLE, MODEL
 from expspec.serving.replies import chat_request
 from expspec.serving.weights import prove_weights
 from expspec.sources.inputs import read_text

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from expspec.core.gates import IN_TIME, LOOPBACK, REPLIES, STARTS, SURVIVES, Outcome
 from expspec.core.rules import Rule
 from expspec.core.text import count, listed
 from expspec.plan.serving import HOST
+from expspec.record.gates import IN_TIME, LOOPBACK, REPLIES, STARTS, SURVIVES, Outcome
 from expspec.serving.processes import Program, is_loopback
 from expspec.serving.replies import fault_of
 from expspec.spec.serve import Gates

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding, first_problem
-from expspec.core.record import MODEL
 from expspec.core.text import shown
+from expspec.record.events import Export
+from expspec.record.names import MODEL
 from expspec.verify.audit.merging import merge
 from expspec.verify.case import Case
 from expspec.verify.checks.export import starting_model
@@ -17,10 +18,10 @@ from expspec.verify.weights import check_export, check_sums, judge_merge
 
 def prove_weights(case: Case, serving: Serving, say: Callable[[str], None]) -> tuple[Path | None, list[Finding]]:
     """The base, for a LoRA run, and the findings. A merge is made once and proved each time. Raises Refusal."""
-    export, trained = case.record.last("export"), case.run_dir / MODEL
+    export, trained = case.record.last(Export), case.run_dir / MODEL
     if export is None:
         raise ExpspecError(f"The run in {shown(case.run_dir)} has no final model.", fix="Let it finish first.")
-    findings = _sound(check_export(trained, export["files"]))
+    findings = _sound(check_export(trained, export.files, is_whole_list=True))
     if case.launched.spec.lora is None:
         return None, findings
     base, _ = starting_model(case)

@@ -1,44 +1,76 @@
 """The experiment's code: where each function's files are, and whether they are the pinned ones."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from expspec.core.errors import Refusal
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, sha256_file
 from expspec.core.text import listed, shown
-from expspec.sources import git, python
+from expspec.sources import checkout, git, python, working_tree
 from expspec.sources.fetch import broken_pin
-from expspec.sources.problems import AVAILABLE, PIN_HOLDS, PINNED, NotHere
+from expspec.sources.imports import STACK_MODULES, Imports, follow, is_installed, neighbours, package_root
+from expspec.sources.problems import AVAILABLE, CODE_PINNED, PIN_HOLDS, PINNED, NotHere
 from expspec.spec.loader import Contract
-from expspec.spec.pins import Code, Function, clone_top, is_url
+from expspec.spec.pins import Code, Function, clone_top, is_url, locate
 
 
 @dataclass(frozen=True)
 class FunctionFacts:
-    """A function's file and all that it needs, each below `top`, from which its imports resolve."""
+    """A function's file and all that it needs, each below `top`.
+
+    `data` are the other files that go with it: those of its `files`, and those that it names from `__file__`.
+    `left_out` are modules that it imports, and that a spec pinned without them leaves to the job's own Python path.
+    """
 
     top: Path
     file: Path
-    files: tuple[Path, ...]
+    found: Imports
     signature: python.Signature | None
+    data: tuple[Path, ...] = ()
+    left_out: tuple[Path, ...] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        return self.found.files
 
     @property
     def imports(self) -> dict[str, str]:
-        return {path.relative_to(self.top).as_posix(): sha256_file(path) for path in self.files if path != self.file}
+        return {self.name_of(path): sha256_file(path) for path in self.files if path != self.file}
+
+    def name_of(self, path: Path) -> str:
+        """A path as `imports` and `files` write it: from the function's folder."""
+        return Path(os.path.relpath(path, self.file.parent)).as_posix()
 
 
 def code_top(code: Code, contract: Contract, offline: bool) -> Path:
-    """The top of the code's files: the working tree of a local clone, or a checkout of a URL's commit."""
+    """The top of the code's files: a local clone's working tree, or a checkout of what is used of a URL's commit."""
     with git.repository(code.git, contract.root, wanted=code.revision, offline=offline) as repo:
-        if is_url(code.git):
-            return git.checkout(git.commit_of(repo, code.revision))
-        return clone_top(contract.local(code.git))
+        if not is_url(code.git):
+            return clone_top(contract.local(code.git))
+        commit = git.commit_of(repo, code.revision)
+        top, fetched = checkout.folder_of(commit), set[str]()
+        functions = [f for f in contract.pinned.values() if isinstance(f, Function) and f.function and not f.sha256]
+        modules = [name for name in git.files_at(commit, None) if name.endswith(".py")]
+        wanted = {*modules, *code.paths, *(function.source_file for function in functions)}
+        while wanted - fetched:  # a submodule's files may import from another
+            for name in sorted(wanted - fetched):
+                checkout.write_files(commit, name, top, offline)
+            fetched |= wanted
+            for function in (function for function in functions if (top / function.source_file).is_file()):
+                found = _in_repository(top / function.source_file, top)
+                sought = found.looked_up.union(*(neighbours(file, present=False) for file in found.files))
+                wanted |= {path.relative_to(top).as_posix() for path in sought if top in path.parents}
+        return top
 
 
-def function_facts(function: Function, contract: Contract, top: Path | None) -> FunctionFacts:
-    """`top` is the code's, for a function that `code` pins, and None for one with a hash of its own."""
+def function_facts(function: Function, contract: Contract, top: Path | None, *, whole: bool = False) -> FunctionFacts:
+    """`top` is the code's, for a function that `code` pins, and None for one with a hash of its own.
+
+    `whole` follows every import, also where the function's present pins leave some out.
+    """
     code = contract.spec.code
     remote = top is not None and code is not None and is_url(code.git)
     file = top / function.source_file if top and remote else contract.local(function.source_file)
@@ -48,8 +80,49 @@ def function_facts(function: Function, contract: Contract, top: Path | None) -> 
         raise NotHere(AVAILABLE.fail(f"{shown(file)} does not exist."))
     if top is not None and not file.is_relative_to(top):
         raise Refusal(PINNED.fail(f"{shown(file)} has no `sha256`, and lies outside the repository that `code` pins."))
-    top = top or file.parent
-    return FunctionFacts(top, file, tuple(python.closure(file, top)), python.find(file, function.symbol))
+    if top is not None:
+        return facts_of(function, _in_repository(file, top), top)
+    pinned = {locate(file.parent, name) for name in function.imports}
+    projects = [contract.root, *([clone_top(file.parent)] if file.is_relative_to(clone_top(contract.root)) else [])]
+    found = follow(file, [file.parent], Path(file.anchor), *_further_roots(file, projects, pinned))
+    nearby = follow(file, [file.parent], file.parent)
+    beyond = [path for path in found.files if path not in nearby.files]
+    if function.sha256 and not whole and beyond and pinned.isdisjoint(beyond):
+        return replace(facts_of(function, nearby, None), left_out=tuple(beyond))
+    return facts_of(function, found, None)
+
+
+def facts_of(function: Function, found: Imports, top: Path | None) -> FunctionFacts:
+    """Without a `top`, it is the lowest folder that holds everything."""
+    file = found.files[0]
+    data = {locate(file.parent, name) for name in function.files}.union(*map(neighbours, found.files))
+    data = {path for path in data if path.is_file() and (top is None or path.is_relative_to(top))}
+    top = top or Path(os.path.commonpath([*found.roots, *(path.parent for path in (*found.files, *data))]))
+    return FunctionFacts(top, file, found, python.find(file, function.symbol), tuple(sorted(data)))
+
+
+def _in_repository(file: Path, top: Path) -> Imports:
+    return follow(file, [file.parent, top], top, *_further_roots(file, [top], set()))
+
+
+def _further_roots(
+    file: Path, projects: Sequence[Path], pinned: set[Path]
+) -> tuple[list[Path], Callable[[Path, str], bool]]:
+    """Where else a project's imports start: above the file's package, in each folder up to its top, and in `src`."""
+    inside = [folder for folder in file.parents if any(map(folder.is_relative_to, projects))]
+    in_project = [package_root(file), *(root for folder in (*inside, *projects) for root in (folder, folder / "src"))]
+
+    def is_local(root: Path, name: str) -> bool:
+        """A script that is named like an installed package, as `evaluate.py` may be, does not replace it."""
+        is_own = file.parent.is_relative_to(root / name)
+        if name in STACK_MODULES or not (is_own or root in in_project):
+            return False
+        if root.name == "src" or (is_own and (root / name / "__init__.py").is_file()):
+            return True
+        is_pinned = any(path == root / f"{name}.py" or path.is_relative_to(root / name) for path in pinned)
+        return is_pinned or not is_installed(name)
+
+    return list(dict.fromkeys([*in_project, *file.parents])), is_local
 
 
 def hash_findings(field: str, function: Function, facts: FunctionFacts) -> Iterator[Finding]:
@@ -64,7 +137,39 @@ def hash_findings(field: str, function: Function, facts: FunctionFacts) -> Itera
             message = f"`imports` pins {name}, which is missing or no longer imported."
             yield PIN_HOLDS.fail(message, field=f"{field}.imports")
         elif imports[name] != expected:
-            yield broken_pin(f"{field}.imports", facts.top / name, expected, imports[name])
+            yield broken_pin(f"{field}.imports", locate(facts.file.parent, name), expected, imports[name])
+    if facts.left_out:
+        names = listed(map(facts.name_of, facts.left_out), "and")
+        message = f"{shown(facts.file)} imports {names}, which no pin covers and the bundle does not carry."
+        yield CODE_PINNED.warn(message, fix="Run `expspec pin` on the spec.", field=field)
+
+
+def file_findings(field: str, function: Function, facts: FunctionFacts) -> Iterator[Finding]:
+    """What differs from the function's `files`."""
+    for name, expected in function.files.items():
+        path = locate(facts.file.parent, name)
+        if path not in facts.data:
+            yield AVAILABLE.fail(f"`files` names {name}, and {shown(path)} is not a file.", field=f"{field}.files")
+        elif expected is None:
+            yield PINNED.fail(f"{name} has no hash in `files`.", field=f"{field}.files")
+        elif (observed := sha256_file(path)) != expected:
+            yield broken_pin(f"{field}.files", path, expected, observed)
+
+
+def unpinned_files(contract: Contract, functions: dict[str, FunctionFacts], covered: Iterable[Path]) -> list[Finding]:
+    """A warning for each file that the code names from `__file__`, and that nothing pins."""
+    known, findings, code = set(covered), [], contract.spec.code
+    sections = {field: section for field in functions if isinstance(section := contract.pinned[field], Function)}
+    for field, function in sections.items():
+        known.update(locate(functions[field].file.parent, name) for name in function.files)
+        known.update(functions[field].data if code and is_url(code.git) and not function.sha256 else ())
+    for field, facts in functions.items():
+        if names := [facts.name_of(path) for path in facts.data if path not in known]:
+            message = f"{facts.file.name} names {listed(names, 'and')}, which the bundle carries and no pin covers."
+            fix = f"Add `files: [{', '.join(names)}]` to the function, and run `expspec pin`."
+            findings.append(CODE_PINNED.warn(message, fix=fix, field=field))
+        known.update(facts.data)
+    return findings
 
 
 def listed_files(code: Code, top: Path) -> list[Path]:
@@ -85,27 +190,12 @@ def commit_findings(
     if is_url(code.git):
         return
     top = clone_top(contract.local(code.git))
-    present = {*others, *(file for facts in functions for file in facts.files)}
-    names = {path.relative_to(top).as_posix() for path in present}
-    # A module that was deleted since the commit is found only there.
-    wanted = {path for facts in functions for path in python.candidates(facts.file, facts.files, top)}
-    looked_up = {*names, *code.paths, *(path.relative_to(top).as_posix() for path in wanted)}
+
+    def names(paths: Iterable[Path]) -> set[str]:
+        return {path.relative_to(top).as_posix() for path in paths}
+
+    used = names([*others, *(file for facts in functions for file in facts.files)])
+    # A module that was deleted since the commit, or whose submodule is not checked out, is found only there.
+    looked_up = names(path for facts in functions for path in facts.found.looked_up) | set(code.paths)
     with git.repository(code.git, contract.root, wanted=code.revision) as repo:
-        commit = git.commit_of(repo, code.revision)
-        blobs = {name: blob for inner in looked_up for name, blob in git.files_at(commit, inner).items()}
-        changed = sorted(name for name, blob in blobs.items() if not git.holds(top / name, blob))
-        only_line_ends = all(_same_lines(top / name, blobs[name].data_stream.read()) for name in changed)
-    fix = "Commit the change and run `expspec pin --update`, or restore the files of that commit."
-    details = {"fix": fix, "field": "code.revision", "expected": code.revision}
-    if changed:
-        verb = "differs" if len(changed) == 1 else "differ"
-        how = " only in line ends" if only_line_ends else ""
-        message = f"{listed(changed, 'and')} {verb} from commit {commit.hexsha[:12]}{how}."
-        yield PIN_HOLDS.fail(message, observed=changed, **details)
-    if new := sorted(names - blobs.keys()):
-        message = f"Commit {commit.hexsha[:12]} does not have {listed(new)}."
-        yield PIN_HOLDS.fail(message, observed=new, **details)
-
-
-def _same_lines(path: Path, content: bytes) -> bool:
-    return path.is_file() and path.read_bytes().splitlines() == content.splitlines()
+        yield from working_tree.differences(git.commit_of(repo, code.revision), top, used, looked_up)

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, sha256_file
 from expspec.core.text import decode, shown
 from expspec.sources import git, snapshots
+from expspec.sources.checkout import checkout
 from expspec.sources.problems import AVAILABLE, PIN_HOLDS, PINNED, NotHere
 from expspec.spec.pins import REVISION, SHA256, Source, locate
 
@@ -26,6 +28,11 @@ def fetch(source: Source, root: Path, *, offline: bool, weights: bool = True, he
     """The source as a local file or folder. Without `weights`, a Hub model brings only what planning reads."""
     if source.path is not None:
         path = locate(root, source.path)
+        if not path.exists() and (scheme := re.search(r"(?:^|/)(s3|gs|gcs|az|abfs|hf|https?):/", source.path)):
+            message = f"`path` names a file on this machine, and cannot be an address like {scheme[1]}://."
+            raise Refusal(
+                AVAILABLE.fail(message, fix="Download or mount it and give its path, or use `repo` or `git`.")
+            )
         if not path.exists():
             raise NotHere(AVAILABLE.fail(f"{shown(path)} does not exist."))
         if not (path.is_file() or path.is_dir()):
@@ -33,7 +40,7 @@ def fetch(source: Source, root: Path, *, offline: bool, weights: bool = True, he
         return path
     if source.git is not None:
         with git.repository(source.git, root, wanted=source.revision, offline=offline) as repo:
-            return git.checkout(git.commit_of(repo, source.revision), source.file) / (source.file or "")
+            return checkout(git.commit_of(repo, source.revision), source.file, offline=offline) / (source.file or "")
     if offline or hub_is_off():
         return snapshots.cached(source, weights, held_out)
     try:
@@ -74,7 +81,9 @@ def broken_pin(field: str, path: Path, expected: str, observed: str) -> Finding:
 
 def altered_in_cache(folder: Path) -> list[str]:
     """Files of a Hub snapshot that no longer have the SHA-256 under which the Hub's cache stored them."""
-    stored = {name: (folder / name).resolve().name for name in files_below(folder)}
+    # Only the first link names the SHA-256. After a download through Xet, a second leads on to a file that is named by
+    # its Xet hash, which has 64 hex digits too.
+    stored = {name: (folder / name).readlink().name for name in files_below(folder) if (folder / name).is_symlink()}
     return [name for name, blob in stored.items() if SHA256.fullmatch(blob) and sha256_file(folder / name) != blob]
 
 

@@ -1,22 +1,26 @@
 """Git repositories: resolving a revision, and reading files as a commit has them."""
 
 import contextlib
+import functools
 import hashlib
 import os
-import shutil
-import tempfile
+import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import Refusal
-from expspec.core.hashing import cache_dir
+from expspec.core.hashing import cache_dir, sha256_file
 from expspec.core.secrets import redact_text
-from expspec.core.text import shown
+from expspec.core.staging import scratch_beside
+from expspec.core.text import LFS_POINTER, shown
 from expspec.sources.problems import AVAILABLE, NotHere
 from expspec.spec.pins import is_url, locate
 
 _LINK_MODE = 0o120000
+_LONGEST_POINTER = 1024
+NO_PROMPT = {"GIT_TERMINAL_PROMPT": "0"}
 
 
 @contextlib.contextmanager
@@ -35,7 +39,11 @@ def repository(location: str, root: Path, *, wanted: str | None, offline: bool =
         said = redact_text(str(error.stderr)).strip().removeprefix("stderr: ").strip("'\n").splitlines()
         cause = next((line for line in said if line.startswith("fatal: ")), "".join(said[-1:])).removeprefix("fatal: ")
         fix = "Check the address and your access to it, or pass `--offline`."
-        raise NotHere(AVAILABLE.fail(f"git cannot read {location}: {cause}", fix=fix)) from None
+        if "dubious ownership" in cause:
+            folder = cause.partition("'")[2].rstrip("'")
+            cause = f"the clone at {folder} belongs to another user"
+            fix = f"If you trust it, run `git config --global --add safe.directory {shlex.quote(folder)}`."
+        raise NotHere(AVAILABLE.fail(redact_text(f"git cannot read {location}: {cause}"), fix=fix)) from None
 
 
 def commit_of(repo: Any, revision: str | None) -> Any:
@@ -44,7 +52,11 @@ def commit_of(repo: Any, revision: str | None) -> Any:
         return commit
     name = repo.remotes.origin.url if repo.bare and repo.remotes else shown(repo.working_dir)
     message = f"{name} has no commit {revision}." if revision else f"{name} has no commit yet."
-    raise Refusal(AVAILABLE.fail(message, fix="Commit or fetch it, or run `expspec pin --update` on the spec."))
+    fix = "Commit or fetch it, or run `expspec pin --update` on the spec."
+    if revision and Path(repo.common_dir, "shallow").exists():
+        message = f"{name} is a shallow clone, and lacks commit {revision}."
+        fix = "Run `git fetch --unshallow`. In GitHub Actions, check out with `fetch-depth: 0`."
+    raise Refusal(AVAILABLE.fail(redact_text(message), fix=fix))
 
 
 def files_at(commit: Any, inner: str | None) -> dict[str, Any]:
@@ -57,32 +69,35 @@ def files_at(commit: Any, inner: str | None) -> dict[str, Any]:
     return {str(blob.path): blob for blob in items if blob.type == "blob" and blob.mode != _LINK_MODE}
 
 
+def submodules(commit: Any) -> dict[str, str]:
+    """The commit of each submodule, by its path from the top."""
+    return _submodules(commit) if files_at(commit, ".gitmodules") else {}
+
+
+@functools.lru_cache(maxsize=16)
+def _submodules(commit: Any) -> dict[str, str]:
+    entries = (entry.partition("\t") for entry in commit.repo.git.ls_tree("-r", "-d", "-z", commit.hexsha).split("\0"))
+    return {path: facts.split()[2] for facts, _, path in entries if facts.startswith("160000 ")}
+
+
+def lfs_hash(blob: Any) -> str | None:
+    """The SHA-256 of the real content, where the blob is a Git LFS pointer."""
+    content = blob.data_stream.read() if blob.size < _LONGEST_POINTER else b""
+    found = content.startswith(LFS_POINTER) and re.search(rb"^oid sha256:([0-9a-f]{64})$", content, re.MULTILINE)
+    return found[1].decode() if found else None
+
+
 def holds(path: Path, blob: Any) -> bool:
-    """Whether the file has the blob's content."""
-    if not path.is_file() or path.stat().st_size != blob.size:
+    """Whether the file has the blob's content or, for an LFS pointer, the content that it points to."""
+    if not path.is_file():
+        return False
+    if expected := lfs_hash(blob):
+        return sha256_file(path) == expected
+    if path.stat().st_size != blob.size:
         return False
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, lambda: hashlib.sha1(b"blob %d\0" % blob.size))
     return bool(digest.hexdigest() == blob.hexsha)
-
-
-def checkout(commit: Any, inner: str | None = None) -> Path:
-    """A folder in the cache that holds the commit's files at or below `inner`, each checked against its blob."""
-    folder = cache_dir() / "commits" / commit.hexsha
-    blobs = files_at(commit, inner)
-    if not blobs:
-        message = f"Commit {commit.hexsha[:12]} has no file {inner}."
-        raise Refusal(AVAILABLE.fail(message, fix="Name the file from the top of the repository."))
-    for name, blob in blobs.items():
-        path = folder / name
-        if ".." in Path(name).parts or holds(path, blob):
-            continue
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as partial:
-            blob.stream_data(partial)
-        os.chmod(partial.name, 0o644)
-        os.replace(partial.name, path)
-    return folder
 
 
 def _find(repo: Any, revision: str) -> Any:
@@ -98,7 +113,9 @@ def _clone(folder: Path) -> Any:
     import git
 
     try:
-        return git.Repo(folder, search_parent_directories=True, expand_vars=False)
+        repo = git.Repo(folder, search_parent_directories=True, expand_vars=False)
+        repo.git.rev_parse("--git-dir")  # raises with git's own reason, such as another user's ownership
+        return repo
     except git.NoSuchPathError:
         raise NotHere(AVAILABLE.fail(f"The repository {shown(folder)} does not exist.")) from None
     except git.InvalidGitRepositoryError:
@@ -114,17 +131,14 @@ def _mirror(url: str, wanted: str | None, offline: bool) -> Any:
     if repo is not None and wanted and _find(repo, wanted):
         return repo
     if offline and not url.startswith("file://"):
-        raise NotHere(AVAILABLE.fail(f"{url} is not in this machine's cache.", fix="Allow the network once."))
-    environment = {"GIT_TERMINAL_PROMPT": "0"}
+        raise NotHere(
+            AVAILABLE.fail(f"{redact_text(url)} is not in this machine's cache.", fix="Allow the network once.")
+        )
     if repo is not None:
-        repo.git.fetch("--prune", "origin", env=environment)
+        repo.git.fetch("--prune", "origin", env=NO_PROMPT)
         return repo
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(tempfile.mkdtemp(dir=folder.parent))
-    try:
-        git.Git().clone("--mirror", "--", url, str(partial), env=environment)
+    with scratch_beside(folder) as partial:
+        git.Git().clone("--mirror", "--", url, str(partial), env=NO_PROMPT)
         with contextlib.suppress(OSError):  # another process was faster
             partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return git.Repo(folder, expand_vars=False)

@@ -4,9 +4,12 @@ import contextlib
 import glob
 import json
 import os
-from collections.abc import Iterator, Sequence
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any, TypeVar
 
 from expspec.core.errors import Refusal
 from expspec.core.hashing import cache_dir
@@ -21,40 +24,69 @@ _ALWAYS_LOADED = (
     *("preprocessor_config.json", "processor_config.json", "model.safetensors", "model.safetensors.index.json"),
 )
 _TIMEOUT_SECONDS = 30
+_PAUSES_SECONDS = (1, 2, 4, 8, 16)
+_LONGEST_PAUSE_SECONDS = 300
+_GIVE_UP_AFTER_SECONDS = 20
+"""Of one attempt. The Hub's client retries some requests itself, and has then waited long enough."""
+
+T = TypeVar("T")
 
 
 def resolve_revision(repo: str, revision: str | None, repo_type: str = "model") -> str:
     """The commit that a branch, tag or short hash names now."""
     from huggingface_hub import HfApi
 
-    with _explained(repo, revision or "main"):
-        return str(HfApi().repo_info(repo, revision=revision, repo_type=repo_type, timeout=_TIMEOUT_SECONDS).sha)
+    options: dict[str, Any] = {"revision": revision, "repo_type": repo_type, "timeout": _TIMEOUT_SECONDS}
+    return str(request(lambda: HfApi().repo_info(repo, **options), repo, revision or "main").sha)
 
 
 def list_files(repo: str, revision: str, repo_type: str = "model") -> list[str]:
-    """The files of a commit. They never change, so the Hub is asked once."""
-    if (names := known_files(repo, revision, repo_type)) is not None:
+    """The files of a commit, from every page of its tree. They never change, so the Hub is asked once."""
+    if (names := known_files(repo, revision, repo_type, paged=True)) is not None:
         return names
     from huggingface_hub import HfApi
 
-    with _explained(repo, revision):
-        info = HfApi().repo_info(repo, revision=revision, repo_type=repo_type, timeout=_TIMEOUT_SECONDS)
-    names = sorted(sibling.rfilename for sibling in getattr(info, "siblings", None) or ())
-    if info.sha == revision:
-        listing = _own_listing(repo, revision, repo_type)
-        with contextlib.suppress(OSError):
-            listing.parent.mkdir(parents=True, exist_ok=True)
-            write_atomic(listing, json.dumps({"files": names}))
+    commit = resolve_revision(repo, revision, repo_type)  # without a network this fails at once, and a listing does not
+    names = sorted(request(lambda: HfApi().list_repo_files(repo, revision=commit, repo_type=repo_type), repo, revision))
+    listing = _own_listing(repo, commit, repo_type)
+    with contextlib.suppress(OSError):
+        listing.parent.mkdir(parents=True, exist_ok=True)
+        write_atomic(listing, json.dumps({"files": names, "paged": True}))
     return names
 
 
-def known_files(repo: str, revision: str, repo_type: str = "model") -> list[str] | None:
-    """The files of a commit as last listed here, by expspec or by the Hub's library; None if they never were."""
+def known_files(repo: str, revision: str, repo_type: str = "model", *, paged: bool = False) -> list[str] | None:
+    """The files of a commit as last listed here, by expspec or by the Hub's library; None if they never were.
+
+    `paged` passes over a listing that came from the repository's summary, which is cut short for a large one.
+    """
     theirs = _snapshot_folder(repo, revision, repo_type).parents[1] / "trees" / f"{revision}.json"
-    for listing in (_own_listing(repo, revision, repo_type), theirs):
+    for listing in (theirs, _own_listing(repo, revision, repo_type)):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            return sorted(map(str, json.loads(listing.read_bytes())["files"]))
+            content = json.loads(listing.read_bytes())
+            if listing == theirs or not paged or content["paged"]:
+                return sorted(map(str, content["files"]))
     return None
+
+
+def request(call: Callable[[], T], repo: str, revision: str) -> T:
+    """Call the Hub, backing off on HTTP 429 and 5xx. Raises Refusal with the reason where it still says no."""
+    pauses = iter(_PAUSES_SECONDS)
+    with _explained(repo, revision):
+        while True:
+            started = time.monotonic()
+            try:
+                return call()
+            except Exception as error:
+                response: Any = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+                status, pause = getattr(response, "status_code", 0), next(pauses, None)
+                is_temporary = status == 429 or status >= 500
+                if not is_temporary or pause is None or time.monotonic() - started > _GIVE_UP_AFTER_SECONDS:
+                    raise
+                if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                    pause = min(max(pause, int(asked)), _LONGEST_PAUSE_SECONDS)
+            print(f"The Hub answered HTTP {status} for {repo}. Retrying in {pause} s.", file=sys.stderr)
+            time.sleep(pause)
 
 
 def snapshot(repo: str, revision: str, offline: bool = False) -> Path:
@@ -106,9 +138,9 @@ def download(repo: str, revision: str, repo_type: str, names: Sequence[str]) -> 
         return folder
     from huggingface_hub import snapshot_download
 
-    with _explained(repo, revision):
-        patterns = [glob.escape(name) for name in missing]
-        folder = Path(str(snapshot_download(repo, revision=revision, repo_type=repo_type, allow_patterns=patterns)))
+    options: dict[str, Any] = {"revision": revision, "repo_type": repo_type}
+    options["allow_patterns"] = [glob.escape(name) for name in missing]
+    folder = Path(str(request(lambda: snapshot_download(repo, **options), repo, revision)))
     # Where the Hub stops answering, its library hands back whatever the cache has.
     if lacking := [name for name in missing if not (folder / name).is_file()]:
         message = f"The Hub did not deliver {lacking[0]} of {repo}."

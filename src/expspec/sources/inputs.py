@@ -8,7 +8,8 @@ from pathlib import Path
 
 from expspec.core.errors import Refusal
 from expspec.core.findings import Finding
-from expspec.core.hashing import files_below, hash_files, sha256_listing, sha256_path
+from expspec.core.hashing import files_below, hash_files, sha256_file, sha256_listing, sha256_path, stamps
+from expspec.core.jsonio import digest_of
 from expspec.core.secrets import holds_secret
 from expspec.core.text import count, decode, listed, shown
 from expspec.sources import code, data, hub
@@ -16,8 +17,8 @@ from expspec.sources.data import DataFacts
 from expspec.sources.fetch import altered_in_cache, broken_pin, fetch, missing_pins
 from expspec.sources.model import ModelFacts, model_facts, read_config
 from expspec.sources.problems import AVAILABLE, PIN_HOLDS, NotHere
+from expspec.spec.credentials import NO_SECRET
 from expspec.spec.data import DataSource
-from expspec.spec.faults import NO_SECRET
 from expspec.spec.loader import Contract
 from expspec.spec.pins import Function, ModelSource, Source, TextSource
 
@@ -27,7 +28,8 @@ class Inputs:
     """What is known of each source and function, by its field. One that could not be reached is in none of these.
 
     `hashes` has the SHA-256 of what was found; a Hub model has one only once its weights are here.
-    `code_files` are those of `code.paths`, below `code_top`.
+    `code_files` are those of `code.paths`, below `code_top`; `code_hashes` has the SHA-256 of all code.
+    `stamps` has a fingerprint of each model's file sizes and times, from before it was hashed.
     """
 
     paths: dict[str, Path] = field(default_factory=dict)
@@ -38,6 +40,8 @@ class Inputs:
     functions: dict[str, code.FunctionFacts] = field(default_factory=dict)
     code_top: Path | None = None
     code_files: list[Path] = field(default_factory=list)
+    code_hashes: dict[Path, str] = field(default_factory=dict)
+    stamps: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -51,7 +55,11 @@ def resolve(
             with resolver.checking(name):
                 resolver.source(name, pinned)
     resolver.functions({n: p for n, p in contract.pinned.items() if isinstance(p, Function) and p.function})
-    return resolver.inputs
+    inputs = resolver.inputs
+    inputs.findings += code.unpinned_files(contract, inputs.functions, inputs.code_files)
+    for file in (*inputs.code_files, *(f for facts in inputs.functions.values() for f in (*facts.files, *facts.data))):
+        inputs.code_hashes[file] = resolver.carried.code_hashes.get(file) or sha256_file(file)
+    return inputs
 
 
 def is_held_out(name: str) -> bool:
@@ -106,6 +114,11 @@ def read_text(path: Path) -> str:
         raise Refusal(AVAILABLE.fail(f"{shown(path)} is not UTF-8 text.", fix="Save it as UTF-8.")) from None
 
 
+def _texts(files: Collection[Path]) -> dict[Path, str]:
+    """The files that are small enough to be source or settings."""
+    return {file: file.read_text(errors="replace") for file in files if file.stat().st_size <= 1 << 20}
+
+
 @dataclass
 class _Resolver:
     contract: Contract
@@ -150,6 +163,8 @@ class _Resolver:
             inputs.data[name] = data.survey(data.data_files(path, source, is_held_out(name)), source)
             images = inputs.data[name].images
         whole = self.weights or source.repo is None or not isinstance(source, ModelSource)
+        if whole and isinstance(source, ModelSource):
+            inputs.stamps[name] = digest_of(list(stamps([path]).values()))
         if whole and not unpinned:
             inputs.hashes[name] = content_hash(source, path, is_held_out(name), images)
         broken = source.sha256 is not None and inputs.hashes.get(name, source.sha256) != source.sha256
@@ -167,8 +182,11 @@ class _Resolver:
     def model(self, name: str, source: ModelSource, path: Path, whole: bool) -> None:
         if source.repo and whole and (altered := altered_in_cache(path)):
             message = f"{listed(altered, 'and')} of {source.repo} changed in the Hub's cache after the download."
-            raise Refusal(PIN_HOLDS.fail(message, fix=f"Delete {path.parents[1]} and launch again."))
-        self.inputs.models[name] = model_facts(path, weights=whole)
+            blobs = listed(((path / name).resolve() for name in altered), "and")
+            raise Refusal(PIN_HOLDS.fail(message, fix=f"Delete {blobs}, and launch again."))
+        names = hub.known_files(source.repo, source.revision or "") if source.repo else None
+        files = os.listdir(path) if names is None and path.is_dir() else hub.below(names or [], source.file)
+        self.inputs.models[name] = replace(model_facts(path, weights=whole), files=files)
 
     def size(self, name: str, path: Path, expected: int | None, observed: int, unit: str) -> None:
         if expected is not None and expected != observed:
@@ -177,10 +195,13 @@ class _Resolver:
 
     def no_secret(self, name: str, texts: Mapping[Path, str]) -> None:
         for path, text in texts.items():
-            if holds_secret(text):
-                line = next((n for n, line in enumerate(text.splitlines(), 1) if holds_secret(line)), None)
+            if holds_secret(text, prose=True):
+                lines = enumerate(text.splitlines(), 1)
+                line = next((number for number, line in lines if holds_secret(line, prose=True)), None)
                 message = "This looks like a credential, and the file would be copied into the bundle and the run."
-                self.inputs.findings.append(NO_SECRET.fail(message, field=name, file=shown(path), line=line))
+                is_stored = name in self.carried.paths or path in self.carried.code_hashes
+                report = NO_SECRET.warn if is_stored else NO_SECRET.fail
+                self.inputs.findings.append(report(message, field=name, file=shown(path), line=line))
 
     def functions(self, functions: dict[str, Function]) -> None:
         pin, inputs = self.contract.spec.code, self.inputs
@@ -198,6 +219,7 @@ class _Resolver:
                 raise Refusal(*unpinned)
             top = self.carried.code_top or code.code_top(pin, self.contract, self.offline)
             inputs.code_files = code.listed_files(pin, top)
+            self.no_secret("code", _texts(inputs.code_files))
             for name, function in by_commit.items():
                 with self.checking(name):
                     self.function(name, function, top)
@@ -210,5 +232,6 @@ class _Resolver:
         facts = self.carried.functions.get(name) or code.function_facts(function, self.contract, top)
         self.inputs.functions[name], self.inputs.paths[name] = facts, facts.file
         self.inputs.hashes[name] = sha256_path(facts.file)
-        self.no_secret(name, {file: file.read_text(errors="replace") for file in facts.files})
+        self.inputs.findings += code.file_findings(name, function, facts)
+        self.no_secret(name, _texts([*facts.files, *facts.data]))
         return facts

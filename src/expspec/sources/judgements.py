@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import ExpspecError, Refusal
-from expspec.core.scores import Item, as_score
 from expspec.core.text import listed, shown
+from expspec.record.scores import Item, as_score
 from expspec.sources.heldout import label_of, text_of
 from expspec.sources.rows import Row, read_rows
 

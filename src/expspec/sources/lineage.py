@@ -9,9 +9,9 @@ from typing import Any
 from expspec.core.errors import Refusal
 from expspec.core.findings import Finding
 from expspec.core.hashing import hash_files
-from expspec.core.lineage import LINEAGE, LINEAGE_INTACT, Data, Model, Parent, read_lineage, weights_described
-from expspec.core.record import MODEL, RECORD
 from expspec.core.text import shown
+from expspec.record.lineage import LINEAGE, LINEAGE_INTACT, Data, Model, Parent, read_lineage, weights_described
+from expspec.record.names import MODEL, RECORD
 from expspec.sources.inputs import Inputs, is_held_out
 from expspec.spec.data import DataSource
 from expspec.spec.lineage import Declared

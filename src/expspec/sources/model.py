@@ -1,6 +1,7 @@
 """What planning needs to know about a model folder."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """`has_chat_template` is None where only a copy of `config.json` was at hand."""
+    """`has_chat_template` is None, and `files` empty, where only a copy of `config.json` was at hand."""
 
     config: dict[str, Any]
     has_chat_template: bool | None = None
+    files: Sequence[str] = ()
 
 
 def model_facts(folder: Path, *, weights: bool) -> ModelFacts:

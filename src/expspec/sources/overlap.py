@@ -20,10 +20,14 @@ _CONTENT = ("prompt", "completion", "messages", "image", "images")
 
 @dataclass
 class Overlap:
-    """For each held-out row that leaks, the first training row that it meets."""
+    """For each held-out row that leaks, the first training row that it duplicates.
+
+    `by_question` are the rows whose question is trained on with several answers, none of them the row's own.
+    """
 
     by_content: dict[Place, Place] = field(default_factory=dict)
     by_group: dict[Place, Place] = field(default_factory=dict)
+    by_question: dict[Place, Place] = field(default_factory=dict)
     groups: set[str] = field(default_factory=set)
 
 
@@ -78,7 +82,8 @@ def find_overlap(
         if groups and (name := label_of(row.get(group or ""))) in groups:
             overlap.groups.add(str(name))
             overlap.by_group |= dict.fromkeys(groups.pop(name), (path, line))
-    candidates = (candidate for contexts in sought.values() for same in contexts.values() for candidate in same)
+    candidates = [candidate for contexts in sought.values() for same in contexts.values() for candidate in same]
+    overlap.by_question = {c.place: next(iter(c.met.values())) for c in candidates if c.met and not c.leak}
     overlap.by_content = {candidate.place: leak for candidate in candidates if (leak := candidate.leak)}
     return overlap
 

@@ -15,7 +15,7 @@ from expspec.sources.problems import AVAILABLE, PINNED
 from expspec.spec.data import DataSource
 from expspec.spec.editing import inherits_pins, set_pins
 from expspec.spec.loader import Contract, load
-from expspec.spec.pins import REVISION, SHA256, Code, Function, Source, TextSource, clone_top, is_url
+from expspec.spec.pins import REVISION, SHA256, Code, Function, Source, TextSource, clone_top, is_url, locate
 
 
 def pin(contract: Contract, *, update: bool = False) -> Report:
@@ -133,12 +133,22 @@ class _Pinner:
 
     def function(self, name: str, function: Function) -> dict[str, Any]:
         absent = not self.contract.local(function.source_file).exists()
-        if self.by_commit(function) or (absent and self.keeps(function.sha256, SHA256)):
+        if absent and (self.by_commit(function) or self.keeps(function.sha256, SHA256)):
             return {}
-        facts = code.function_facts(function, self.contract, None)
+        files = {"files": self.files(function)}
+        if self.by_commit(function):
+            return files
+        facts = code.function_facts(function, self.contract, None, whole=True)
         if not self.keeps(function.sha256, SHA256):
-            return {"sha256": sha256_file(facts.file), "imports": facts.imports}
-        filled = function.model_copy(update={"imports": facts.imports | function.imports})
-        if stale := list(code.hash_findings(name, filled, facts)):
+            return {"sha256": sha256_file(facts.file), "imports": facts.imports, **files}
+        filled = function.model_copy(update={"imports": facts.imports | function.imports, **files})
+        if stale := [*code.hash_findings(name, filled, facts), *code.file_findings(name, filled, facts)]:
             raise Refusal(*stale)
-        return {"imports": filled.imports}
+        return {"imports": filled.imports, **files}
+
+    def files(self, function: Function) -> dict[str, str | None]:
+        folder = self.contract.local(function.source_file).parent
+        return {
+            name: known if self.keeps(known, SHA256) else sha256_file(locate(folder, name))
+            for name, known in function.files.items()
+        }

@@ -18,6 +18,12 @@ PIN_HOLDS = Rule(
     reason="The content differs from what the contract pinned, so the run would not be the experiment it describes.",
     fix="Restore the pinned content or, if the change is meant, run `expspec pin --update` on the spec.",
 )
+CODE_PINNED = Rule(
+    "code-reads-pinned-files",
+    reason="A local module or file that the experiment's code uses shapes the run. Without a pin it can change, and "
+    "the digest stays the same.",
+    fix="List it in the function's `files` or in `code.paths`, run `expspec pin`, and open it relative to `__file__`.",
+)
 DATA_READS = Rule(
     "data-readable",
     reason="Every row must parse. A skipped row would change the experiment without a trace.",

@@ -1,4 +1,4 @@
-"""Reading Python source without running it: what a file defines, and which local modules it imports."""
+"""Reading Python source without running it: what a file defines."""
 
 import ast
 import functools
@@ -23,7 +23,7 @@ class Signature:
 
 def find(path: Path, name: str) -> Signature | None:
     """The signature of what the file defines as `name`, or None where only running it could tell."""
-    definitions = dict(_definitions(_parse(path).body))
+    definitions = dict(_definitions(parse(path).body))
     if name not in definitions and "*" not in definitions:
         own = [key for key, node in definitions.items() if isinstance(node, _CALLABLES)]
         match = closest(name, own)
@@ -41,26 +41,10 @@ def find(path: Path, name: str) -> Signature | None:
     return Signature(names, tuple(arg.arg for arg in required), node.args.kwarg is not None)
 
 
-def closure(path: Path, top: Path) -> list[Path]:
-    """The file and every module below `top` that it imports, directly or not, from its own folder or from `top`."""
-    seen, waiting = {path}, [path]
-    while waiting:
-        for module in _imported(waiting.pop(), [path.parent, top]):
-            if module not in seen and module.is_relative_to(top) and module.is_file():
-                seen.add(module)
-                waiting.append(module)
-    return sorted(seen)
-
-
-def candidates(path: Path, files: Sequence[Path], top: Path) -> set[Path]:
-    """Every place below `top` where the imports of `path`'s closure would look, whether a file is there or not."""
-    return {module for file in files for module in _imported(file, [path.parent, top]) if module.is_relative_to(top)}
-
-
 _CALLABLES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def _parse(path: Path) -> ast.Module:
+def parse(path: Path) -> ast.Module:
     try:
         return _parsed(path.read_bytes())
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -87,20 +71,3 @@ def _definitions(body: Sequence[ast.AST]) -> Iterator[tuple[str, ast.AST]]:
             yield from ((name.id, node) for name in stored)
         elif isinstance(node, ast.If | ast.Try | ast.With | ast.ExceptHandler):
             yield from _definitions(list(ast.iter_child_nodes(node)))
-
-
-def _imported(path: Path, roots: list[Path]) -> Iterator[Path]:
-    for node in ast.walk(_parse(path)):
-        if isinstance(node, ast.Import):
-            names, folders = [alias.name for alias in node.names], roots
-        elif isinstance(node, ast.ImportFrom):
-            names = [f"{node.module or ''}.{alias.name}" for alias in node.names]
-            folders = list(path.parents)[node.level - 1 : node.level] if node.level else roots
-        else:
-            continue
-        for folder in folders:
-            for name in names:
-                parts = [part for part in name.split(".") if part]
-                for length in range(1, len(parts) + 1):
-                    stem = folder.joinpath(*parts[:length])
-                    yield from (stem.with_suffix(".py"), stem / "__init__.py")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from expspec.core.errors import Refusal
 from expspec.core.hashing import files_below, hash_files, sha256_listing
-from expspec.core.lineage import LINEAGE, VERDICT
+from expspec.record.lineage import LINEAGE, VERDICT
 from expspec.sources import hub, splits
 from expspec.sources.problems import AVAILABLE, NotHere
 from expspec.spec.data import DataSource

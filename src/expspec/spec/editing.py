@@ -12,12 +12,14 @@ from typing import Any
 from expspec.core.errors import ExpspecError
 from expspec.core.jsonio import write_atomic
 from expspec.core.text import decode, encoding_of, shown
+from expspec.spec import anchors
 from expspec.spec.loader import field_parts
 from expspec.spec.tree import LINE_END, Document, Node, Place, parse_tree
 
 # A pin is written in the nearest file that says what is pinned, beside the most specific key that does.
 _BESIDE = ("file", "split", "subset", "revision", "path", "repo", "git", "function")
-_PINS = ("revision", "sha256", "rows", "bytes", "imports")
+_PINS = ("revision", "sha256", "rows", "bytes", "imports", "files")
+_SHARED = ("sha256", "imports")
 _MARKED = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -46,8 +48,7 @@ def set_pins(tree: Node, pins: Mapping[str, Mapping[str, Any]]) -> list[Path]:
             document = _key(sibling).document
             if document not in files:
                 files[document] = _File(document)
-            # Strings are always quoted, so that no reader takes a hash of digits for a number.
-            files[document].set(sibling, key, json.dumps(value, ensure_ascii=False))
+            files[document].set(sibling, key, value)
     contents = {document.path: file.edited() for document, file in files.items()}
     for path, content in contents.items():
         write_atomic(path, content)
@@ -65,8 +66,7 @@ class _File:
     """The edits of one file. `holders` gives, for the position of each key, the mapping in which it is written."""
 
     document: Document
-    edits: dict[tuple[Position, Position, str], str] = field(default_factory=dict)
-    values: set[str] = field(default_factory=set)
+    pins: dict[tuple[Position, str], tuple[Node, Node, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.tree = parse_tree(self.document.text, self.document.path)
@@ -75,20 +75,52 @@ class _File:
             for item in _own(mapping):
                 self.holders.setdefault(_start(_key(item)), mapping)
 
-    def set(self, sibling: Node, key: str, text: str) -> None:
+    def set(self, sibling: Node, key: str, value: Any) -> None:
         """Set `key` in the mapping in which `sibling` is written."""
         home = self.holders.get(_start(_key(sibling)))
         if home is None:
             raise self.refusal("The pins cannot be written into this layout")
-        self.values.add(text)
-        old = home.child(key)
-        if old is not None and self.holders.get(_start(_key(old))) is home:
-            start, end, written = _replacement(old, text)
-        else:
-            start, written = _insertion(home, sibling, key, text)
-            end = start
-        if self.edits.setdefault((start, end, key), written) != written:
+        if self.pins.setdefault((_start(home.place), key), (home, sibling, value))[2] != value:
             raise self.refusal(f"Two sources share one mapping through an alias, and each needs its own `{key}`")
+
+    def edits(self) -> list[tuple[Position, Position, str]]:
+        """Each span to replace, in order, with its new text."""
+        shared = self.shared_hashes()
+        # Strings are always quoted, so that no reader takes a hash of digits for a number.
+        texts = {place: json.dumps(value, ensure_ascii=False) for place, (_, _, value) in self.pins.items()}
+        shared.sort(key=lambda place: self.edit(place, "")[0])
+        values = []
+        for place in shared:
+            home, _, value = self.pins[place]
+            old, function = self.written(home, place[1]), home.child("function")
+            file = str(function and function.value).rpartition(":")[0]
+            values.append(anchors.Value(file, value, _anchor(old) if old else None))
+        texts |= zip(shared, anchors.shared_texts(values, self.document.text), strict=True)
+        return sorted((self.edit(place, text) for place, text in texts.items()), key=lambda edit: edit[:2])
+
+    def shared_hashes(self) -> list[tuple[Position, str]]:
+        """The pins of functions that import local modules. If one is set, all are, since they refer to each other."""
+        functions = {_start(home.place): home for home in self.holders.values() if home.child("function")}
+        importing = [at for at, home in functions.items() if home.child("imports") or (at, "imports") in self.pins]
+        if self.tree.flow or not any((at, key) in self.pins for at in importing for key in _SHARED):
+            return []  # a spec that is written as JSON stays JSON
+        for at in importing:
+            for key in _SHARED:
+                if (old := self.written(functions[at], key)) and old.value is not None:
+                    self.pins.setdefault((at, key), (functions[at], old, old.plain()))
+        return [place for place in self.pins if place[0] in importing and place[1] in _SHARED]
+
+    def written(self, home: Node, key: str) -> Node | None:
+        """The mapping's own value for a key, and not one from a merge key."""
+        old = home.child(key)
+        return old if old is not None and self.holders.get(_start(_key(old))) is home else None
+
+    def edit(self, place: tuple[Position, str], text: str) -> tuple[Position, Position, str]:
+        (home, sibling, _), key = self.pins[place], place[1]
+        if old := self.written(home, key):
+            return _replacement(old, text)
+        start, inserted = _insertion(home, sibling, key, text)
+        return start, start, inserted
 
     def edited(self) -> bytes:
         path = self.document.path
@@ -110,14 +142,15 @@ class _File:
             tree = parse_tree(text, self.document.path)
         except ExpspecError:
             return False
-        written = set().union(*(_texts(parse_tree(value, self.document.path)) for value in self.values))
+        values = (json.dumps(value, ensure_ascii=False) for _, _, value in self.pins.values())
+        written = set().union(*(_texts(parse_tree(value, self.document.path)) for value in values))
         return _without_pins(tree.plain()) == _without_pins(self.tree.plain()) and written <= _texts(tree)
 
     def applied(self, text: str) -> str:
         offsets = [0, *(match.end() for match in LINE_END.finditer(text))]
         first_end = re.search("\r\n?|\n", text)
         pieces, done = [], 0
-        for (start, end, _), new in sorted(self.edits.items(), key=lambda edit: edit[0][:2]):
+        for start, end, new in self.edits():
             pieces += [
                 text[done : offsets[start[0]] + start[1]],
                 new.replace("\n", first_end[0] if first_end else "\n"),
@@ -168,6 +201,8 @@ def _end(node: Node) -> Position:
         return key.end_line, alias.end() if alias else key.end_column
     if isinstance(node.value, dict) and _own(node) and not node.flow:
         return max(map(_end, _own(node)))
+    if isinstance(node.value, list) and node.value and not node.flow:
+        return _end(node.value[-1])
     if place.end_column == 0 and place.end_line > place.line:
         return place.end_line - 1, len(lines[place.end_line - 1])
     return place.end_line, place.end_column
@@ -177,12 +212,17 @@ def _replacement(node: Node, text: str) -> tuple[Position, Position, str]:
     """A value on a line of its own stays there, since a comment may stand between it and its key."""
     key, place = _key(node), node.place
     after_key = (key.end_line, key.end_column)
-    is_alias = _start(place) < _start(key)
-    anchor = None if is_alias else re.match(r"&[^\s,\]}]+", key.document.lines[place.line][place.column :])
-    text = f"{anchor[0]} {text}" if anchor else text
-    if place.line > key.line and node.value is not None:
+    text = f"&{anchor} {text}" if (anchor := _anchor(node)) else text
+    if place.line > key.line and place.column > key.column and node.value is not None:
         return _start(place), _end(node), text
     return after_key, max(after_key, _end(node)), f": {text}"
+
+
+def _anchor(node: Node) -> str | None:
+    key, place = _key(node), node.place
+    is_alias = _start(place) < _start(key)
+    found = None if is_alias else re.match(r"&([^\s,\]}]+)", key.document.lines[place.line][place.column :])
+    return found[1] if found else None
 
 
 def _insertion(home: Node, sibling: Node, key: str, text: str) -> tuple[Position, str]:

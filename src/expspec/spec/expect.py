@@ -1,6 +1,6 @@
 """The `expect` section."""
 
-from expspec.spec.base import Count, Section, Share, setting
+from expspec.spec.base import Count, Positive, Section, Share, setting
 
 
 class Expect(Section):
@@ -11,6 +11,9 @@ class Expect(Section):
         20, doc="Stop if the first this many steps bring no effective update, or this many in a row are not finite."
     )
     max_stall: Count | None = setting(None, doc="Stop after this many steps in a row without an effective update.")
+    max_step_seconds: Positive | None = setting(
+        None, doc="Stop and fail if a step, evaluation or save takes longer. Default: only say where each rank is."
+    )
     min_effective_share: Share | None = setting(
         None, doc="The run fails if a smaller share of its steps is effective. Under a half always warns."
     )

@@ -1,6 +1,5 @@
 """Everything that makes a spec malformed, as findings with a position and a fix."""
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from pydantic import ValidationError
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.secrets import environment_secrets, holds_secret, is_secret_name, redact_text
+from expspec.core.secrets import redact_text
 from expspec.core.text import closest, listed
 from expspec.spec import trl_keys
 from expspec.spec.base import Section, marker
@@ -33,13 +32,7 @@ TRL_KEY_FREE = Rule(
     reason="A setting has one home. A `trl:` key for what a typed field or the launcher sets would override it unseen.",
     fix="Use the typed field.",
 )
-NO_SECRET = Rule(
-    "no-secret-in-spec",
-    reason="A spec is committed, copied into bundles and published with runs.",
-    fix="Remove the credential, and give it to the job as an environment variable.",
-)
 
-_POINTERS = ("_env", "_var", "_file", "_path", "_name", "_column")
 _EXPECTED = {
     "int_parsing": "must be a whole number",
     "int_type": "must be a whole number",
@@ -153,35 +146,6 @@ def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[s
                 if isinstance(value, dict) and inner in value:
                     faults.append(_shadow(f"trl.{key}.{inner}", field, at(root, ["trl", key, inner], key=True)))
     return result, faults
-
-
-def secret_faults(root: Node) -> list[Finding]:
-    hidden = environment_secrets()
-    found = (
-        NO_SECRET.fail(f"`{field}` holds a credential.", field=field, **place.details() | {"snippet": None})
-        for field, name, text, place in _scalars(root, "", "")
-        if holds_secret(text, hidden) or _is_named_secret(field, name, text)
-    )
-    return list(itertools.islice(found, MAX_FAULTS))
-
-
-def _is_named_secret(field: str, name: str, text: str) -> bool:
-    """A key like `api_key` holds one, unless it only says where the job finds it, or is a field of ours."""
-    if not is_secret_name(name) or len(text) < 8:
-        return False
-    general = re.sub(r"\.\d+(?=\.|$)", "", field)
-    if general in declared() or general.endswith(f".columns.{name}"):
-        return False
-    return not (name.lower().endswith(_POINTERS) or re.fullmatch(r"\$\{?\w+\}?|[A-Z]+(_[A-Z]+)+", text))
-
-
-def _scalars(node: Node, field: str, name: str) -> Iterator[tuple[str, str, str, Place]]:
-    if isinstance(node.value, dict | list):
-        children = node.value.items() if isinstance(node.value, dict) else enumerate(node.value)
-        for key, child in children:
-            yield from _scalars(child, f"{field}.{key!s:.80}".removeprefix("."), str(key))
-    elif node.value:
-        yield field, name, node.value, node.place
 
 
 def field_for(trl_name: str, method: str | None = None) -> str | None:

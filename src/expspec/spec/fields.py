@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic.fields import FieldInfo
@@ -21,6 +21,8 @@ class Entry:
     kind: Kind
     value: Any
     is_default: bool = False
+    alternatives: tuple[Any, ...] = field(default=(), compare=False)
+    """What the job may use instead, since the spec leaves the field unset."""
 
 
 def entries(spec: Spec, context: Context) -> dict[str, Entry]:
@@ -38,6 +40,8 @@ def entries(spec: Spec, context: Context) -> dict[str, Entry]:
         elif path == "trl":
             for key, item in value.items():
                 table[f"trl.{key}"] = Entry("execution" if key in EXECUTION_KEYS else kind, plain(item))
+        elif path == "target.attention" and not spec.target.chooses_attention:
+            table[path] = Entry(kind, value, value == info.default, alternatives=("eager",))
         elif path == "stack":
             table.update({f"stack.{package}": Entry(kind, version) for package, version in value.items()})
         else:

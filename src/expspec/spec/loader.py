@@ -15,6 +15,7 @@ from expspec.core.rules import Rule
 from expspec.core.text import shown
 from expspec.spec import faults, fields
 from expspec.spec.base import Section
+from expspec.spec.credentials import secret_findings
 from expspec.spec.model import Spec, with_defaults
 from expspec.spec.pins import Context, Pinned, is_url, locate
 from expspec.spec.tree import MAX_FILES, WITHIN_LIMITS, Budget, Node, Scalar, read_tree
@@ -96,13 +97,15 @@ def parse_section(section: type[S], tree: Node) -> S:
 def stored(contract: Contract) -> dict[str, Any]:
     """What a bundle keeps of a contract."""
     spec = contract.spec.model_dump(mode="json", exclude_defaults=True)
+    if contract.spec.target.chooses_attention:  # also where it is `sdpa`, the default
+        spec["target"]["attention"] = contract.spec.target.attention
     return {"spec": spec, "folder_in_code": contract.context.folder}
 
 
-def restored(data: Mapping[str, Any], root: Path, path: Path) -> Contract:
-    """The inverse of `stored`. Raises ValueError or KeyError on anything else."""
-    spec = with_defaults(Spec.model_validate(data["spec"]))
-    return Contract(spec, root, Context(spec.code is not None, data["folder_in_code"]), path)
+def restored(fields: Mapping[str, Any], folder_in_code: str, root: Path, path: Path) -> Contract:
+    """The inverse of `stored`. Raises ValueError on anything else."""
+    spec = with_defaults(Spec.model_validate(fields))
+    return Contract(spec, root, Context(spec.code is not None, folder_in_code), path)
 
 
 def merge(parent: Node, child: Node) -> Node:
@@ -172,7 +175,7 @@ def spec_of(tree: Node) -> Spec:
     data = {key: value for key, value in tree.plain().items() if not key.startswith("x-")}
     if isinstance(code := data.get("code"), dict) and is_url(str(code.get("git"))):
         _name_from_top(data)
-    secrets = faults.secret_faults(tree)
+    secrets = secret_findings(tree)
     found = list(faults.section_faults(tree, data))
     method = str(data.get("method")).lower()
     if isinstance(data.get("trl"), dict) and method in ("sft", "grpo"):

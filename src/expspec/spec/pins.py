@@ -50,6 +50,16 @@ def _function(value: Any) -> Any:
     return f"{rebase(value, file)}:{name}"
 
 
+def _names_to_pin(value: Any) -> Any:
+    """A list of names stands for a mapping whose hashes `expspec pin` has yet to fill in."""
+    names = [value] if isinstance(value, str) else value
+    if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+        names = dict.fromkeys(map(str, names))
+    if isinstance(names, dict) and any(os.path.isabs(name) or name.startswith("~") or "\0" in name for name in names):
+        raise ValueError("must name files by their path from the function's folder")
+    return names
+
+
 Hex = Annotated[str, AfterValidator(_hex)]
 GitLocation = Annotated[str, BeforeValidator(_git_location)]
 InnerPath = Annotated[str, AfterValidator(_inside)]
@@ -142,6 +152,12 @@ class Function(Pinned):
     imports: dict[str, Hex] = setting(
         {}, doc="SHA-256 of each local module that the file imports, by its path from the file's folder.", pin=True
     )
+    files: Annotated[dict[str, Hex | None], BeforeValidator(_names_to_pin)] = setting(
+        {},
+        doc="Other files that the function reads, by their path from its folder. Write a list, and `expspec pin` adds "
+        "each one's SHA-256.",
+        pin=True,
+    )
     args: FreeMapping = setting({}, doc="Keyword arguments for the function or class.")
 
     @model_validator(mode="after")
@@ -159,10 +175,11 @@ class Function(Pinned):
         return (self.function or "").rpartition(":")[2]
 
     def identity(self, context: "Context") -> dict[str, Any]:
+        files = {"files": dict(sorted(self.files.items()))} if self.files else {}
         if self.sha256 is None and context.has_code:
-            return {"name": self.symbol, "file": context.in_repository(self.source_file)}
+            return {"name": self.symbol, "file": context.in_repository(self.source_file), **files}
         imports = {"imports": dict(sorted(self.imports.items()))} if self.imports else {}
-        return {"name": self.symbol, "sha256": self.sha256, **imports}
+        return {"name": self.symbol, "sha256": self.sha256, **imports, **files}
 
 
 class FunctionOrBuiltin(Function):

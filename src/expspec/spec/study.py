@@ -16,6 +16,7 @@ from expspec.core.rules import Rule
 from expspec.core.text import closest
 from expspec.spec import faults
 from expspec.spec.base import LocalPath, Many, Natural, Section, marker, setting
+from expspec.spec.credentials import secret_findings
 from expspec.spec.fields import declared
 from expspec.spec.loader import Contract, load, merge, parse_section
 from expspec.spec.pins import locate
@@ -84,7 +85,7 @@ def load_study(path: Path, *, target: Path | None = None) -> Study:
     tree = read_tree(path)
     if isinstance(tree.value, dict):
         tree = replace(tree, value={key: node for key, node in tree.value.items() if not key.startswith("x-")})
-    if secrets := faults.secret_faults(tree):
+    if secrets := secret_findings(tree):
         raise SpecError(*secrets)
     file = parse_section(StudyFile, tree)
     if found := list(_faults(file, tree)):

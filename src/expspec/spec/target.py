@@ -59,7 +59,9 @@ class Target(Section):
         1, doc="Devices that share each sequence (Ulysses).", trl=("parallelism_config", "sp_size")
     )
     attention: Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3"] = setting(
-        "sdpa", doc="The attention kernel.", trl="attn_implementation"
+        "sdpa",
+        doc="The attention kernel. Left unset, it is `eager` for a model that does not support `sdpa`.",
+        trl="attn_implementation",
     )
     cudnn_attention: bool = setting(True, doc="`false` turns off cuDNN's attention kernel in every worker.")
     vllm: Vllm | None = setting(None, doc="Sample rollouts with vLLM instead of transformers.")
@@ -77,3 +79,8 @@ class Target(Section):
     slurm: Slurm | None = setting(None, doc="Settings for `launcher: slurm`.")
     kubernetes: Kubernetes | None = setting(None, doc="Settings for `launcher: kubernetes`.")
     skypilot: Skypilot | None = setting(None, doc="Settings for `launcher: skypilot`.")
+
+    @property
+    def chooses_attention(self) -> bool:
+        """Whether `attention` is written in the spec."""
+        return "attention" in self.model_fields_set

@@ -9,15 +9,17 @@ from typing import Any
 
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding
-from expspec.core.gates import about_training
 from expspec.core.jsonio import canonical
-from expspec.core.record import RECORD, read_record
 from expspec.core.rules import Rule
-from expspec.core.scores import Item
-from expspec.core.summaries import Summary, held_out
 from expspec.core.text import listed, shown
 from expspec.plan.evaluation import outside_setup
 from expspec.plan.plan import PLAN, contract_at
+from expspec.record.events import Export
+from expspec.record.gates import about_training
+from expspec.record.names import RECORD
+from expspec.record.reader import read_record
+from expspec.record.scores import Item
+from expspec.record.summaries import Summary, held_out
 from expspec.sources.judgements import read_judgements
 from expspec.spec.loader import Contract
 from expspec.spec.study import Study
@@ -178,5 +180,5 @@ def _placed(entrant: Entrant, study: Study) -> Entrant:
 
 def _finals(run_dir: Path) -> list[Summary]:
     record = read_record(run_dir)
-    export = record.last("export") if record else None
-    return [series[-1] for series in held_out(run_dir) if export and series[-1].step == export["step"]]
+    export = record.last(Export) if record else None
+    return [series[-1] for series in held_out(run_dir) if export and series[-1].step == export.step]

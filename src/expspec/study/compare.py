@@ -9,8 +9,8 @@ from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table
 from expspec.core.jsonio import canonical
 from expspec.core.rules import Rule
-from expspec.core.summaries import averaged, by_category, estimate
 from expspec.core.text import count, listed, shown
+from expspec.record.summaries import averaged, by_category, estimate
 from expspec.spec.study import Study, is_study, load_study, unknown_field
 from expspec.study.arms import Arm, arms_of, gather, with_file_scores, with_own_scores
 from expspec.study.confounds import UNCONFOUNDED, Confound, confounds, consequences, said, scale_of

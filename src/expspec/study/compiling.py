@@ -72,7 +72,8 @@ def compile_study(
         return report
     folder = out or Path("generated", slug(study.file.study))
     bundles = {
-        c.name: bundle_files(draft, folder / c.name, wheel=wheel) for c, draft in zip(study.cells, drafts, strict=True)
+        c.name: bundle_files(draft, folder / c.name, wheel=wheel, check=check)
+        for c, draft in zip(study.cells, drafts, strict=True)
     }
     files = _scripts(study)
     manifest = {"expspec": __version__, "study": study.file.study, "vary": study.file.vary, **report.details}

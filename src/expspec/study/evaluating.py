@@ -13,8 +13,13 @@ from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.extras import require_extra
 from expspec.core.findings import Finding, Report
 from expspec.core.jsonio import canonical
-from expspec.core.record import MODEL, Record, read_record
-from expspec.core.scores import (
+from expspec.core.text import count, listed, shown
+from expspec.plan.evaluation import EVALUATED, OUTSIDE, Scoring, outside_setup
+from expspec.plan.plan import contract_at
+from expspec.record.events import Checkpoint, Export, StoredFinding
+from expspec.record.names import MODEL
+from expspec.record.reader import Record, read_record
+from expspec.record.scores import (
     SCORES_BOUND,
     Evaluation,
     folder_at,
@@ -23,13 +28,10 @@ from expspec.core.scores import (
     weights_digest,
     write_evaluation,
 )
-from expspec.core.summaries import summarise, tables_of
-from expspec.core.text import count, listed, shown
-from expspec.plan.evaluation import EVALUATED, OUTSIDE, Scoring, outside_setup
-from expspec.plan.plan import contract_at
+from expspec.record.summaries import summarise, tables_of
 from expspec.sources.judgements import read_judgements
 from expspec.spec.loader import Contract
-from expspec.verify.case import recorded
+from expspec.study.coverage import require_coverage
 from expspec.verify.checks.evaluation import JUDGED, demands, series_findings
 from expspec.verify.weights import check_export
 
@@ -54,7 +56,7 @@ def evaluate(
     step = _step(record, step)
     digest = weights_at(record, step)
     if scores:
-        made = _taken_in(scores, contract, step, declared)
+        made = _taken_in(scores, contract, record, step, declared)
     else:
         _require_same_start(contract, contract_at(folder))
         made = [_measured(contract, spec or folder, step, folder_at(record, step) if step else None, declared)]
@@ -100,15 +102,15 @@ def _of_a_model(
 
 def _step(record: Record, step: int | None) -> int:
     """The step to score, which must have weights; the export must still be the one that the job wrote."""
-    run_dir, export = record.path.parent, record.last("export")
-    steps = [0, *(event["step"] for kind in ("checkpoint", "export") for event in record.events(kind))]
+    run_dir, export = record.path.parent, record.last(Export)
+    steps = [0, *(event.step for event in record.events(Checkpoint)), *([export.step] if export else [])]
     if step is None and export:
-        step = export["step"]
+        step = export.step
     if step is None or step not in steps or weights_at(record, step) is None:
         saved = sorted({own for own in steps if own == 0 or any(folder_at(record, own).glob("*.safetensors"))})
         message = "has not finished" if step is None else f"has no safetensors weights for step {step}"
         raise ExpspecError(f"{shown(run_dir)} {message}.", fix=f"`--step` can be {listed(saved)}.")
-    findings = check_export(run_dir / MODEL, export["files"]) if export and step == export["step"] else ()
+    findings = check_export(run_dir / MODEL, export.files, is_whole_list=True) if export and step == export.step else ()
     if changed := [finding for finding in findings if finding.status == "fail"]:
         raise Refusal(*changed)
     return step
@@ -134,18 +136,22 @@ def _measured(
             raise Refusal(EVALUATED.fail(message, fix="See what it printed. Status -9 often means too little memory."))
         content = json.loads(result.read_bytes())
     if "findings" in content:
-        raise Refusal(*(recorded({"finding": finding}) for finding in content["findings"]))
+        raise Refusal(*(StoredFinding(**finding).restored() for finding in content["findings"]))
     evaluation = Evaluation.from_json(content["evaluation"])
     return replace(evaluation, setup={**evaluation.setup, **declared})
 
 
-def _taken_in(path: Path, contract: Contract, step: int, declared: Mapping[str, str]) -> list[Evaluation]:
+def _taken_in(
+    path: Path, contract: Contract, record: Record, step: int, declared: Mapping[str, str]
+) -> list[Evaluation]:
     passes = read_judgements(path)
     if len({(judged.arm, judged.seed) for judged in passes}) > 1:
         fix = "Keep this run's rows only, or give the file to `expspec compare --scores`."
         raise ExpspecError("The file has the scores of several arms or seeds.", fix=fix, file=shown(path))
     if all(item.score is None for judged in passes for item in judged.items):
         raise ExpspecError("Every judgement in the file is empty.", fix="Check the judge.", file=shown(path))
+    for judged in passes if Scoring.of(contract).kind == OUTSIDE else ():
+        require_coverage([item.id for item in judged.items], contract, record, path)
     setups = [outside_setup(contract, {**judged.declared, **declared}) for judged in passes]
     return [
         Evaluation(step, OUTSIDE, judged.items, setup, setup["eval.lower_is_better"], source="outside")
@@ -159,12 +165,9 @@ def _report(contract: Contract, made: Sequence[Evaluation], every: Sequence[Eval
     related = [series for series in summarise(every) if canonical(series[0].setup) in setups]
     new = [summary for series in related for summary in series if summary.step == made[0].step]
     findings: list[Finding] = [finding for series in related for finding in series_findings(series)]
-    rows = contract.spec.data.eval.rows if contract.spec.data.eval and scoring.kind == OUTSIDE else None
     for summary in new:
         if summary.pooled.mean is None:
             findings.append(JUDGED.unverified("No item got a score."))
-        if rows and len(summary.items) != rows:
-            findings.append(JUDGED.warn(f"The file has {count(len(summary.items), 'item')}, and `data.eval` {rows:,}."))
         if is_final and scoring.accepts(summary.setup):
             findings += demands(contract.spec.expect, summary)
         elif is_final and any(demands(contract.spec.expect, None)):

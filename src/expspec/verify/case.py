@@ -8,8 +8,9 @@ from typing import Any
 
 from expspec.core.discovery import modules_of
 from expspec.core.findings import Finding, Table, WeightTotals
-from expspec.core.record import Event, Record, Step
 from expspec.plan.plan import Plan
+from expspec.record.events import Begin, Step, Stop
+from expspec.record.reader import Record
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
 
@@ -37,35 +38,35 @@ class Case:
         return self.record.steps
 
     @cached_property
-    def begin(self) -> Event | None:
+    def stop(self) -> Stop | None:
+        """Why the last launch was stopped, if it was."""
+        return self.record.segments[-1].last(Stop)
+
+    @cached_property
+    def begin(self) -> Begin | None:
         """What the job recorded as its last stretch of training began."""
-        return next(filter(None, (segment.last("begin") for segment in reversed(self.record.segments))), None)
+        return next(filter(None, (segment.last(Begin) for segment in reversed(self.record.segments))), None)
 
 
 Result = Finding | Table | WeightTotals | dict[str, Any]
 Check = Callable[[Case], Iterable[Result]]
-_CHECKS: list[tuple[int, Check]] = []
+_CHECKS: list[tuple[int, bool, Check]] = []
 
 
-def check(order: int = 50) -> Callable[[Check], Check]:
+def check(order: int = 50, *, reads_weights: bool = False) -> Callable[[Check], Check]:
     """Enlist a check. It yields findings, tables to print, and mappings of keys for the JSON report.
 
     Findings keep this order, and the first failure is the verdict's headline.
     """
 
     def enlist(function: Check) -> Check:
-        _CHECKS.append((order, function))
+        _CHECKS.append((order, reads_weights, function))
         return function
 
     return enlist
 
 
-def apply_checks(case: Case) -> list[Result]:
+def apply_checks(case: Case, *, weights: bool = True) -> list[Result]:
     modules_of("expspec.verify.checks")
-    return [result for _, function in sorted(_CHECKS, key=lambda item: item[0]) for result in function(case)]
-
-
-def recorded(event: Event) -> Finding:
-    """A finding that the job wrote into its record."""
-    keys = ("rule", "status", "message", "field", "file", "line", "expected", "observed", "fix")
-    return Finding(**{key: event["finding"].get(key) for key in keys})
+    ordered = sorted(_CHECKS, key=lambda item: (item[0], item[2].__module__))
+    return [result for _, reads, function in ordered if weights or not reads for result in function(case)]

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError
-from expspec.core.record import Record, read_record
 from expspec.core.text import shown
 from expspec.plan.plan import Plan, plan_from_json
+from expspec.record.reader import Record, read_record
 
 
 def launched_run(run_dir: Path) -> tuple[Record, Plan]:
@@ -14,4 +14,4 @@ def launched_run(run_dir: Path) -> tuple[Record, Plan]:
     if record is None or not record.has_plan:
         fix = "Give the folder that `expspec run` wrote. `expspec audit` judges any other."
         raise ExpspecError(f"{shown(run_dir)} is not a run that expspec launched.", fix=fix)
-    return record, plan_from_json(record.segments[-1].start["plan"], record.path)
+    return record, plan_from_json(record.segments[-1].start.plan, record.path)

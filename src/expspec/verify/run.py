@@ -5,30 +5,32 @@ from typing import Any
 
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table, WeightTotals, first_problem, verdict_of
-from expspec.core.gates import about_training
-from expspec.core.record import read_record
+from expspec.core.secrets import redact
 from expspec.core.text import count, shown
 from expspec.plan.plan import plan_from_json
+from expspec.record.gates import about_training
+from expspec.record.reader import Record, read_record
+from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
 from expspec.verify.case import Case, apply_checks
+from expspec.verify.checks.evaluation import SCORE_MET
 from expspec.verify.checks.lineage import leave_verdict
+from expspec.verify.checks.updates import RECORD_WHOLE
 from expspec.verify.foreign import verify_foreign
 
 
 def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progress: bool = False) -> Report:
+    """Also leaves the verdict in the run's `model/`, if `contract` is the one that the run was launched with."""
     if not run_dir.is_dir():
         raise ExpspecError(f"{shown(run_dir)} is not a folder.", fix="Give the folder that the run wrote to.")
     record = read_record(run_dir)
     if record is None or not record.has_plan:
         return verify_foreign(contract, run_dir, base)
-    case = Case(contract, plan_from_json(record.segments[-1].start["plan"], record.path), record, base, progress)
     try:
-        results = apply_checks(case)
-    except (KeyError, TypeError, AttributeError) as error:
-        message = f"An event of the record is not as the job writes it ({type(error).__name__}: {error})."
-        raise ExpspecError(
-            message, fix="Restore the file from where the job wrote it.", file=shown(record.path)
-        ) from error
+        case = Case(contract, plan_from_json(record.segments[-1].start.plan, record.path), record, base, progress)
+    except ExpspecError as error:
+        return Report([_damaged_plan(error)], str(error), record.updates, digest=contract.digest)
+    results = apply_checks(case)
     findings = contract.located(result for result in results if isinstance(result, Finding))
     leave_verdict(case, verdict_of(about_training(findings)))
     weights = next((result for result in results if isinstance(result, WeightTotals)), None)
@@ -43,4 +45,21 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
             f"in {count(updates.steps, 'step')}."
         )
     )
-    return Report(findings, summary, updates, weights, contract.digest, tables, details | {"run_dir": str(run_dir)})
+    report = Report(findings, summary, updates, weights, contract.digest, tables, details | {"run_dir": str(run_dir)})
+    hidden = stored_secrets(contract.spec, case.launched.spec)
+    return redact(report, hidden) if hidden else report
+
+
+def record_problems(record: Record) -> list[Finding]:
+    """What keeps a launched run from passing, by its record alone. Demands on its scores are another question."""
+    try:
+        plan = plan_from_json(record.segments[-1].start.plan, record.path)
+    except ExpspecError as error:
+        return [_damaged_plan(error)]
+    results = apply_checks(Case(plan.contract, plan, record), weights=False)
+    findings = [result for result in results if isinstance(result, Finding) and result.rule != SCORE_MET.id]
+    return redact([f for f in findings if f.status in ("fail", "unverified")], stored_secrets(plan.spec))
+
+
+def _damaged_plan(error: ExpspecError) -> Finding:
+    return RECORD_WHOLE.unverified(str(error), file=error.findings[0].file)

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import Refusal
-from expspec.core.gates import Binding
 from expspec.core.hashing import files_below, hash_files, sha256_file, sha256_listing
-from expspec.core.record import MODEL
 from expspec.plan.serving import device_of, is_separate, server_environment, server_words, serving_gpu
-from expspec.sources.python import closure
+from expspec.record.gates import Binding
+from expspec.record.names import MODEL
+from expspec.sources.imports import follow
 from expspec.spec.model import Spec
 from expspec.spec.pins import locate
 from expspec.spec.serve import Serve
@@ -98,7 +98,8 @@ class Serving:
             yield from files
             for file in (file for file in files if file.suffix == ".py" and file.is_file()):
                 with contextlib.suppress(Refusal, OSError):  # a file that does not parse still has its own hash
-                    yield from closure(file, self.root if file.is_relative_to(self.root) else file.parent)
+                    top = self.root if file.is_relative_to(self.root) else file.parent
+                    yield from follow(file, [file.parent, top], top).files
 
     def _named(self) -> Iterator[Path]:
         yield from (locate(self.root, name) for name in self.serve.code)

@@ -5,12 +5,12 @@ import json
 import pytest
 
 from expspec import api
-from expspec.core.record import read_record
 from expspec.plan.hardware.gpus import GIB, gpu_named
 from expspec.plan.hardware.presence import Found, judge_gpus
 from expspec.runtime import prepare
 from support.cli import expspec
 from support.models import QWEN3_8B, build
+from support.record import read_record
 from support.runs import at_step, train
 
 H100 = Found("NVIDIA H100 80GB HBM3", 85_029_158_912, (9, 0))

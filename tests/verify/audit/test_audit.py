@@ -5,11 +5,13 @@ import sys
 
 import pytest
 
-from expspec.core.hashing import sha256_file, sha256_path
-from expspec.core.record import FORMAT, RecordWriter, Step
+from expspec.record.events import FORMAT, Begin, InputsFound, Start
+from expspec.record.writer import RecordWriter
 from expspec.verify.audit import audit, judge_folder, logged_settings
 from expspec.verify.audit.merging import merge
 from support.cli import SHARED, expspec, needs_shared
+from support.record import rewrite, step
+from support.runs import at_step, killed_at, train
 from support.tensors import (
     grpo_entries,
     language_model,
@@ -154,75 +156,69 @@ def test_logged_settings(tmp_path):
     assert logged_settings(tmp_path / "vague") == {"train.steps": 20}
 
 
-def record(folder, base, effective=(True,) * 4, end="export"):
-    """A run as expspec leaves it, with whatever is in model/ as its export."""
-    folder.mkdir(exist_ok=True)
-    writer = RecordWriter(folder)
-    writer.write("start", format=FORMAT, **({} if end == "callback" else {"plan": {}}))
-    writer.write("inputs", paths={"model": str(base)}, hashes={"model": sha256_path(base)})
-    writer.write("begin", resumed_from=0, observed={"train.max_grad_norm": 0.25})
-    for checkpoint in folder.glob("checkpoint-2"):
-        files = {file.name: {"sha256": sha256_file(file)} for file in checkpoint.iterdir()}
-        writer.write("checkpoint", step=2, files=files | {"optimizer.pt": {"sha256": "deleted to save space"}})
-    for step, good in enumerate(effective, 1):
-        writer.write_step(
-            Step(step, True, good, True, 8, 8, 1e-4, 0.5, 2.0, None if good else "the rewards were equal")
-        )
-    if end == "export":
-        writer.write(
-            "export", step=len(effective), files={f.name: sha256_file(f) for f in (folder / "model").iterdir()}
-        )
-    elif end == "stop":
-        writer.write("stop", rule="some-rule", message="No update in 4 steps.")
-    writer.close()
-    return folder
+LATE = "def odd(completion_ids, trainer_state, **_): return [c[0] * (trainer_state.global_step > 1) for c in completion_ids]"
 
 
-def test_a_recorded_run_brings_its_log_and_base_and_notices_edits(tmp_path, base):
-    write_model(tmp_path / "run/model", trained(BASE))
-    write_model(tmp_path / "run/checkpoint-2", trained(BASE))
-    run = record(tmp_path / "run", base, (False, False, True, True))
+def test_a_recorded_run_brings_its_log_and_base_and_notices_edits(project):
+    project.write("rewards.py", LATE)
+    run = train(project.spec("grpo", {"train.save_every": 2, "train.max_grad_norm": 1e-6})).folder
     for path in (run, run / "model", run / "record.jsonl"):
         report = audit(path)
         assert (statuses(report), report.updates.applied, report.updates.effective) == ({}, 4, 2)
-    assert audit(run / "checkpoint-2").summary == "No effective update in 2 steps: the rewards were equal."
-    assert audit(run).details["statistics"]["clipping_rate"] == 1
+    assert audit(run / "checkpoint-2").summary.startswith("No effective update in 2 steps: every completion got")
+    assert audit(run).details["statistics"]["clipping_rate"] == 0.5
+    (run / "checkpoint-2/optimizer.pt").unlink()
     assert "files-unchanged" not in statuses(audit(run / "checkpoint-2"))
-    assert statuses(audit(write_model(run / "checkpoint-2", trained(BASE, 0.1))))["files-unchanged"] == "fail"
-    write_model(run / "model", trained(BASE, 0.1))
+    shutil.copy(run / "model/model.safetensors", run / "checkpoint-2")
+    assert statuses(audit(run / "checkpoint-2"))["files-unchanged"] == "fail"
+    (run / "model/config.json").write_text((run / "model/config.json").read_text() + " ")
     assert statuses(audit(run)) == statuses(audit(run / "model")) == {"files-unchanged": "fail"}
     shutil.rmtree(run / "model")
     assert audit(run).verdict == "fail"
 
 
-@pytest.mark.parametrize(("end", "status"), [("stop", "fail"), (None, "unverified")])
-def test_a_recorded_run_that_did_not_finish(tmp_path, base, end, status):
-    run = record(tmp_path / "run", base, end=end)
-    assert statuses(audit(run)) == {"record-shows-end": status, "weights-changed": "unverified"}
-    assert audit(write_model(run / "checkpoint-2", trained(BASE))).verdict == "pass"
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        (at_step(3, "raise ValueError"), {"record-shows-end": "fail"}),
+        (killed_at(3), {"record-shows-end": "unverified", "job-completes": "fail"}),
+        (at_step(2, "os.kill(os.getpid(), signal.SIGTERM)"), {"record-shows-end": "unverified"}),
+    ],
+    ids=["crashed", "killed", "paused"],
+)
+def test_a_recorded_run_that_did_not_finish(project, before, expected):
+    run = train(project.spec("sft", {"train.save_every": 2}), before=before).folder
+    assert statuses(audit(run)) == expected | {"weights-changed": "unverified"}
+    assert audit(run / "checkpoint-2").verdict == "pass"
+    rewrite(run, lambda event: None if (event["event"], event.get("step")) == ("step", 2) else event)
+    assert audit(run / "checkpoint-2").verdict == "unverified"
 
 
-def test_a_base_that_changed_after_the_run_proves_nothing(tmp_path, base):
-    write_model(tmp_path / "run/model", BASE)
-    run = record(tmp_path / "run", base)
-    write_model(base, trained(BASE))
+def test_a_base_that_changed_after_the_run_proves_nothing(project):
+    run = train(project.spec("sft")).folder
+    project.write("base/notes.txt", "added")
     assert statuses(audit(run)) == {"base-matches": "unverified"}
-    assert statuses(audit(run, shutil.copytree(base, tmp_path / "named")))["base-matches"] == "warn"
+    assert statuses(audit(run, shutil.copytree(project / "base", project / "named")))["base-matches"] == "warn"
 
 
 @pytest.mark.parametrize("saved_in", ["", "final", "checkpoint-4"])
 def test_the_callbacks_record_goes_with_whatever_the_script_saved(tmp_path, base, saved_in):
-    run = record(tmp_path / "run", base, end="callback")
+    (run := tmp_path / "run").mkdir()
+    writer = RecordWriter(run)
+    opening = [Start(format=FORMAT), InputsFound(paths={"model": str(base)}), Begin(resumed_from=0, steps=4)]
+    for event in (*opening, *map(step, range(1, 5))):
+        writer.write(event)
+    writer.close()
     weights = write_model(run / saved_in, trained(BASE))
     assert statuses(audit(run)) == statuses(audit(weights)) == {}
 
 
-def test_a_recorded_run_merges_without_a_base_being_named(tmp_path, base):
-    write_adapter(tmp_path / "run/model")
-    run = record(tmp_path / "run", base)
+def test_a_recorded_run_merges_without_a_base_being_named(project, tmp_path):
+    run = train(project.spec("sft", {"lora": {}})).folder
     assert merge(run, tmp_path / "merged").verdict == "pass"
     assert audit(tmp_path / "merged", adapter=run).verdict == "pass"
-    write_adapter(run / "model", lora_alpha=16)
+    config = run / "model/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 32}))
     assert statuses(merge(run, tmp_path / "again")) == {"files-unchanged": "fail"}
 
 

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from expspec.core.record import Step
 from expspec.verify.audit import audit, log_statistics, loss_findings
+from support.record import step
 from support.tensors import grpo_entries, messages, sft_entries, statuses, write_log
 
 DEAD = {"log-shows-signal": "fail"}
@@ -166,7 +166,7 @@ def test_divergence(judge, loss, diverged):
 def test_noisy_flat_losses_rarely_look_diverged():
     def alarms(seed, length):
         draw = random.Random(seed).lognormvariate
-        steps = [Step(n, True, True, True, 1, 1, loss=draw(0.3, 0.4)) for n in range(length)]
+        steps = [step(n, loss=draw(0.3, 0.4)) for n in range(length)]
         return any(finding.status == "warn" for finding in loss_findings(steps))
 
     assert sum(alarms(seed, length) for seed in range(100) for length in (4, 6, 10, 20, 100)) <= 2
@@ -174,7 +174,7 @@ def test_noisy_flat_losses_rarely_look_diverged():
 
 def test_statistics_of_recorded_steps():
     norms = {1: math.nan, 2: None}
-    steps = [Step(n, True, True, True, 1, 1, 1e-4, norms.get(n, n / 50), float(n)) for n in range(1, 101)]
+    steps = [step(n, grad_norm=norms.get(n, n / 50), loss=float(n)) for n in range(1, 101)]
     table, details = log_statistics(steps, 1.5)
     assert details["statistics"] == {
         "mean_loss_last_50": 75.5,

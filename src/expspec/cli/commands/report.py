@@ -5,8 +5,8 @@ import typer
 
 from expspec.cli.publishing import BaseCopy, HeldTo
 from expspec.core.errors import ExpspecError
-from expspec.core.record import RECORD
 from expspec.core.text import shown
+from expspec.record.names import RECORD
 
 
 def command(

@@ -3,6 +3,8 @@
 import functools
 import math
 import re
+import subprocess
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +14,13 @@ from expspec.spec.train import Lora
 
 ALL_LINEAR = "all-linear"
 ADAPTABLE = ("linear", "embedding", "convolution")
+
+_LONG_NAMES = (
+    "model.layers.31.post_attention_layernorm",
+    "model.language_model.layers.63.mlp.shared_expert.down_proj",
+    "model.vision_tower.vision_model.encoder.layers.26.self_attn.out_proj",
+    "model.visual.deepstack_merger_list.2.linear_fc1",
+)
 
 # In these types PEFT takes the names that the experts' gate, up and down projections had before they were stacked.
 _QWEN_EXPERTS = ("gate_proj", "up_proj", "down_proj")
@@ -70,9 +79,22 @@ def matching(names: Iterable[str], targets: str | list[str]) -> list[str]:
         ends = tuple("." + target for target in targets)
         return [name for name in names if name.endswith(ends) or name in targets]
     try:
-        return list(filter(re.compile(targets).fullmatch, names))
+        return [] if backtracks(targets) else list(filter(re.compile(targets).fullmatch, names))
     except re.error:
         return []
+
+
+@functools.lru_cache(maxsize=16)
+def backtracks(pattern: str) -> bool:
+    """Whether matching long module names takes over a second of CPU. Only another process can be stopped in a match."""
+    if len(re.findall(r"[*+?{]", pattern)) < 2 and "|" not in pattern:
+        return False
+    source = (
+        "import re, signal, sys; signal.setitimer(signal.ITIMER_VIRTUAL, 1)\n"
+        "for name in sys.argv[2:]: re.fullmatch(sys.argv[1], name)"
+    )
+    command = [sys.executable, "-I", "-S", "-c", source, pattern.replace("\0", ""), *_LONG_NAMES]
+    return subprocess.run(command, capture_output=True, check=False).returncode < 0
 
 
 def with_parents(names: Iterable[str]) -> list[str]:

@@ -11,6 +11,7 @@ from expspec.plan.hardware.architectures import architecture_of, context_length,
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.hardware.layout import Architecture, UnknownArchitecture
 from expspec.plan.hardware.lengths import has_images, image_tokens, planned_tokens
+from expspec.plan.model_support import attention_kernel
 from expspec.plan.vllm import memory_share
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
@@ -159,7 +160,7 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         tower_frozen=bool(spec.vision and spec.vision.tower == "frozen"),
         checkpointing=train.activation_checkpointing,
         offloading=bool(arguments.get("activation_offloading")),
-        attention=target.attention,
+        attention=attention_kernel(spec, model.config if (model := inputs.models.get("model")) else None),
         padded=batch.micro > 1 or bool(grpo),
         lora_dropout=bool(lora and lora.dropout),
         full_logits=bool(spec.sft and arguments.get("label_smoothing_factor")),

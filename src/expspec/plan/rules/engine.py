@@ -9,6 +9,7 @@ from expspec.core.text import count
 from expspec.plan.batch import ranks
 from expspec.plan.draft import Draft, check
 from expspec.plan.engine import ZERO_STAGES, steps_with_bitsandbytes
+from expspec.plan.model_support import attention_kernel
 from expspec.spec.model import Spec
 
 SEQUENCE_PARALLEL = Rule(
@@ -69,7 +70,7 @@ def _obstacles(spec: Spec, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
             f"{count(ranks(spec), 'device')} cannot form groups of {target.sequence_parallel} that share a sequence.",
             f"Make `{_FIELD}` a divisor of {ranks(spec)}, or add devices.",
         )
-    if target.attention == "eager":
+    if attention_kernel(spec, config) == "eager":
         yield "Ulysses does not work with eager attention.", "Use `attention: sdpa` or `flash_attention_2`."
     if spec.sft.loss_type != "nll" or spec.trl.get("label_smoothing_factor"):
         yield "Under Ulysses the loss is plain cross-entropy.", f"{_WITHOUT}, or use `nll` without label smoothing."

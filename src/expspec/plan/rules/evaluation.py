@@ -53,9 +53,17 @@ def held_out_disjoint(draft: Draft) -> Iterator[Finding]:
             here, (file, line) = min(leaks.items())
             names = f": {listed(sorted(overlap.groups), 'and', most=5)}" if field == "eval.group" else ""
             message = f"{len(leaks):,} of {rows} {'is' if len(leaks) == 1 else 'are'} {what}{names}."
-            message += f" This one meets {shown(file)}:{line}."
+            message += f" This row duplicates {shown(file)}:{line}."
             yield report(message, expected=0, observed=len(leaks), **_at(field, here))
-    if not leaking:
+    if asked := {here: there for here, there in overlap.by_question.items() if here not in leaking}:
+        here, (file, line) = min(asked.items())
+        message = (
+            f"For {len(asked):,} of {rows}, the training data has the same question with other answers. "
+            f"This row's question is also at {shown(file)}:{line}."
+        )
+        fix = "Split the data by question, so that all the solutions of one stay on one side."
+        yield DISJOINT.warn(message, fix=fix, expected=0, observed=len(asked), **_at("data.eval", here))
+    elif not leaking:
         yield DISJOINT.ok(f"None of the {rows} is in the training data.", field="data.eval")
 
 
@@ -77,7 +85,9 @@ def held_out_scorable(draft: Draft) -> Iterator[Finding]:
         fix = "Score the finished run with `expspec eval`, once as it is and once with `--step 0`."
         yield SCORABLE.warn("Under Ulysses the job does not evaluate.", fix=fix, field="target.sequence_parallel")
     faults = list(_settings(draft, scoring))
-    if not faults and scoring.kind != OUTSIDE and (facts := draft.inputs.data.get("data.eval")):
+    if not faults and scoring.kind == OUTSIDE and (facts := draft.inputs.data.get("data.eval")):
+        faults += _columns(draft, scoring.settings.model_copy(update={"group": None}), facts)
+    elif not faults and (facts := draft.inputs.data.get("data.eval")):
         faults += [*_columns(draft, scoring.settings, facts), *_signatures(draft, scoring, facts)]
         faults += filter(None, [_first_bad_row(draft, scoring)])
     if spec.eval or demands:
@@ -103,8 +113,8 @@ def _settings(draft: Draft, scoring: Scoring) -> Iterator[Finding]:
         message = f"`{scoring.name}` scores one answer, and the model plays episodes in `grpo.environment`."
         yield SCORABLE.fail(message, fix="Remove `scorer`; the environment scores them.", field="eval.scorer")
     idle = [] if scoring.samples else ["max_completion_tokens", "temperature", "batch_size"]
-    idle += ["every", "id", "category"] if kind == OUTSIDE else []
-    idle += [] if spec.data.eval else ["group", "allow_overlap"]
+    idle += ["every", "category"] if kind == OUTSIDE else []
+    idle += [] if spec.data.eval else ["id", "group", "allow_overlap"]
     for name in idle:
         if getattr(settings, name) != Eval.model_fields[name].default:
             yield SCORABLE.fail(

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from expspec.core.findings import Finding, Table
-from expspec.core.lineage import LINEAGE_INTACT
 from expspec.plan.draft import Draft, check
 from expspec.plan.policy import Subject, lineage_table, policy_findings, unverified_ancestors
+from expspec.record.lineage import LINEAGE_INTACT
 from expspec.sources.lineage import model_sources, trace
 
 

@@ -15,6 +15,7 @@ from expspec.plan.hardware.adapters import (
     EXPERT_NAMES,
     Adapter,
     adapter_of,
+    backtracks,
     is_all_linear,
     matching,
     old_experts,
@@ -57,7 +58,9 @@ def lora_targets_match(draft: Draft) -> Iterator[Finding]:
 def _compiles(lora: Lora) -> bool:
     """Another rule reports a broken regular expression."""
     try:
-        return not isinstance(pattern := lora_targets(lora), str) or bool(re.compile(pattern))
+        return not isinstance(pattern := lora_targets(lora), str) or (
+            bool(re.compile(pattern)) and not backtracks(pattern)
+        )
     except re.error:
         return False
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 from expspec.core.findings import Finding
-from expspec.core.gates import LOOPBACK
 from expspec.core.rules import Rule
 from expspec.core.text import count, listed, shown
 from expspec.plan.draft import Draft, check
@@ -13,6 +12,7 @@ from expspec.plan.hardware.capability import PRECISION_SUPPORTED, judge_fp8
 from expspec.plan.hardware.gpus import suggestion
 from expspec.plan.rules.hardware import CONTEXT_HOLDS, DEVICE_KNOWN
 from expspec.plan.serving import VLLM_RANKS, device_of, is_separate, placeholders, serving_gpu
+from expspec.record.gates import LOOPBACK
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
 from expspec.spec.serve import Serve

@@ -1,5 +1,6 @@
 """Settings that TRL would refuse only once the job has started, or would ignore."""
 
+import math
 import re
 from collections.abc import Iterator
 
@@ -8,7 +9,9 @@ from expspec.core.rules import Rule
 from expspec.core.text import listed
 from expspec.plan.arguments import lora_targets
 from expspec.plan.draft import Draft, check
+from expspec.plan.hardware.adapters import backtracks
 from expspec.plan.stack import NEWEST, SUPPORTED
+from expspec.spec.train import Train
 
 SETTINGS_AGREE = Rule(
     "settings-agree",
@@ -31,6 +34,7 @@ _SCHEDULE_OPTIONS = {
         *("num_decay_steps", "num_stable_steps", "warmup_type", "decay_type", "min_lr_ratio", "num_cycles"),
     ),
 }
+_FLOORS = ("min_lr", "min_lr_rate", "min_lr_ratio", "lr_end")
 _SCHEDULE_NEEDS = {"cosine_with_min_lr": ("min_lr", "min_lr_rate"), "warmup_stable_decay": ("num_decay_steps",)}
 
 
@@ -46,9 +50,35 @@ def schedule_has_its_options(draft: Draft) -> Iterator[Finding]:
     elif (needs := _SCHEDULE_NEEDS.get(train.schedule)) and sum(name in options for name in needs) != 1:
         message = f"The schedule `{train.schedule}` needs {listed(needs)}."
         yield SETTINGS_AGREE.fail(message, fix=f"Set exactly one under `{field}`.", field="train.schedule")
+    elif floor := next((name for name in _FLOORS if not 0 <= options.get(name, 0) <= _most(name, train)), None):
+        message = f"`{floor}` is {options[floor]:g}, so the rate would leave the range from 0 to `train.learning_rate`."
+        yield SETTINGS_AGREE.fail(
+            message, fix=f"Set it between 0 and {_most(floor, train):g}.", field=f"{field}.{floor}"
+        )
+    elif options.get("power", 1) < 0:
+        message = "With a `power` below 0, the rate would rise above `train.learning_rate`."
+        yield SETTINGS_AGREE.fail(message, fix="Set it to 0 or more.", field=f"{field}.power")
     elif train.schedule == "polynomial" and train.learning_rate <= options.get("lr_end", 1e-7):
         message = "The schedule `polynomial` needs a learning rate above its `lr_end`, which is 1e-7 by default."
         yield SETTINGS_AGREE.fail(message, fix=f"Lower `lr_end` under `{field}`.", field="train.schedule")
+
+
+def _most(option: str, train: Train) -> float:
+    return train.learning_rate if option == "min_lr" else math.inf if option == "lr_end" else 1.0
+
+
+@check
+def upload_can_happen(draft: Draft) -> Iterator[Finding]:
+    trl = draft.spec.trl
+    if not trl.get("push_to_hub"):
+        return
+    if draft.spec.target.offline:
+        fix = "Remove it, and run `expspec push RUN_DIR` afterwards on a machine with internet."
+        yield SETTINGS_AGREE.fail("An `offline` job cannot upload its model.", fix=fix, field="trl.push_to_hub")
+    if trl.get("hub_always_push") or trl.get("hub_strategy", "end") != "end":
+        key = "hub_always_push" if trl.get("hub_always_push") else "hub_strategy"
+        message = f"`{key}` has no effect: only the final model is uploaded, after a passing verdict."
+        yield SETTINGS_AGREE.warn(message, fix="Remove it.", field=f"trl.{key}")
 
 
 @check
@@ -74,6 +104,10 @@ def settings_agree(draft: Draft) -> Iterator[Finding]:
         except re.error as error:
             message = f"`lora.targets` is not a valid regular expression: {error}."
             yield SETTINGS_AGREE.fail(message, fix="Correct it, or list module names.", field="lora.targets")
+        if backtracks(pattern):
+            message = "`lora.targets` backtracks so much that PEFT would not finish matching it."
+            fix = "Do not repeat a group that itself repeats, as in `(.*)*`. Or list module names."
+            yield SETTINGS_AGREE.fail(message, fix=fix, field="lora.targets")
 
 
 @check

@@ -34,13 +34,13 @@ def factory_of(target: Any, section: Environment, data: Mapping[str, list[Row]] 
 
 def described(error: BaseException) -> str:
     """One line for the record, with the place in the environment that raised it."""
-    text = " ".join(str(error).split())[:200]
+    text = " ".join(redact_text(str(error)[:20_000]).split())[:200]
     if isinstance(error, ProtocolError):
-        return redact_text(text)
+        return text
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((frame for frame in frames if Path(__file__).parent != Path(frame.filename).parent), None)
     place = f" ({Path(frame.filename).name}:{frame.lineno})" if frame else ""
-    return redact_text(f"{type(error).__name__}: {text}".removesuffix(": ") + place)
+    return f"{type(error).__name__}: {text}".removesuffix(": ") + place
 
 
 def to_pixels(x: float, y: float, size: tuple[int, int] | None, top: int | None) -> tuple[int, int]:

@@ -9,12 +9,11 @@ from expspec.core.findings import Finding
 from expspec.core.text import count
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.rules.environment import FIELD, POOL_HOLDS
+from expspec.record.events import InvalidTask, TaskPool
 from expspec.runtime.agent.environments import Environments
 from expspec.runtime.agent.episode import Episode
 from expspec.runtime.job import Job
 from expspec.sources.rows import Row
-
-EVENT = "pool"
 
 
 def invalid_tasks(environments: Environments, rows: Sequence[Row], state: Any, at_once: int) -> dict[int, str]:
@@ -33,21 +32,21 @@ def report_pool(job: Job, requested: int, invalid: dict[int, str]) -> None:
     grpo = job.spec.grpo
     assert grpo is not None and grpo.environment is not None
     valid, floor = requested - len(invalid), max(grpo.environment.pool.min_valid or 0, grpo.prompts_per_rollout or 1)
-    rows = [{"row": index + 1, "error": error} for index, error in invalid.items()]
-    earlier = job.record.last(EVENT)
-    if job.resume_from and earlier and [row["row"] for row in earlier["invalid"]] != [row["row"] for row in rows]:
-        message = f"Other tasks are valid than at the first launch ({valid:,}, and {earlier['valid']:,} then)."
+    rows = [InvalidTask(row=index + 1, error=error) for index, error in invalid.items()]
+    earlier = job.record.last(TaskPool)
+    if job.resume_from and earlier and [row.row for row in earlier.invalid] != [row.row for row in rows]:
+        message = f"Other tasks are valid than at the first launch ({valid:,}, and {earlier.valid:,} then)."
         job.journal.report(
             RESUMABLE.fail(message, fix="Mend the environment, and resume again.", field=f"{FIELD}.pool")
         )
-    job.journal.write(EVENT, requested=requested, valid=valid, floor=floor, invalid=rows)
+    job.journal.write(TaskPool(requested=requested, valid=valid, floor=floor, invalid=rows))
     job.journal.report(_judged(requested, valid, floor, rows, accepted=grpo.environment.pool.min_valid is not None))
 
 
-def _judged(requested: int, valid: int, floor: int, invalid: list[dict[str, Any]], accepted: bool) -> Finding:
+def _judged(requested: int, valid: int, floor: int, invalid: list[InvalidTask], accepted: bool) -> Finding:
     details = {"field": f"{FIELD}.pool.min_valid", "expected": floor, "observed": valid}
     counts = f"{valid:,} of {count(requested, 'task')} passed validation"
-    first = f" Row {invalid[0]['row']}: {invalid[0]['error']}." if invalid else ""
+    first = f" Row {invalid[0].row}: {invalid[0].error}." if invalid else ""
     if valid < floor:
         return POOL_HOLDS.fail(f"Only {counts}, and the run needs {floor:,}.{first}", **details)
     if invalid and not accepted:

@@ -6,13 +6,13 @@ from statistics import fmean
 from typing import Any
 
 from expspec.core.findings import Finding
-from expspec.core.record import Step
+from expspec.core.jsonio import plain
 from expspec.core.text import count
 from expspec.plan.rules.environment import ENVIRONMENT_WORKS, FIELD
+from expspec.record.events import Episodes, Step
 from expspec.runtime.agent.outcome import Outcome
 from expspec.runtime.job import Job
 
-EVENT = "episodes"
 MOST_TOLD = 5
 
 
@@ -24,9 +24,9 @@ class Tally:
         self.dead_since: int | None = None
         self.error = ""
         self._told: set[str] = set()
-        for event in job.record.events(EVENT):
-            if event["step"] <= job.resume_from:
-                self._see(event["step"], event["attempts"], Counter(event["errors"]))
+        for event in job.record.events(Episodes):
+            if event.step <= job.resume_from:
+                self._see(event.step, event.attempts, Counter(event.errors))
 
     def episodes(self, outcomes: Sequence[Outcome]) -> None:
         self._write([outcome.error for outcome in outcomes], episodes=[outcome.to_json() for outcome in outcomes])
@@ -45,7 +45,7 @@ class Tally:
 
     def _write(self, attempts: Sequence[str | None], **more: Any) -> None:
         step, errors = self.trainer.state.global_step + 1, Counter(filter(None, attempts))
-        self.job.journal.write(EVENT, step=step, attempts=len(attempts), errors=errors, **more)
+        self.job.journal.write(Episodes(step=step, attempts=len(attempts), errors=errors, **plain(more)))
         for error in errors:
             if error not in self._told and len(self._told) < MOST_TOLD:
                 self._told.add(error)

@@ -5,9 +5,10 @@ from typing import Any
 
 import trl.rewards
 
+from expspec.record.events import Resampling
 from expspec.runtime.distil.resampling import with_dynamic_sampling
 from expspec.runtime.features.rewards import bound
-from expspec.runtime.job import Build, Feature
+from expspec.runtime.job import Build, Declared, Feature
 
 
 class OverlongPenalty(Feature):
@@ -55,7 +56,7 @@ class DynamicSampling(Feature):
         assert grpo is not None and grpo.dynamic_sampling is not None
 
         def on_filled(**counts: Any) -> None:
-            self.job.journal.write("resampling", **counts)
+            self.job.journal.write(Resampling(**counts))
             trainer._metrics["train"]["expspec/retries"].append(counts["retries"])
             trainer._metrics["train"]["expspec/sampled_reward"].append(counts["reward"])
 
@@ -67,5 +68,5 @@ class DynamicSampling(Feature):
         """The record also has each rollout's retries, and `verify` holds those to the bound."""
         return {
             "grpo.dynamic_sampling": hasattr(trainer, "_fill"),
-            "grpo.dynamic_sampling.max_retries": trainer.max_retries,
+            "grpo.dynamic_sampling.max_retries": Declared(trainer.max_retries),
         }

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,11 @@ from datasets import Dataset, Features, Image, Json, List, concatenate_datasets
 from expspec.core.text import shown
 from expspec.plan.mixture import epoch_counts, epoch_order, kept_count, kept_rows, weighted_shares
 from expspec.plan.steps import training_fields
+from expspec.record.events import Mixture
 from expspec.runtime.images import PLACE, require_readable
-from expspec.runtime.job import Build, Feature, Job
+from expspec.runtime.job import Build, Declared, Feature, Job
 from expspec.runtime.mixture import PART, PartCounter
-from expspec.sources.data import rows_of
 from expspec.sources.images import placed
-from expspec.sources.inputs import read_text
 from expspec.sources.rows import Row
 from expspec.spec.data import DataSource
 
@@ -30,13 +29,7 @@ def load_rows(job: Job, field: str) -> list[Row]:
 
     Where any has an image, each has a list of paths or bytes in `images`; `as_dataset` makes images of those.
     """
-    return [row for _, _, row in _prepared(job, list(_read(job, field)))]
-
-
-def _read(job: Job, field: str) -> Iterator[_Located]:
-    source = job.plan.contract.pinned[field]
-    assert isinstance(source, DataSource)
-    return rows_of([Path(file) for file in job.inputs["files"][field]], source.columns)
+    return [row for _, _, row in _prepared(job, job.pinned.rows(field))]
 
 
 def _prepared(job: Job, rows: list[_Located]) -> list[_Located]:
@@ -47,7 +40,7 @@ def _prepared(job: Job, rows: list[_Located]) -> list[_Located]:
         rows = [(file, line, _without(row, "image", "images")) for file, line, row in rows]
     if job.spec.prompt is None:
         return rows
-    prompt = read_text(job.path("prompt"))
+    prompt = job.pinned.text("prompt")
     return [(file, line, with_system_prompt(row, prompt, job.spec.method)) for file, line, row in rows]
 
 
@@ -101,7 +94,7 @@ class Data(Feature):
         parts, seed = self.spec.data.train, self.spec.seed
         self._sizes, kept, located = [], [], []
         for index, field in enumerate(training_fields(self.spec)):
-            rows = list(_read(self.job, field))
+            rows = self.job.pinned.rows(field)
             chosen = [rows[number] for number in kept_rows(parts[index], len(rows), seed)]
             located += [(file, line, row | {PART: index} if len(parts) > 1 else row) for file, line, row in chosen]
             self._sizes.append(len(rows))
@@ -114,7 +107,7 @@ class Data(Feature):
         self._in_epoch = _by_part(dataset)
         build.keywords["train_dataset"] = dataset
         if self.spec.trl.get("eval_strategy", "no") != "no":
-            build.keywords["eval_dataset"] = as_dataset(self._for_trainer(list(_read(self.job, "data.eval"))))
+            build.keywords["eval_dataset"] = as_dataset(self._for_trainer(self.job.pinned.rows("data.eval")))
 
     def _for_trainer(self, located: list[_Located]) -> list[Row]:
         located = _prepared(self.job, located)
@@ -136,20 +129,21 @@ class Data(Feature):
             usable = _by_part(trainer.train_dataset) if counter.counts else self._in_epoch
             counts = {"kept": self._kept, "in_epoch": self._in_epoch, "usable": usable}
             listed = {name: [counted[index] for index in places] for name, counted in counts.items()}
-            self.job.journal.write("mixture", rows=self._sizes, counted=counter.counts, **listed)
+            self.job.journal.write(Mixture(rows=self._sizes, counted=counter.counts, **listed))
 
     def observe(self, trainer: Any) -> Mapping[str, Any]:
-        """How a source is split and renamed is fixed by what was read, so those fields are the ones that were used."""
         observed = self._mixture()
         for field, source in self.job.plan.contract.pinned.items():
             if isinstance(source, DataSource):
-                observed |= {f"{field}.{name}": getattr(source, name) for name in ("split", "subset", "columns")}
+                observed |= {
+                    f"{field}.{name}": Declared(getattr(source, name)) for name in ("split", "subset", "columns")
+                }
         if self.spec.prompt:
             live = trainer.train_dataset[0]
             row = live if live.get("prompt") or live.get("messages") else self._first
             first = (row.get("prompt") or row["messages"])[0]
             text = first["content"] if isinstance(first["content"], str) else first["content"][0].get("text")
-            if (first["role"], text) != ("system", read_text(self.job.path("prompt"))):
+            if (first["role"], text) != ("system", self.job.pinned.text("prompt")):
                 observed["prompt"] = "another first message"
         return observed
 

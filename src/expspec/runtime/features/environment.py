@@ -4,7 +4,6 @@ import atexit
 import inspect
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -24,10 +23,7 @@ from expspec.runtime.agent.tally import Tally
 from expspec.runtime.agent.tools import count_calls
 from expspec.runtime.answers import Answerer, undisturbed
 from expspec.runtime.features.data import as_dataset, with_system_prompt
-from expspec.runtime.job import Build, Feature, Job
-from expspec.runtime.usercode import load_function
-from expspec.sources.data import rows_of
-from expspec.sources.inputs import read_text
+from expspec.runtime.job import Build, Declared, Feature, Job
 from expspec.sources.rows import Row
 
 
@@ -43,8 +39,8 @@ class Episodes(Feature):
         grpo, job = self.spec.grpo, self.job
         assert grpo is not None and grpo.environment is not None
         self.section, self.shaping = grpo.environment, grpo.shaping
-        self.system = read_text(job.path("prompt")) if self.spec.prompt else None
-        target = load_function(job, FIELD)
+        self.system = job.pinned.text("prompt") if self.spec.prompt else None
+        target = job.function(FIELD)
         self.factory = factory_of(target, self.section, {name: _rows(job, name) for name in self.section.data})
         self.environments = Environments(self.factory, self.section, sees_images=True)
         atexit.register(self.environments.close)  # also after a stop or a crash
@@ -83,7 +79,7 @@ class Episodes(Feature):
         opened = as_dataset([self._opened({"prompt": prompt}) for prompt in prompts])
         rest = dataset.remove_columns("prompt") if has_prompts else dataset
         dataset = concatenate_datasets([rest, opened], axis=1) if rest.column_names else opened
-        if not self.job.record.segments[-1].start:  # `expspec eval` builds the trainer, and launches no training
+        if not self.job.record.has_plan:  # `expspec eval` builds the trainer, and launches no training
             return dataset
         at_once = args.generation_batch_size // args.world_size
         invalid = invalid_tasks(self.environments, dataset, args.distributed_state, at_once)
@@ -107,26 +103,20 @@ class Episodes(Feature):
 
     def observe(self, trainer: Any) -> Mapping[str, Any]:
         """What each episode was shown and paid is in the record too, and `verify` holds that to the contract."""
-        stepped, given = self.section.protocol == "steps", dict(self.environments.factory.keywords)  # type: ignore[attr-defined]
-        live, column = (
-            (trainer.player.environments if stepped else self.environments).section,
-            self._reward_column(trainer),
-        )
-        tasks = sum(self.job.inputs["rows"][field] for field in training_fields(self.spec))
+        stepped, live, column = self.section.protocol == "steps", self.section, self._reward_column(trainer)
+        tasks = sum(self.job.inputs.rows[field] for field in training_fields(self.spec))
         observed = {
             "protocol": "tools" if trainer.environment_factories else "steps",
-            "args": {name: value for name, value in given.items() if name in live.args},
-            "prompt_profile": None if "prompt_profile" in live.args else given.get("prompt_profile"),
             "weight": 1.0 if column is None else _weight(trainer, column, live.weight),
-            "max_steps": live.max_steps if stepped else trainer.max_tool_calling_iterations,
-            **{name: getattr(live, name) for name in ("history", "order", "coordinates")},
+            "max_steps": Declared(live.max_steps) if stepped else trainer.max_tool_calling_iterations,
+            **{n: Declared(getattr(live, n)) for n in ("args", "prompt_profile", "history", "order", "coordinates")},
             "pool.requested": live.pool.requested and tasks,
             "pool.min_valid": live.pool.min_valid and min(live.pool.min_valid, len(trainer.train_dataset)),
         }
         observed = {f"{FIELD}.{name}": value for name, value in observed.items()}
         if stepped and trainer.shaping:
             weight = _weight(trainer, trainer.reward_funcs.index(episodic.shaping), trainer.shaping.weight)
-            observed |= {f"grpo.shaping.{name}": value for name, value in trainer.shaping}
+            observed |= {f"grpo.shaping.{name}": Declared(value) for name, value in trainer.shaping}
             observed |= {"grpo.shaping": True, "grpo.shaping.weight": weight}
         return observed
 
@@ -167,9 +157,7 @@ class Episodes(Feature):
 
 def _rows(job: Job, name: str) -> list[Row]:
     """As the file has them: these rows are the environment's, and get no system prompt."""
-    field = f"{FIELD}.data.{name}"
-    files = [Path(file) for file in job.inputs["files"][field]]
-    return [row for _, _, row in rows_of(files, job.plan.contract.pinned[field].columns)]  # type: ignore[attr-defined]
+    return [row for _, _, row in job.pinned.rows(f"{FIELD}.data.{name}")]
 
 
 def _methods(kind: type) -> Methods:

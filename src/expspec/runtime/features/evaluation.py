@@ -7,12 +7,13 @@ from transformers import TrainerCallback
 
 from expspec.core.errors import Refusal
 from expspec.core.hashing import sha256_file
-from expspec.core.scores import EVENT, write_evaluation
-from expspec.core.summaries import estimate
 from expspec.plan.evaluation import EVALUATED, Scoring, scored_in_job
 from expspec.plan.expectations import FINITE
+from expspec.record.events import Evaluated
+from expspec.record.scores import write_evaluation
+from expspec.record.summaries import estimate
 from expspec.runtime.evaluator import Evaluator, ScorerFailed
-from expspec.runtime.job import Feature, Job
+from expspec.runtime.job import Declared, Feature, Job
 
 
 class HeldOut(Feature):
@@ -33,9 +34,10 @@ class HeldOut(Feature):
         if self.spec.eval is None:
             return {}
         settings = self.evaluator.settings if self.evaluator else self.scoring.settings
-        observed = {f"eval.{name}": value for name, value in settings if name != "scorer"} | {"eval": True}
+        observed: dict[str, Any] = {f"eval.{name}": Declared(value) for name, value in settings if name != "scorer"}
+        observed["eval"] = self.evaluator is not None or Declared(True)
         if settings.scorer:
-            observed["eval.scorer.args"] = settings.scorer.args
+            observed["eval.scorer.args"] = Declared(settings.scorer.args)
         if self.evaluator and self.scoring.generates:
             decoding = self.evaluator.answerer.config
             observed["eval.temperature"] = decoding.temperature if decoding.do_sample else 0.0
@@ -48,7 +50,7 @@ class _Schedule(TrainerCallback):
 
     def __init__(self, job: Job, evaluator: Evaluator) -> None:
         self.job, self.evaluator = job, evaluator
-        self.done = {event["step"] for event in job.record.events(EVENT) if event["step"] <= job.resume_from}
+        self.done = {event.step for event in job.record.events(Evaluated) if event.step <= job.resume_from}
         if not job.resume_from:
             self.done.clear()
 
@@ -79,5 +81,5 @@ class _Schedule(TrainerCallback):
             return
         if journal.is_main:
             pooled, path = estimate(evaluation.items), write_evaluation(self.job.run_dir, evaluation)
-            journal.write(EVENT, step=step, sha256=sha256_file(path), scorer=evaluation.scorer, **vars(pooled))
+            journal.write(Evaluated(step=step, sha256=sha256_file(path), scorer=evaluation.scorer, **vars(pooled)))
             journal.say(f"step {step}/{state.max_steps}  held-out {evaluation.scorer} {pooled.text()}")

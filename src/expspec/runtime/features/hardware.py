@@ -11,7 +11,8 @@ from transformers import TrainerCallback
 
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.hardware.presence import Found, judge_gpus
-from expspec.runtime.job import Build, Feature
+from expspec.record.events import MemoryPeak
+from expspec.runtime.job import Build, Declared, Feature
 from expspec.runtime.journal import Journal
 
 
@@ -41,7 +42,8 @@ class Hardware(Feature):
         accelerator = trainer.accelerator
         enabled = torch.tensor([int(torch.backends.cuda.cudnn_sdp_enabled())], device=accelerator.device)
         # `true` leaves the choice to torch and to the user's code, so only `false` can be broken.
-        cudnn = bool(accelerator.gather(enabled).any()) or self.spec.target.cudnn_attention
+        is_enabled = bool(accelerator.gather(enabled).any())
+        cudnn = Declared(True) if self.spec.target.cudnn_attention and not is_enabled else is_enabled
         return {"target.cudnn_attention": cudnn, **self._device(accelerator.device)}
 
     def _device(self, device: torch.device) -> dict[str, Any]:
@@ -54,8 +56,8 @@ class Hardware(Feature):
         observed: dict[str, Any] = {"target.device": target.device}
         if facts := target.gpu:
             # The name and the memory need only match, which `configure` has seen to.
-            observed |= {"target.gpu": True, "target.gpu.reports_as": facts.reports_as}
-            observed["target.gpu.memory_gib"] = facts.memory_gib
+            observed |= {"target.gpu": True, "target.gpu.reports_as": Declared(facts.reports_as)}
+            observed["target.gpu.memory_gib"] = Declared(facts.memory_gib)
             observed["target.gpu.compute_capability"] = float("{}.{}".format(*found.capability))
         return observed
 
@@ -78,7 +80,7 @@ class _PeakMemory(TrainerCallback):
         else:
             peaks = {"resident": _resident_peak() - self.resident_before}
         every = self.accelerator.gather(torch.tensor([list(peaks.values())], device=device))
-        self.journal.write("memory", **dict(zip(peaks, every.amax(dim=0).tolist(), strict=True)))
+        self.journal.write(MemoryPeak(**dict(zip(peaks, every.amax(dim=0).tolist(), strict=True))))
 
     on_train_end = on_save
 

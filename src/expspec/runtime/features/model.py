@@ -13,9 +13,11 @@ from peft.tuners.lora import LoraLayer
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from expspec.plan.arguments import load_dtype, lora_targets
+from expspec.plan.model_support import attention_kernel, is_known
 from expspec.runtime.engine import engine_of
 from expspec.runtime.job import Build, Feature
-from expspec.sources.inputs import read_text
+from expspec.sources.model import read_config
+from expspec.spec.model import Spec
 from expspec.spec.train import Lora
 
 _PRECISIONS = {(torch.float32, "no"): "fp32", (torch.float32, "bf16"): "bf16-mixed"}
@@ -35,6 +37,12 @@ def load_processor(folder: Path, *, for_generation: bool, trust_remote_code: boo
     return loader.from_pretrained(folder, trust_remote_code=trust_remote_code, **sides)
 
 
+def attention_for(spec: Spec, folder: Path) -> str | None:
+    """None leaves the choice between `sdpa` and `eager` to transformers, for a model that expspec does not know."""
+    config = read_config(folder / "config.json")
+    return attention_kernel(spec, config) if is_known(config) or spec.target.chooses_attention else None
+
+
 class Model(Feature):
     order = 10
 
@@ -44,12 +52,13 @@ class Model(Feature):
         if spec.chat_template:
             trusted = bool(spec.trl.get("trust_remote_code"))
             processor = load_processor(folder, for_generation=bool(spec.grpo), trust_remote_code=trusted)
-            processor.chat_template = read_text(self.job.path("chat_template"))
+            processor.chat_template = self.job.pinned.text("chat_template")
             build.keywords["processing_class"] = processor
         if self.job.plan.lora:
             build.keywords["peft_config"] = LoraConfig(**self.job.plan.lora)
         if spec.lora and spec.lora.quantize:
             build.keywords["quantization_config"] = self._quantization(spec.lora)
+        build.arguments["model_init_kwargs"]["attn_implementation"] = attention_for(spec, folder)
         # TRL's default would spread the model of a lone process over every GPU that it can see.
         build.arguments["model_init_kwargs"]["device_map"] = None
 
@@ -90,9 +99,7 @@ class Model(Feature):
         }
         if os.path.realpath(config._name_or_path) != os.path.realpath(self.job.path("model")):
             observed["model"] = {"loaded from": config._name_or_path}
-        if self.spec.chat_template and trainer.processing_class.chat_template != read_text(
-            self.job.path("chat_template")
-        ):
+        if self.spec.chat_template and trainer.processing_class.chat_template != self.job.pinned.text("chat_template"):
             observed["chat_template"] = "another template"
         return observed | self._adapter(trainer.model)
 
@@ -101,6 +108,7 @@ class Model(Feature):
         if adapter is None:
             return {"lora": None} if self.spec.lora else {}
         layers = [module for module in model.modules() if isinstance(module, LoraLayer) and "default" in module.r]
+        fused = [(layer, _projections_in(layer, adapter)) for layer in layers]
         asked = self.spec.lora and lora_targets(self.spec.lora)
         targets = adapter.target_modules
         if asked == "all-linear" and layers:  # PEFT has replaced the word with the modules that it found
@@ -108,8 +116,8 @@ class Model(Feature):
         packed = next((module.quant_state for module in model.modules() if getattr(module, "quant_state", None)), None)
         return {
             "lora": bool(layers),
-            "lora.rank": max((layer.r["default"] for layer in layers), default=adapter.r),
-            "lora.alpha": max((layer.lora_alpha["default"] for layer in layers), default=adapter.lora_alpha),
+            "lora.rank": max((layer.r["default"] // n for layer, n in fused), default=adapter.r),
+            "lora.alpha": max((layer.lora_alpha["default"] / n for layer, n in fused), default=adapter.lora_alpha),
             "lora.dropout": adapter.lora_dropout,
             "lora.targets": [targets] if isinstance(targets, str) else self._target_list(targets),
             "lora.train_fully": sorted(adapter.modules_to_save or ()),
@@ -122,6 +130,12 @@ class Model(Feature):
         """PEFT shortens a long list to common endings, and turns fused experts into `target_parameters`."""
         asked = list(self.spec.lora.targets) if self.spec.lora else []
         return asked if all(any(name.endswith(end) for name in asked) for end in live) else sorted(live)
+
+
+def _projections_in(layer: Any, adapter: Any) -> int:
+    """For a tensor that fuses several projections, as the experts' gate and up, PEFT multiplies rank and alpha."""
+    name = f"experts.{getattr(layer, 'parameter_name', '')}"
+    return next((rank // adapter.r for pattern, rank in adapter.rank_pattern.items() if re.fullmatch(pattern, name)), 1)
 
 
 def _recomputes(model: Any) -> bool:

@@ -8,7 +8,8 @@ from accelerate.utils import gather_object
 from expspec.core.errors import Refusal
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.sampling import NO_CATEGORY, TaskSampler, category_problems, label
-from expspec.runtime.job import Build, Feature
+from expspec.record.events import Draws, Tasks
+from expspec.runtime.job import Build, Declared, Feature
 from expspec.runtime.taps import groups_with_signal
 from expspec.runtime.wrapping import listen
 from expspec.sources.rows import Row
@@ -43,19 +44,19 @@ class TaskSampling(Feature):
         self.job.journal.report(*category_problems(settings, set(columns[0]) if columns else ()))
         labels = list(zip(*columns, strict=True)) if columns else [()] * len(dataset)
         self.sampler = TaskSampler(settings, labels, self.spec.seed)
-        self.job.journal.write("tasks", tasks=len(dataset), categories=list(self.sampler.shares))
-        for event in self.job.record.events("draws"):
-            if event["step"] <= self.job.resume_from:
+        self.job.journal.write(Tasks(tasks=len(dataset), categories=list(self.sampler.shares)))
+        for event in self.job.record.events(Draws):
+            if event.step <= self.job.resume_from:
                 self._repeat(event)
         self._rewards: Any = None
         listen(trainer, "_calculate_rewards", lambda rewards, *_: setattr(self, "_rewards", rewards))
 
-    def _repeat(self, event: Mapping[str, Any]) -> None:
-        draws = [self.sampler.draw() for _ in event["tasks"]]
-        if [draw.task for draw in draws] != event["tasks"]:
-            message = f"The sampler no longer draws the tasks that step {event['step']} had."
+    def _repeat(self, event: Draws) -> None:
+        draws = [self.sampler.draw() for _ in event.tasks]
+        if [draw.task for draw in draws] != event.tasks:
+            message = f"The sampler no longer draws the tasks that step {event.step} had."
             raise Refusal(RESUMABLE.fail(message, fix="Resume with the same tasks, or start a new run."))
-        for draw, signal in zip(draws, event["signal"], strict=True):
+        for draw, signal in zip(draws, event.signal, strict=True):
             self.sampler.tell(draw, signal)
 
     def roll_out(self, trainer: Any, rows: list[Row], generate: Callable[[list[Row]], Any]) -> Any:
@@ -70,19 +71,19 @@ class TaskSampling(Feature):
         signal = groups_with_signal(trainer, self._rewards).tolist()
         for draw, outcome in zip(draws, signal, strict=True):
             self.sampler.tell(draw, outcome)
-        self.job.journal.write(
-            "draws",
+        event = Draws(
             step=trainer.state.global_step + 1,
             tasks=[task for task, _ in given[::size]],
-            categories=[category for _, category in given[::size]],
+            categories=[str(category) for _, category in given[::size]],
             split=sum(len(set(given[start : start + size])) > 1 for start in range(0, len(given), size)),
             how=[draw.how for draw in draws],
             replay_chance=[draw.replay_chance for draw in draws],
             signal=signal,
         )
+        self.job.journal.write(event)
         return rollout
 
     def observe(self, trainer: Any) -> Mapping[str, Any]:
-        """The live sampler's settings. `verify` also tests what it drew against them."""
+        """`verify` tests what the sampler drew against these."""
         settings = self.sampler.settings.model_dump(mode="json")
-        return {"data.sampling": True} | {f"data.sampling.{name}": value for name, value in settings.items()}
+        return {"data.sampling": True} | {f"data.sampling.{name}": Declared(value) for name, value in settings.items()}

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from expspec.core.jsonio import canonical, plain
-from expspec.runtime.job import Build, Feature
-from expspec.runtime.prepare import same_version
-from expspec.runtime.provenance import installed
+from expspec.plan.requirements import installed
+from expspec.plan.stack import same_version
+from expspec.runtime.job import Build, Declared, Feature
 
 
 class Optimisation(Feature):
@@ -83,6 +83,10 @@ class Passthrough(Feature):
 
     def observe(self, trainer: Any) -> Mapping[str, Any]:
         observed = {f"trl.{key}": _as_asked(value, getattr(trainer.args, key)) for key, value in self.spec.trl.items()}
+        for key, value in self.spec.trl.items():
+            is_left_open = value in (None, "auto") and plain(getattr(trainer.args, key)) != value
+            if is_left_open or key == "push_to_hub" or key.startswith("hub_"):  # those are for `expspec push`
+                observed[f"trl.{key}"] = Declared(value)
         for package, found in installed(self.spec.stack).items():
             wanted = self.spec.stack[package]
             observed[f"stack.{package}"] = wanted if found and same_version(wanted, found) else found

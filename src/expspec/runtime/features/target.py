@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from expspec.core.record import BUNDLE
 from expspec.plan.batch import ranks
 from expspec.plan.engine import ZERO_STAGES
+from expspec.record.names import BUNDLE
 from expspec.runtime.engine import engine_of
 from expspec.runtime.engine.rehearsal import allow_on_cpu
 from expspec.runtime.engine.sharded import shard_layers

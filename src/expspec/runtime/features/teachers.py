@@ -9,9 +9,10 @@ from transformers import AutoTokenizer
 from trl.trainer.utils import add_fused_lm_head, create_model_from_path
 
 from expspec.plan.teachers import READS_STUDENT, field_of, is_the_student, routes, teacher_dtype, vocabulary_fault
+from expspec.record.events import TeacherRows, TeacherScores
 from expspec.runtime.distil.teaching import Lesson, LiveTeacher, with_teachers
-from expspec.runtime.features.model import tokenizer_of
-from expspec.runtime.job import Build, Feature
+from expspec.runtime.features.model import attention_for, tokenizer_of
+from expspec.runtime.job import Build, Declared, Feature
 
 
 def no_reward(completions: list[Any], **_: Any) -> list[float]:
@@ -39,10 +40,10 @@ class Teachers(Feature):
         """Teachers are loaded before the config exists, since ZeRO-3 would then shard every model that is loaded."""
         assert self.spec.grpo is not None
         self.grpo, self.trusted = self.spec.grpo, bool(self.spec.trl.get("trust_remote_code"))
-        loading: dict[str, Any] = {"dtype": teacher_dtype(self.spec), "attn_implementation": self.spec.target.attention}
         self.teachers = {}
         for name, source in self.grpo.teachers.items():
             folder = self.job.path(field_of(name))
+            loading = {"dtype": teacher_dtype(self.spec), "attn_implementation": attention_for(self.spec, folder)}
             model = create_model_from_path(str(folder), device_map=None, trust_remote_code=self.trusted, **loading)
             is_student = is_the_student(self.spec, self.job.path("model"), folder)
             self.teachers[name] = LiveTeacher(model.eval().requires_grad_(False), source.weight, is_student)
@@ -69,11 +70,17 @@ class Teachers(Feature):
         for lesson in lessons:
             meetings[lesson.value, lesson.scorer].append(lesson)
         met = [
-            {"value": value, "scorer": scorer, "rows": len(rows)}
-            | {key: sum(getattr(row, key) for row in rows) for key in ("tokens", "taught", "kl")}
+            TeacherRows(
+                value=value,
+                scorer=scorer,
+                rows=len(rows),
+                tokens=sum(row.tokens for row in rows),
+                taught=sum(row.taught for row in rows),
+                kl=sum(row.kl for row in rows),
+            )
             for (value, scorer), rows in meetings.items()
         ]
-        self.job.journal.write("teachers", step=trainer.state.global_step + 1, met=met)
+        self.job.journal.write(TeacherScores(step=trainer.state.global_step + 1, met=met))
         tokens = sum(lesson.tokens for lesson in lessons)
         trainer._metrics["train"]["expspec/teacher_kl"].append(sum(lesson.kl for lesson in lessons) / max(1, tokens))
         trainer.expspec_cause = (
@@ -86,12 +93,11 @@ class Teachers(Feature):
         """The record also says which model scored each row, and `verify` holds that to the routes."""
         observed: dict[str, Any] = {}
         if trainer.route_by is not None:
-            observed |= {"grpo.routing": True, "grpo.routing.column": trainer.route_by}
+            observed |= {"grpo.routing": True, "grpo.routing.column": Declared(trainer.route_by)}
         for name, teacher in trainer.teachers.items():
-            field, asked = field_of(name), self.grpo.teachers[name].serves
-            served = [value for value, owner in trainer.routes.items() if owner == name and value is not None]
-            observed[f"{field}.serves"] = asked if set(served) == set(asked or [name]) else served
-            observed[f"{field}.weight"] = teacher.weight
+            field = field_of(name)
+            observed[f"{field}.serves"] = Declared(self.grpo.teachers[name].serves)
+            observed[f"{field}.weight"] = Declared(teacher.weight)
             if os.path.realpath(teacher.model.name_or_path) != os.path.realpath(self.job.path(field)):
                 observed[field] = {"loaded from": teacher.model.name_or_path}
         return observed

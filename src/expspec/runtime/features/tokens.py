@@ -10,6 +10,7 @@ from trl.data_utils import prepare_multimodal_messages
 from expspec.core.findings import Finding
 from expspec.core.text import count
 from expspec.plan.expectations import SUPERVISED, TOKENS_KEPT, TURN_ENDS
+from expspec.record.events import Tokens
 from expspec.runtime.features.model import tokenizer_of
 from expspec.runtime.images import PLACE
 from expspec.runtime.job import Build, Feature
@@ -46,14 +47,17 @@ class SftTokens(Feature):
             def _prepare_dataset(self, dataset: Any, *arguments: Any) -> Any:
                 prepared = super()._prepare_dataset(dataset, *arguments)
                 if arguments[-1] == "train":
-                    feature.check(len(dataset), prepared, arguments[0], arguments[1].max_length)
+                    feature.check(len(dataset), prepared, arguments[0], arguments[1])
                 return prepared
 
         build.trainer_class = Checked
 
-    def check(self, rows: int, dataset: Any, processor: Any, limit: int | None) -> None:
+    def check(self, rows: int, dataset: Any, processor: Any, args: Any) -> None:
+        limit = args.max_length
         counts = count_tokens(rows, dataset, _end_tokens(processor), limit)
-        self.job.journal.write("tokens", **asdict(counts))
+        if args.packing and args.packing_strategy != "bfd":  # a long row goes on in the next sequence
+            counts = replace(counts, kept=rows, truncated=0)
+        self.job.journal.write(Tokens(**asdict(counts)))
         self.job.journal.report(*token_findings(counts, limit))
 
 
@@ -94,7 +98,7 @@ class ImageTokens(Feature):
             counts.ended += bool(np.isin(ids[taught], end_tokens).any())
             taught_images += int((ids[taught] == image_token).sum())
         looked_at = len({*too_long, *sample})
-        journal.write("tokens", **asdict(counts), looked_at=looked_at, longest=max(lengths))
+        journal.write(Tokens(**asdict(counts), looked_at=looked_at, longest=max(lengths)))
         journal.report(*token_findings(counts, limit, looked_at))
         if taught_images:
             message = f"{taught_images / counts.supervised:.0%} of the supervised tokens only stand for images."
@@ -132,7 +136,7 @@ class PromptTokens(Feature):
             longest = max(row_lengths(dataset, trainer.processing_class, prompts_only=True))
         else:
             longest = _longest_text(prompts, trainer)
-        self.job.journal.write("tokens", rows=len(dataset), longest_prompt=longest)
+        self.job.journal.write(Tokens(rows=len(dataset), longest_prompt=longest))
         if positions and longest + trainer.max_completion_length > positions:
             message = (
                 f"The longest prompt has {longest:,} tokens; with a completion of {trainer.max_completion_length:,} "
@@ -184,7 +188,7 @@ def token_findings(counts: TokenCounts, limit: int | None, looked_at: int | None
     among = f" in {looked_at} of the {rows}" if looked_at and looked_at < counts.rows else ""
     message = f"{counts.supervised:,} of {counts.tokens:,} tokens{among} are supervised."
     yield SUPERVISED.ok(message, field="sft.loss_on")
-    dropped = counts.rows - counts.kept if counts.kept == counts.sequences else 0
+    dropped = counts.rows - counts.kept
     if dropped > 0:
         message = f"{dropped:,} of {rows} were dropped: no supervised token was left within {limit} tokens."
         yield TOKENS_KEPT.warn(message, field=field, expected=counts.rows, observed=counts.kept)

@@ -8,8 +8,8 @@ from urllib.parse import urlparse
 from accelerate.utils import broadcast_object_list
 
 from expspec.core.findings import Finding
-from expspec.core.record import Step
 from expspec.plan.vllm import GAP_WINDOW, SERVER_URL, gaps, too_far_apart
+from expspec.record.events import Step
 from expspec.runtime.job import Build, Feature
 from expspec.runtime.processes import free_port
 

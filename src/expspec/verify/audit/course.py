@@ -2,19 +2,16 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from expspec.core.findings import Finding, Table, Updates
-from expspec.core.record import Record
 from expspec.core.rules import Rule
 from expspec.core.text import count, listed, shown
-from expspec.verify.audit.entries import Log, number
-from expspec.verify.audit.layout import was_launched
+from expspec.verify.audit.entries import Log
 from expspec.verify.audit.logs import LOG_READABLE
-from expspec.verify.audit.signal import NOT_FINITE, Cause, Signal, read_signal
+from expspec.verify.audit.signal import NOT_FINITE, Signal, read_signal
 from expspec.verify.audit.statistics import Logged, log_statistics, loss_findings
 
 HAS_SIGNAL = Rule(
@@ -64,7 +61,7 @@ def judge_log(log: Log, *, moved: bool, max_grad_norm: float | None) -> Course:
     if log.planned and log.numbered and log.steps < log.planned:
         phrase += f" (the log ends at step {log.steps:,} of {log.planned:,})"
     file = shown(log.path)
-    findings = [*_signal_findings(signal, log.steps, phrase, file), *_ending(log.entries, log.has_rewards, file)]
+    findings = [*signal_findings(signal, log.steps, phrase, file), *ending_findings(log.entries, log.has_rewards, file)]
     findings += loss_findings(log.entries)
     if log.damaged:
         message = f"{count(len(log.damaged), 'line')} of the log cannot be read: {listed(log.damaged, 'and')}."
@@ -75,31 +72,7 @@ def judge_log(log: Log, *, moved: bool, max_grad_norm: float | None) -> Course:
     return Course(findings, phrase, updates if log.numbered else None, [table] if table.rows else [], details)
 
 
-def judge_record(record: Record, until: int | None) -> Course:
-    """The recorded steps, up to a checkpoint's where `until` is given."""
-    steps = [step for step in record.steps if until is None or step.step <= until]
-    causes = Counter(Cause(step.cause or "no cause was recorded") for step in steps if not step.effective)
-    signal = Signal(effective=len(steps) - causes.total(), causes=causes)
-    file, phrase = shown(record.path), f"{signal.effective:,} of {count(len(steps), 'step')} were effective"
-    findings = [*_signal_findings(signal, len(steps), phrase, file), *_ending(steps, True, file), *loss_findings(steps)]
-    if record.damaged:
-        message = f"{count(len(record.damaged), 'line')} of the record cannot be read: {listed(record.damaged, 'and')}."
-        findings.append(LOG_READABLE.unverified(message, file=file, line=record.damaged[0], fix="Copy it again."))
-    if until is None and not record.finished:
-        stop = record.segments[-1].last("stop") if record.segments else None
-        if stop:
-            findings.append(RAN_THROUGH.fail(f"The run was stopped: {stop.get('message')}", file=file))
-        elif was_launched(record):
-            message = f"The record ends after {count(len(steps), 'step')}, without an export: the run has not finished."
-            findings.append(RAN_THROUGH.unverified(message, file=file))
-        if not steps and (stop or was_launched(record)):
-            findings = [finding for finding in findings if finding.rule != HAS_SIGNAL.id]
-    table, details = log_statistics(steps, _recorded_clip(record))
-    updates = Updates(len(steps), sum(step.applied for step in steps), signal.effective)
-    return Course(findings, phrase, updates, [table] if table.rows else [], details)
-
-
-def _signal_findings(signal: Signal, steps: int, phrase: str, file: str) -> Iterator[Finding]:
+def signal_findings(signal: Signal, steps: int, phrase: str, file: str) -> Iterator[Finding]:
     if not steps:
         fix = "Check that the data holds at least one whole batch (for GRPO, one rollout of prompts)."
         yield HAS_SIGNAL.fail("The run took 0 steps.", file=file, fix=fix, observed=0)
@@ -137,7 +110,7 @@ def _main_cause(signal: Signal) -> tuple[str, str]:
     return reason, first.fix or HAS_SIGNAL.fix
 
 
-def _ending(steps: Sequence[Logged], zero_loss_is_normal: bool, file: str) -> Iterator[Finding]:
+def ending_findings(steps: Sequence[Logged], zero_loss_is_normal: bool, file: str) -> Iterator[Finding]:
     def is_broken(step: Logged) -> bool:
         return not math.isfinite((step.loss or 0.0) if step.grad_norm is None else step.grad_norm)
 
@@ -151,8 +124,3 @@ def _ending(steps: Sequence[Logged], zero_loss_is_normal: bool, file: str) -> It
         yield ENDS_FINITE.warn(f"At the last logged step, {NOT_FINITE.text}.", file=file, fix="Audit the weights.")
     elif steps:
         yield ENDS_FINITE.ok("The gradient did not stay non-finite.")
-
-
-def _recorded_clip(record: Record) -> float | None:
-    observed = (record.last("begin") or {}).get("observed")
-    return number(observed.get("train.max_grad_norm")) if isinstance(observed, dict) else None

@@ -1,6 +1,7 @@
 """One line of a trainer's log, whichever trainer and version spelled it."""
 
 import math
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
@@ -110,6 +111,7 @@ def number(value: Any) -> float | None:
     if type(value) is float:
         return value
     if isinstance(value, str):
+        value = value if value.isascii() else unicodedata.normalize("NFKC", value).replace("−", "-")
         value = value.strip().removeprefix("tensor(").partition(", ")[0].rstrip(")").replace(",", ".")
     try:
         return float(value)
@@ -119,4 +121,4 @@ def number(value: Any) -> float | None:
 
 @lru_cache(maxsize=4096)
 def _field_of(key: Any) -> str | None:
-    return _FIELDS.get(str(key).strip().lower().removeprefix("train/").replace(" ", "_"))
+    return _FIELDS.get(unicodedata.normalize("NFKC", str(key)).strip().lower().removeprefix("train/").replace(" ", "_"))

@@ -9,7 +9,7 @@ from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding, Report, Table, first_problem
 from expspec.core.rules import Rule
 from expspec.core.text import shown
-from expspec.verify.audit.course import HAS_SIGNAL, Course, judge_log, judge_record, sentence
+from expspec.verify.audit.course import HAS_SIGNAL, Course, judge_log, sentence
 from expspec.verify.audit.integrity import unchanged_base, unchanged_files
 from expspec.verify.audit.layout import LOG_NAMES, Layout, known_base, locate, recorded_input
 from expspec.verify.audit.logs import LOG_READABLE, read_log
@@ -97,6 +97,8 @@ def _weights(layout: Layout, base: Path | None, start: Path | None, progress: bo
 def _course(layout: Layout, moved: bool, named: bool) -> Course:
     """`named`: the user named the log itself, so there is nothing to judge if it cannot be read."""
     if layout.record:
+        from expspec.verify.audit.recorded import judge_record
+
         return judge_record(layout.record, layout.step)
     if layout.log is None:
         return Course([LOG_READABLE.unverified("There is no training log, so nothing shows that any step had signal.")])
@@ -119,6 +121,7 @@ def _report(layout: Layout, base: Path | None, course: Course, weights: WeightEv
     else:
         evidence = {"log": log, "weights": layout.weights, "base": base}
         findings = [*course.findings, *_drift(course, weights), *_with_cause(course, weights)]
+        findings = list({(f.rule, f.status, f.message): f for f in findings}.values()) if layout.record else findings
         summary = _summary(findings, f"The run trained: {course.phrase}, and the weights changed.")
     tables = [_evidence_table(evidence), *course.tables, *weights.tables]
     details = {"log_only": "weights" not in evidence, "evidence": evidence, **course.details, **weights.details}

@@ -1,13 +1,18 @@
 """Finding the weights and the log that belong together, in the folders that trainers leave."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from expspec.core.errors import ExpspecError, Refusal
-from expspec.core.record import MODEL, RECORD, Record, read_record
 from expspec.core.text import listed, shown
+from expspec.record.names import MODEL, RECORD
 from expspec.weights.folder import ADAPTER_CONFIG, CONFIG, INDEX, holds_weights, is_adapter, read_json
+
+if TYPE_CHECKING:
+    from expspec.record.reader import Record
 
 # The trainer's own log first, then those of ms-swift and LLaMA-Factory.
 LOG_NAMES = ("trainer_state.json", "logging.jsonl", "trainer_log.jsonl")
@@ -24,7 +29,7 @@ class Layout:
     root: Path
     weights: Path | None = None
     log: Path | None = None
-    record: Record | None = None
+    record: "Record | None" = None
     step: int | None = None
 
 
@@ -39,7 +44,7 @@ def locate(path: Path) -> Layout:
     path = path.resolve()
     step = _step_of(path)
     above = path.parents[: 2 if step is not None else int(path.name in _EXPORTS)]
-    record = next(filter(None, map(read_record, (path, *above))), None)
+    record = next((_read(folder) for folder in (path, *above) if (folder / RECORD).is_file()), None)
     if record and was_launched(record) and record.path.parent == path:
         export = path / MODEL
         return Layout(path, export if record.finished or holds_weights(export) else None, record=record)
@@ -56,13 +61,23 @@ def locate(path: Path) -> Layout:
 
 
 def known_base(layout: Layout) -> Path | None:
-    """The base that the record names or, for an adapter, the local folder that its config names."""
+    """The base that the record names or, for an adapter, the folder or the cached Hub model that its config names."""
+    if layout.record and layout.record.has_plan:
+        from expspec.verify.audit.recorded import launched_base
+
+        if base := launched_base(layout.record):
+            return base
     if recorded := recorded_input(layout, "model"):
         return recorded
     if layout.weights is None or not is_adapter(layout.weights):
         return None
     try:
-        name = read_json(layout.weights / ADAPTER_CONFIG).get("base_model_name_or_path")
+        config = read_json(layout.weights / ADAPTER_CONFIG)
+        name, revision = config.get("base_model_name_or_path"), config.get("revision")
+        if isinstance(name, str) and isinstance(revision, str) and not Path(name).exists():
+            from expspec.sources.hub import snapshot
+
+            return snapshot(name, revision, offline=True)
         return Path(name) if isinstance(name, str) and name and holds_weights(Path(name)) else None
     except (Refusal, OSError, ValueError):
         return None
@@ -70,14 +85,20 @@ def known_base(layout: Layout) -> Path | None:
 
 def recorded_input(layout: Layout, name: str) -> Path | None:
     """The folder of one of the run's inputs, if it is on this machine."""
-    paths = (layout.record.last("inputs") or {}).get("paths") if layout.record else None
-    path = paths.get(name) if isinstance(paths, dict) else None
-    return Path(path) if isinstance(path, str) and Path(path).is_dir() else None
+    path = layout.record.inputs.paths.get(name) if layout.record else None
+    return Path(path) if path and os.path.isdir(path) else None
 
 
-def was_launched(record: Record) -> bool:
+def _read(run_dir: Path) -> "Record | None":
+    """The record's models take a while to import, and most audited folders have no record."""
+    from expspec.record.reader import read_record
+
+    return read_record(run_dir)
+
+
+def was_launched(record: "Record") -> bool:
     """Whether expspec ran the job and so saved its model. The callback only records a script that saves its own."""
-    return any("plan" in segment.start for segment in record.segments)
+    return any(segment.start.plan is not None for segment in record.segments)
 
 
 def _weights_in(path: Path) -> Path | None:

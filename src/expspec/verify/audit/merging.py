@@ -1,13 +1,12 @@
 """Merging an adapter into its base, and proving the result before it gets its name."""
 
 import contextlib
-import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError, Refusal
 from expspec.core.findings import Finding, Report, first_problem
+from expspec.core.staging import scratch_beside
 from expspec.core.text import count, shown
 from expspec.verify.audit.integrity import unchanged_base, unchanged_files
 from expspec.verify.audit.judgement import find_adapter, find_base
@@ -78,13 +77,9 @@ def check_destination(out: Path, dtype: str | None) -> str | None:
 @contextlib.contextmanager
 def staged(out: Path) -> Iterator[Path]:
     """A folder to write in, which becomes `out` if nothing goes wrong."""
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
-    partial.mkdir(parents=True)
-    try:
+    with scratch_beside(out) as partial:
         yield partial
         partial.replace(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def nothing_written(refusal: Refusal) -> Report:

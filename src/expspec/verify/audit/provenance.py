@@ -8,10 +8,10 @@ from typing import Any
 
 from expspec.core.findings import Finding
 from expspec.core.hashing import sha256_path
-from expspec.core.lineage import Model, Parent, read_lineage, write_lineage
-from expspec.core.record import MODEL
 from expspec.plan.plan import contract_at
 from expspec.plan.policy import ANCESTORS_VERIFIED
+from expspec.record.lineage import Model, Parent, read_lineage, write_lineage
+from expspec.record.names import MODEL
 from expspec.sources.lineage import on_record, weight_hashes
 
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})")

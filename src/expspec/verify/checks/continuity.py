@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from expspec.core.findings import Finding
-from expspec.core.record import Step
 from expspec.core.rules import Rule
 from expspec.core.text import count, listed
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.steps import learning_rate
+from expspec.record.events import Begin, Checkpoint, Step
 from expspec.verify.case import Case, Result, check
 
 SCHEDULE = Rule(
@@ -36,7 +36,7 @@ def schedule_followed(case: Case) -> Iterator[Finding]:
         return
     spec, skipped = case.launched.spec, 0
     for step in case.steps:
-        rates = [learning_rate(spec, step.step - behind, case.begin["steps"]) for behind in range(skipped + 1)]
+        rates = [learning_rate(spec, step.step - behind, case.begin.steps) for behind in range(skipped + 1)]
         skipped += not step.applied
         if rates[0] is None or step.learning_rate is None:
             return
@@ -52,7 +52,7 @@ def schedule_followed(case: Case) -> Iterator[Finding]:
 def segments_join(case: Case) -> Iterator[Result]:
     trained = [segment for segment in case.record.segments if segment.resumed_from is not None]
     yield {"segments": [{"resumed_from": s.resumed_from, "steps": len(s.steps)} for s in trained]}
-    if len({segment.start.get("plan", {}).get("digest") for segment in trained}) > 1:
+    if len({segment.start.plan and str(segment.start.plan.get("digest")) for segment in trained}) > 1:
         yield RESUMABLE.fail("The launches in this record belong to different experiments.")
     if len(trained) < 2:
         return
@@ -61,7 +61,7 @@ def segments_join(case: Case) -> Iterator[Result]:
     for segment in trained:
         if segment.resumed_from == 0:  # a start from nothing may split its batches anew
             orders, first_seen = {}, {}
-        for epoch, order in (segment.last("begin") or {}).get("orders", {}).items():
+        for epoch, order in begin.orders.items() if (begin := segment.last(Begin)) else ():
             if orders.setdefault(epoch, order) != order:
                 yield DATA_ORDER.fail(f"The resume at step {segment.resumed_from} reordered epoch {int(epoch) + 1}.")
                 return
@@ -74,11 +74,11 @@ def segments_join(case: Case) -> Iterator[Result]:
 
 @check(order=45)
 def checkpoints_on_interval(case: Case) -> Iterator[Finding]:
-    saved = {event["step"] for event in case.record.events("checkpoint")}
+    saved = {event.step for event in case.record.events(Checkpoint)}
     kept = {step.step for step in case.steps[: None if case.record.finished else -1]}
     due: set[int] = set()
     for segment in case.record.segments:
-        every = (segment.last("begin") or {}).get("observed", {}).get("train.save_every")
+        every = begin.observed.get("train.save_every") if (begin := segment.last(Begin)) else None
         due -= {step.step for step in segment.steps}
         due |= {step.step for step in segment.steps if every and step.step % every == 0 and step.step in kept}
     if missing := sorted(due - saved):

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from expspec.core.findings import Finding, Status
 from expspec.core.rules import Rule
-from expspec.core.scores import read_evaluations
-from expspec.core.summaries import Summary, summarise, tables_of
 from expspec.core.text import count, listed
-from expspec.plan.evaluation import EVALUATED, Scoring, scored_in_job
+from expspec.plan.evaluation import EVALUATED, OUTSIDE, Scoring, scored_in_job
+from expspec.record.events import Begin, Export
+from expspec.record.scores import read_evaluations
+from expspec.record.summaries import Summary, summarise, tables_of
 from expspec.spec.expect import Expect
 from expspec.verify.case import Case, Result, check
 
@@ -22,6 +23,11 @@ SCORE_MOVES = Rule(
     reason="A held-out score that is the same at every evaluation comes from weights that stood still, or from a "
     "scorer that cannot see them change.",
     fix="Check the update counts, then the answers in the run's evaluations folder.",
+)
+SCORES_COVER = Rule(
+    "scores-cover-held-out",
+    reason="A mean over only some of the held-out rows, or over a line of totals as well, is not the held-out score.",
+    fix="Give one row for each held-out row, named by `eval.id` or by its number. Leave a missing score empty.",
 )
 JUDGED = Rule(
     "items-judged",
@@ -41,10 +47,12 @@ def held_out_results(case: Case) -> Iterator[Result]:
         yield from tables_of(series)
         yield from series_findings(series)
     yield from _on_interval(case, every_series)
-    if export := case.record.last("export"):
+    if export := case.record.last(Export):
         scoring = Scoring.of(case.contract)
         own = [series for series in every_series if scoring.accepts(series[0].setup)]
-        finals = [series[-1] for series in own if series[-1].step == export["step"]]
+        finals = [series[-1] for series in own if series[-1].step == export.step]
+        if scoring.kind == OUTSIDE and case.spec.data.eval and case.spec.data.eval.rows:
+            finals = [final for final in finals if len(final.items) == case.spec.data.eval.rows]
         for final in finals:
             yield from demands(case.spec.expect, final)
         if not finals:
@@ -83,6 +91,10 @@ def demands(expect: Expect, final: Summary | None) -> Iterator[Finding]:
         side, margin = ("least", value.mean - bound) if name.startswith("min") else ("most", bound - value.mean)
         message = f"The held-out {noun} is {value.text(noun == 'gain')}, and the contract asks for at {side} {bound:g}."
         status: Status = "pass" if margin >= -1e-12 else "fail"
+        if status == "pass" and final and final.scorer == OUTSIDE and _rests_on_blanks(final, name, bound):
+            message += f" It would not hold if the {count(value.left_out, 'item')} without a score did badly."
+            yield SCORE_MET.unverified(message, fix="Score those items too.", field=field, expected=bound)
+            continue
         yield SCORE_MET.finding(status, message, field=field, expected=bound, observed=value.mean)
     if expect.gain_resolved and (not gain or gain.mean is None):
         yield _no_scores("expect.gain_resolved", needs_base=True)
@@ -91,6 +103,17 @@ def demands(expect: Expect, final: Summary | None) -> Iterator[Finding]:
         message = f"The held-out gain is {gain.text(signed=True)}, an interval that {said}."
         report = SCORE_MET.ok if gain.sign > 0 else SCORE_MET.fail
         yield report(message, field="expect.gain_resolved", expected=True, observed=gain.sign > 0)
+
+
+def _rests_on_blanks(final: Summary, name: str, bound: float) -> bool:
+    """Whether a demand is met only because items are empty. Each is given the worst score in sight, or else 0 or 1."""
+    value = final.gain if name == "min_gain" else final.pooled
+    if value is None or value.mean is None or not value.left_out:
+        return False
+    scores = [item.score for item in final.items if item.score is not None]
+    worst = {"min_score": min(0, *scores), "max_score": max(1, *scores), "min_gain": min(0, value.mean)}[name]
+    mean = (value.mean * value.items + worst * value.left_out) / (value.items + value.left_out)
+    return mean > bound if name == "max_score" else mean < bound
 
 
 def _no_scores(field: str, needs_base: bool) -> Finding:
@@ -104,14 +127,14 @@ def _on_interval(case: Case, every_series: Sequence[Sequence[Summary]]) -> Itera
     scoring = Scoring.of(case.launched.contract)
     if not case.record.finished or case.begin is None or not scored_in_job(scoring, case.record):
         return
-    due = {0, case.begin["steps"]}
+    due = {0, case.begin.steps}
     for segment in case.record.segments:
-        every = (segment.last("begin") or {}).get("observed", {}).get("eval.every")
+        every = begin.observed.get("eval.every") if (begin := segment.last(Begin)) else None
         steps = {step.step for step in segment.steps}
-        due = due - (steps - {case.begin["steps"]}) | {step for step in steps if every and step % every == 0}
+        due = due - (steps - {case.begin.steps}) | {step for step in steps if every and step % every == 0}
     taken = {summary.step for series in every_series if scoring.accepts(series[0].setup) for summary in series}
     if missing := sorted(due - taken):
-        ends = {0, case.begin["steps"]}.intersection(missing)
+        ends = {0, case.begin.steps}.intersection(missing)
         report = EVALUATED.unverified if ends and case.launched.spec.eval else EVALUATED.warn
         yield report(f"The run has no held-out scores for step {listed(missing, 'and')}.", field="data.eval")
     else:

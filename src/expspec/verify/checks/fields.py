@@ -1,5 +1,6 @@
 """Asked against observed, field by field."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,19 +9,26 @@ from expspec.core.findings import Finding, Table
 from expspec.core.jsonio import canonical
 from expspec.core.text import listed
 from expspec.plan.expectations import AS_ASKED, agrees, inside_missing_section, mismatch
+from expspec.record.events import Stop
 from expspec.spec.fields import Entry
 from expspec.verify.case import Case, Result, check
 
 # Of the fields that say how a run is executed, these are promises about the run's result, and so cannot just warn.
 _BINDING = ("train.save_every", "stack.")
 _MARKS = {"pass": "ok", "fail": "DIFFERS", "warn": "differs", "unverified": "no evidence"}
+# What a record that does not list its declared fields only echoed from the spec.
+_ECHOED = re.compile(
+    r"expect\..*|.*\.(args|split|subset|columns)|data\.sampling\..*|grpo\.(routing\..*|teachers\..*\.(weight|serves))"
+    r"|grpo\.(shaping\.(?!weight).*|dynamic_sampling\..*|environment\.(history|order|coordinates|prompt_profile))"
+    r"|eval\.(id|category|group|judge|hardware|every|batch_size|allow_overlap|lower_is_better)|train\.keep_checkpoints"
+)
 _ALWAYS_SHOWN = ("seed", "train.precision", "train.optimizer", "train.schedule", "grpo.temperature", "grpo.kl_beta")
 
 
 @check(order=30)
 def settings_took_effect(case: Case) -> Iterator[Result]:
     asked, launched = case.contract.entries, case.launched.contract.entries
-    observed = case.begin["observed"] if case.begin else {}
+    observed = case.begin.observed if case.begin else {}
     findings, rows, unseen = [], [], []
     for path in dict.fromkeys([*asked, *launched]):
         entry = asked.get(path) or replace(launched[path], value=None, is_default=False)
@@ -31,13 +39,19 @@ def settings_took_effect(case: Case) -> Iterator[Result]:
         finding = _compare(case, path, entry, launched.get(path), observed)
         if finding is None:
             continue
+        is_declared = finding.status == "pass" and _is_declared(case, path)
+        if is_declared:
+            finding = replace(finding, message=f"`{path}` is declared: no live object shows it.", observed=None)
         if finding.status == "unverified":
             unseen.append(path)
         else:
             findings.append(finding)
-        if finding.status in ("fail", "warn") or (case.begin and (not entry.is_default or path in _ALWAYS_SHOWN)):
-            rows.append((path, finding.expected, finding.observed, _MARKS[finding.status]))
-    stopped_for = {event["message"] for event in case.record.events("stop")}
+        is_notable = not entry.is_default or path in _ALWAYS_SHOWN or finding.observed in entry.alternatives
+        if finding.status in ("fail", "warn") or (case.begin and is_notable):
+            rows.append(
+                (path, finding.expected, finding.observed, "declared" if is_declared else _MARKS[finding.status])
+            )
+    stopped_for = {event.message for event in case.record.events(Stop)}
     yield from (finding for finding in findings if finding.message not in stopped_for)
     if unseen and (case.begin or not stopped_for):
         message = f"The record says nothing of {listed(unseen, 'and')}."
@@ -45,6 +59,11 @@ def settings_took_effect(case: Case) -> Iterator[Result]:
     if rows:
         rest = len(findings) + len(unseen) - len(rows)
         yield Table(f"Contract (and {rest} fields at their defaults)", ("field", "asked", "observed", ""), rows)
+
+
+def _is_declared(case: Case, path: str) -> bool:
+    declared = case.begin.declared if case.begin else []
+    return bool(_ECHOED.fullmatch(path)) if declared is None else path in declared
 
 
 def _compare(case: Case, path: str, entry: Entry, at_launch: Entry | None, observed: dict[str, Any]) -> Finding | None:
@@ -55,7 +74,7 @@ def _compare(case: Case, path: str, entry: Entry, at_launch: Entry | None, obser
         return _changed_since(path, entry, was, observed)
     if path in observed:
         return AS_ASKED.ok(f"`{path}` is as asked.", field=path, expected=entry.value, observed=observed[path])
-    newer_than_the_run = entry.is_default and case.begin is not None and path not in case.begin["fields"]
+    newer_than_the_run = entry.is_default and case.begin is not None and path not in case.begin.fields
     if entry.kind == "execution" or newer_than_the_run:
         return None
     return AS_ASKED.unverified("", expected=entry.value)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from expspec.core.errors import Refusal
-from expspec.core.lineage import keep_verdict, read_lineage
-from expspec.core.record import MODEL
 from expspec.plan.policy import POLICY_DECIDED, Subject, lineage_table, policy_findings, unverified_ancestors
+from expspec.record.events import Lineage
+from expspec.record.lineage import keep_verdict, read_lineage
+from expspec.record.names import MODEL
 from expspec.sources.lineage import data_of, model_sources
+from expspec.spec.loader import Contract
 from expspec.verify.case import Case, Result, check
 
 
@@ -15,7 +18,7 @@ from expspec.verify.case import Case, Result, check
 def lineage_allowed(case: Case) -> Iterator[Result]:
     policy, launched = case.spec.policy, case.launched.contract
     try:
-        run = read_lineage(case.run_dir) if case.record.last("lineage") else None
+        run = read_lineage(case.run_dir) if case.record.last(Lineage) else None
     except Refusal as refusal:
         yield from refusal.findings
         return
@@ -35,8 +38,16 @@ def lineage_allowed(case: Case) -> Iterator[Result]:
 
 
 def leave_verdict(case: Case, verdict: str) -> None:
-    """Keep the verdict for the run's descendants. That it fails some other contract is no verdict on the run."""
-    asked, launched = case.contract, case.launched.contract
-    as_launched = asked.entries == launched.entries and case.base is None
-    if case.record.finished and (verdict == "pass" or as_launched):
+    """Keep the verdict for the run's descendants. One under a stricter or a laxer contract is none on the run."""
+    if case.record.finished and _judged_by(case.contract) == _judged_by(case.launched.contract):
         keep_verdict(case.run_dir / MODEL, verdict)
+
+
+def _judged_by(contract: Contract) -> dict[str, Any]:
+    """The fields on which a verdict depends. A spec that is given without its site's target file has the same."""
+    decisive = ("expect.", "policy", "eval.", "stack.", "train.save_every", "target.vllm.max_logprob_gap")
+    return {
+        path: entry.value
+        for path, entry in contract.entries.items()
+        if not entry.is_default and (entry.kind == "experiment" or path.startswith(decisive))
+    }

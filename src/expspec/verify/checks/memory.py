@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Table
 from expspec.plan.hardware.memory import gib
+from expspec.record.events import MemoryEstimate, MemoryPeak
 from expspec.verify.case import Case, Result, check
 
 # Each measure, its label, and the figure of the estimate that it is compared with.
@@ -17,13 +18,13 @@ _MEASURES = {
 @check(order=80)
 def memory_as_estimated(case: Case) -> Iterator[Result]:
     """After a resume on another target, only the last launch's peak goes with its estimate."""
-    segment = next((segment for segment in reversed(case.record.segments) if segment.last("memory")), None)
+    segment = next((segment for segment in reversed(case.record.segments) if segment.last(MemoryPeak)), None)
     if segment is None:
         return
-    measured, estimate = segment.last("memory") or {}, segment.last("estimate") or {}
+    measured, estimate = dict(segment.events(MemoryPeak)[-1]), dict(segment.last(MemoryEstimate) or {})
     figures, rows = {}, []
     for measure, (label, counterpart) in _MEASURES.items():
-        if measure in measured:
+        if measured[measure] is not None:
             expected = estimate.get(counterpart)
             figures[measure] = {"estimated": expected, "measured": measured[measure]}
             rows.append((label, "not estimated" if expected is None else gib(expected), gib(measured[measure])))

@@ -9,6 +9,7 @@ from expspec.core.rules import Rule
 from expspec.core.text import count
 from expspec.plan.mixture import weighted_shares
 from expspec.plan.steps import training_fields
+from expspec.record.events import Mixture, MixtureCounts
 from expspec.spec.model import Spec
 from expspec.verify.case import Case, Result, check
 from expspec.verify.frequencies import off_target
@@ -25,31 +26,29 @@ _NOTABLE_LOSS = 0.05
 
 @check(order=50)
 def mixture_shares(case: Case) -> Iterator[Result]:
-    mixture, spec = case.record.last("mixture"), case.launched.spec
+    mixture, spec = case.record.last(Mixture), case.launched.spec
     if mixture is None or not case.steps:
         return
     fields = training_fields(spec)
-    try:
-        columns = {name: [int(n) for n in mixture[name]] for name in ("rows", "kept", "in_epoch", "usable")}
-        parts = {field: {name: column[i] for name, column in columns.items()} for i, field in enumerate(fields)}
-        seen: Counter[str] = Counter()
-        for event in case.record.events("parts"):
-            seen.update(dict(zip(fields, map(int, event["sequences"]), strict=True)))
-    except (KeyError, IndexError, TypeError, ValueError):
-        yield SHARES_KEPT.unverified("The record of the mixture cannot be read.", field="data.train")
+    counts = [event.sequences for event in case.record.events(MixtureCounts)]
+    if any(len(figures) != len(fields) for figures in (mixture.rows, *counts)):
+        yield SHARES_KEPT.unverified("The record of the mixture has other parts than the spec.", field="data.train")
         return
-    if mixture.get("counted") and not seen.total():
+    columns = {"rows": mixture.rows, "kept": mixture.kept, "in_epoch": mixture.in_epoch, "usable": mixture.usable}
+    parts = {field: {name: column[i] for name, column in columns.items()} for i, field in enumerate(fields)}
+    seen = Counter(dict(zip(fields, map(sum, zip(*counts, strict=True)), strict=False)))
+    if mixture.counted and not seen.total():
         yield SHARES_KEPT.unverified("The record does not say which parts the steps took.", field="data.train")
         return
-    if seen:
+    if seen.total():
         message = f"{count(seen.total(), 'sequence')} came from {count(len(+seen), 'part')}."
         yield from list(_problems(parts, seen, spec)) or [SHARES_KEPT.ok(message, field="data.train")]
     basis = seen or Counter({field: part["in_epoch"] for field, part in parts.items()})
     report: list[dict[str, Any]] = []
     for (field, part), source in zip(parts.items(), spec.data.train, strict=True):
         share = basis[field] / (basis.total() or 1)
-        counts = {"sequences": seen[field] if seen else None, "share": share, "steps": share * len(case.steps)}
-        report.append({"field": field, "source": source.file or source.location, **part, **counts})
+        figures = {"sequences": seen[field] if seen else None, "share": share, "steps": share * len(case.steps)}
+        report.append({"field": field, "source": source.file or source.location, **part, **figures})
     yield {"mixture": report}
     rows = [
         (p["source"], p["rows"], p["kept"], p["in_epoch"], f"{p['share']:.1%}", f"{p['steps']:.1f}") for p in report

@@ -24,8 +24,7 @@ def sampler_matches_trainer(case: Case) -> Iterator[Result]:
         return
     typical, (worst_step, worst) = median(gap for _, gap in measured), max(measured, key=lambda item: item[1])
     yield {"logprob_gap": {"median": typical, "max": worst, "steps": len(measured)}}
-    stop = case.record.segments[-1].last("stop")
-    if bound is None or (stop and stop["rule"] == SAMPLER_AGREES.id):
+    if bound is None or (case.stop and case.stop.rule == SAMPLER_AGREES.id):
         return
     windows = (measured[first : first + GAP_WINDOW] for first in range(max(1, len(measured) - GAP_WINDOW + 1)))
     details = {"field": _FIELD, "expected": bound}

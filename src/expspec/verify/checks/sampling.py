@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from expspec.core.findings import Finding, Table
-from expspec.core.record import Event
 from expspec.core.text import count
-from expspec.plan.sampling import FOLLOWS_PRIOR, target_shares
+from expspec.plan.sampling import FOLLOWS_PRIOR, category_problems, target_shares
+from expspec.record.events import Draws, Tasks
 from expspec.spec.sampling import Sampling
 from expspec.verify.case import Case, Result, check
 from expspec.verify.frequencies import off_target, unlikely
@@ -29,15 +29,13 @@ def sampling_follows_contract(case: Case) -> Iterator[Result]:
     settings, grpo = case.launched.spec.data.sampling, case.launched.spec.grpo
     if settings is None or grpo is None or not case.steps:
         return
-    events, pool = case.record.events("draws"), case.record.last("tasks")
-    try:
-        rollouts = [_groups(event) for event in events]
-        shares = target_shares(settings, (pool or {})["categories"])
-    except (KeyError, TypeError, ValueError):
-        yield FOLLOWS_PRIOR.unverified("The record of the draws cannot be read.", field=FIELD)
+    events, pool = case.record.events(Draws), case.record.last(Tasks)
+    if pool is None or any(category_problems(settings, set(pool.categories))):
+        yield FOLLOWS_PRIOR.unverified("The record does not list the categories of the tasks.", field=FIELD)
         return
+    rollouts, shares = [_groups(event) for event in events], target_shares(settings, pool.categories)
     due = range(1, len(case.steps) + 1, case.launched.batch.updates_per_rollout * grpo.iterations)
-    if missing := sorted(set(due) - {event["step"] for event in events}):
+    if missing := sorted(set(due) - {event.step for event in events}):
         yield FOLLOWS_PRIOR.unverified(f"The record has no draws for the rollout of step {missing[0]}.", field=FIELD)
         return
     groups = [group for rollout in rollouts for group in rollout]
@@ -59,17 +57,14 @@ def sampling_follows_contract(case: Case) -> Iterator[Result]:
     yield Table("Tasks drawn", ("category", "target", "observed", "groups", "replayed", "with signal"), rows)
 
 
-def _groups(event: Event) -> list[_Group]:
-    columns = zip(*(event[name] for name in ("tasks", "categories", "how", "replay_chance", "signal")), strict=True)
-    groups = [_Group(int(task), str(name), how, float(chance), signal) for task, name, how, chance, signal in columns]
-    if not groups:
-        raise ValueError("a rollout without groups")
-    return groups
+def _groups(event: Draws) -> list[_Group]:
+    columns = zip(event.tasks, event.categories, event.how, event.replay_chance, event.signal, strict=True)
+    return [_Group(*values) for values in columns]
 
 
-def _whole_groups(events: Sequence[Event]) -> Iterator[Finding]:
-    if event := next((event for event in events if event.get("split")), None):
-        message = f"At step {event['step']} the ranks gave different tasks to the completions of one group."
+def _whole_groups(events: Sequence[Draws]) -> Iterator[Finding]:
+    if event := next((event for event in events if event.split), None):
+        message = f"At step {event.step} the ranks gave different tasks to the completions of one group."
         yield FOLLOWS_PRIOR.fail(message, field=FIELD)
 
 

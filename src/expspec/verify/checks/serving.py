@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from expspec.core.findings import Finding
-from expspec.core.gates import GATES_CURRENT, Binding, GateResult, numbered, read_result
-from expspec.core.record import MODEL
 from expspec.core.text import count, listed, shown
+from expspec.record.gates import GATES_CURRENT, Binding, GateResult, numbered, read_result
+from expspec.record.names import MODEL
 from expspec.spec.serve import Serve
 from expspec.verify.case import Case, Result, check
 from expspec.verify.serving import Serving
 
 
-@check(order=70)
+@check(order=70, reads_weights=True)
 def gates_hold(case: Case) -> Iterator[Result]:
     """A spec file without `serve` promises nothing about serving, so there a bad result only warns."""
     binds = case.spec.serve is not None or case.contract.tree is None

@@ -1,15 +1,20 @@
 """Did updates happen, and did the job reach its end?"""
 
+import time
 from collections.abc import Iterator
 from itertools import takewhile
 
 from expspec.core.findings import Finding
-from expspec.core.record import is_running
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed, shown
+from expspec.core.text import count, duration, listed, shown
 from expspec.plan.expectations import EFFECTIVE, JOB_RUNS, NO_STALL, Watch, main_cause
+from expspec.record.events import Export, Noted, Pause, Stop
+from expspec.record.stacks import whereabouts
+from expspec.record.writer import is_running
 from expspec.verify.audit import log_statistics, loss_findings
-from expspec.verify.case import Case, Result, check, recorded
+from expspec.verify.audit.course import ending_findings
+from expspec.verify.case import Case, Result, check
+from expspec.verify.weights.checksums import check_listed
 
 ENOUGH_EFFECTIVE = Rule(
     "enough-steps-effective",
@@ -26,15 +31,14 @@ RECORD_WHOLE = Rule(
 @check(order=0)
 def stops(case: Case) -> Iterator[Finding]:
     """The cause for which the last launch was stopped. Several ranks may have written the same one."""
-    events = [event for event in case.record.segments[-1].events if event["event"] == "stop"]
-    yield from {event["message"]: recorded(event) for event in events}.values()
+    yield from {event.message: event.finding.restored() for event in case.record.segments[-1].events(Stop)}.values()
 
 
 @check(order=10)
 def updates_effective(case: Case) -> Iterator[Result]:
     steps, expect = case.steps, case.spec.expect
-    stop = case.record.segments[-1].last("stop")
-    if not steps or (stop and stop["rule"] == EFFECTIVE.id):
+    stop = case.stop
+    if not steps or (stop and stop.rule == EFFECTIVE.id):
         return
     effective = sum(step.effective for step in steps)
     cause = main_cause(step.cause for step in steps)
@@ -54,6 +58,8 @@ def updates_effective(case: Case) -> Iterator[Result]:
         yield ENOUGH_EFFECTIVE.warn(f"Only {of_steps}. In most others, {cause}.", observed=share)
     if effective and not stop:
         yield from _stalls(case)
+    if not stop:
+        yield from (f for f in ending_findings(steps, True, shown(case.record.path)) if f.status == "fail")
 
 
 def _stalls(case: Case) -> Iterator[Finding]:
@@ -73,20 +79,26 @@ def _stalls(case: Case) -> Iterator[Finding]:
 def job_completes(case: Case) -> Iterator[Finding]:
     record, last = case.record, case.record.segments[-1]
     done = case.steps[-1].step if case.steps else 0
-    planned = case.begin["steps"] if case.begin else case.launched.steps
+    planned = case.begin.steps if case.begin else case.launched.steps
     where = f"step {done:,} of {planned:,}" if planned else f"step {done:,}"
+    place, _ = whereabouts(case.run_dir, record.inputs.code)
     resume = f"Continue it with `expspec run SPEC --run-dir {shown(case.run_dir)} --resume`."
-    if export := record.last("export"):
-        if export["step"] == done == planned:
+    if export := record.last(Export):
+        if export.step == done == planned:
             yield JOB_RUNS.ok(f"The model is that of the final step, {done:,}.", expected=planned, observed=done)
         else:
-            message = f"The exported model is that of step {export['step']:,}, and the record ends at {where}."
-            yield JOB_RUNS.fail(message, fix="Launch the run again.", expected=planned, observed=export["step"])
-    elif last.last("pause"):
+            message = f"The exported model is that of step {export.step:,}, and the record ends at {where}."
+            yield JOB_RUNS.fail(message, fix="Launch the run again.", expected=planned, observed=export.step)
+    elif last.last(Pause):
         yield JOB_RUNS.unverified(f"The run was asked to stop, and saved {where}.", fix=resume)
     elif is_running(case.run_dir):
-        yield JOB_RUNS.unverified(f"The run is still going, at {where}.", fix="Verify it when it has ended.")
-    elif not last.last("stop"):
+        age = duration(time.time() - record.path.stat().st_mtime)
+        message = f"The run is still going, at {where}; its last progress was {age} ago. {place}"
+        yield JOB_RUNS.unverified(message.strip(), fix="Verify it when it has ended.")
+    elif not case.stop and place:
+        message = f"The job hung after {where}, and ended without saving its model. {place}"
+        yield JOB_RUNS.fail(message, fix=resume, expected=planned, observed=done)
+    elif not case.stop:
         message = f"The job ended at {where} without saving its model, as when it is killed or runs out of memory."
         yield JOB_RUNS.fail(message, fix=resume, expected=planned, observed=done)
 
@@ -101,11 +113,18 @@ def record_whole(case: Case) -> Iterator[Finding]:
         gaps = sorted(set(range(1, min(max(numbers), 2 * len(numbers) + 10))) - set(numbers))
         fault = f"lacks step {listed(gaps, 'and')}" if gaps else "has steps twice or out of order"
         yield RECORD_WHOLE.unverified(f"The record {fault}.", file=shown(record.path))
+    elif numbers and (seen := record.inputs.hashes.get("model", "")) != (
+        case.launched.spec.model.sha256 or seen or None
+    ):
+        yield RECORD_WHOLE.unverified("The record lacks the hash of the starting model.", file=shown(record.path))
+    yield from check_listed(record.path)
 
 
 @check(order=60)
 def noted_by_the_job(case: Case) -> Iterator[Result]:
-    yield from {(f.rule, f.message): f for f in map(recorded, case.record.events("finding"))}.values()
+    yield from {
+        (f.rule, f.message): f for f in (event.finding.restored() for event in case.record.events(Noted))
+    }.values()
     if case.steps:
         yield from loss_findings(case.steps)
         table, details = log_statistics(case.steps, case.launched.spec.train.max_grad_norm)

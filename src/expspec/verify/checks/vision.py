@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from expspec.core.errors import Refusal
-from expspec.core.record import MODEL
 from expspec.core.text import count
 from expspec.plan.vision import PARTS_AS_ASKED, asked_of, field_of, part_of
+from expspec.record.names import MODEL
 from expspec.verify.case import Case, Result, check
 from expspec.verify.checks.export import starting_model
 from expspec.weights.change import compare
@@ -15,7 +15,7 @@ from expspec.weights.lora import module_changes, read_adapter
 from expspec.weights.pairing import counterparts
 
 
-@check(order=50)
+@check(order=50, reads_weights=True)
 def vision_parts_as_asked(case: Case) -> Iterator[Result]:
     """A missing base or a damaged export is reported by the check of all weights."""
     vision, folder = case.launched.spec.vision, case.run_dir / MODEL

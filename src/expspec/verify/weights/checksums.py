@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from expspec.core.findings import Finding
-from expspec.core.hashing import sha256_file
+from expspec.core.hashing import files_below, sha256_file
 from expspec.core.rules import Rule
 from expspec.core.text import count, decode, listed, shown
 from expspec.weights.stream import in_threads
@@ -22,12 +22,19 @@ _LINE = re.compile(
     r"(?P<digest>[0-9a-fA-F]{64}) [ *]?(?P<name>.+)|SHA256 \((?P<bsd_name>.+)\) = (?P<bsd_digest>[0-9a-fA-F]{64})"
 )
 _WEIGHTS = ("*.safetensors", "*.safetensors.index.json", "adapter_config.json")
+_LOADED = re.compile(
+    r"[^/]*(config\.json|\.(jinja|py|bin|pt|pth|gguf|model|tiktoken|index\.json))|additional_chat_templates/.*"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|tekken)\.json|(merges|vocab)\.txt"
+)
+_NOTES = re.compile(rf"README\.md|(LICEN[CS]E|NOTICE)(\.\w+)?|{SUMS}")
 
 
-def check_export(folder: Path, files: Mapping[str, str | None], source: str = "the run") -> list[Finding]:
-    """Hold `folder` to {relative name: sha256}. An added file matters only where a loader could take it for weights.
+def check_export(
+    folder: Path, files: Mapping[str, str | None], source: str = "the run", *, is_whole_list: bool = False
+) -> list[Finding]:
+    """Check `folder` against {relative name: sha256}. A file that is listed without a hash only has to be there.
 
-    A file that is listed without a hash only has to be there.
+    Added weights always fail. With `is_whole_list`, so does any added file that a loader reads, and others warn.
     """
     if outside := [name for name in files if not _lies_inside(name)]:
         return [UNCHANGED.fail(f"{outside[0]!r}, listed by {source}, is not a file of the folder.", file=shown(folder))]
@@ -52,6 +59,16 @@ def check_export(folder: Path, files: Mapping[str, str | None], source: str = "t
         findings.append(
             UNCHANGED.fail(f"Weights that {source} does not list: {listed(added, 'and', 4)}.", file=shown(folder))
         )
+    if is_whole_list and folder.is_dir():
+        added = [name for name in files_below(folder) if name not in {*files, *weights} and not _NOTES.fullmatch(name)]
+        if loaded := [name for name in added if _LOADED.fullmatch(name)]:
+            message = f"Added after {source} saved the model, and read when it is loaded: {listed(loaded, 'and', 4)}."
+            findings.append(UNCHANGED.fail(message, file=shown(folder)))
+        elif added:
+            message = (
+                f"Added after {source} saved the model, and not covered by the verdict: {listed(added, 'and', 4)}."
+            )
+            findings.append(UNCHANGED.warn(message, fix="Keep other files beside this folder.", file=shown(folder)))
     return findings or [UNCHANGED.ok(f"{count(len(hashed), 'file')} match the hashes recorded by {source}.")]
 
 
@@ -75,6 +92,16 @@ def check_sums(folder: Path) -> list[Finding]:
         if name != SUMS:
             files[name] = (entry["digest"] or entry["bsd_digest"]).lower()
     return check_export(folder, files, SUMS)
+
+
+def check_listed(file: Path) -> list[Finding]:
+    """A failure if the SHA256SUMS beside a file has another hash for it."""
+    sums = file.with_name(SUMS)
+    lines = sums.read_text(errors="replace").splitlines() if sums.is_file() else []
+    listed_as = [line[:64] for line in lines if line[64:] == f"  {file.name}"]
+    if listed_as and listed_as != [sha256_file(file)]:
+        return [UNCHANGED.fail(f"{file.name} was changed after {SUMS} recorded its hash.", file=shown(file))]
+    return []
 
 
 def write_sums(folder: Path) -> None:

@@ -7,11 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from expspec.core.findings import Table
-from expspec.core.intervals import Estimate, mean_of, paired
 from expspec.core.jsonio import canonical
-from expspec.core.record import read_record
-from expspec.core.scores import Evaluation, Item, read_evaluations
 from expspec.core.text import count
+from expspec.record.intervals import Estimate, mean_of, paired
+from expspec.record.reader import read_record
+from expspec.record.scores import Evaluation, Item, read_evaluations
 
 NO_CATEGORY = "(none)"
 

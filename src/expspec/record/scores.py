@@ -6,21 +6,23 @@ The job's own files are listed in the record with their hashes. One that is adde
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, hash_files, sha256_file, sha256_listing
 from expspec.core.jsonio import digest_of, dumps, plain, write_atomic
-from expspec.core.record import MODEL, Record
 from expspec.core.rules import Rule
-from expspec.core.secrets import redact
-from expspec.core.text import shown
+from expspec.core.secrets import environment_secrets, redact_text
+from expspec.core.stored import parse_stored
+from expspec.core.text import count, shown
+from expspec.record.events import Begin, Evaluated, Export
+from expspec.record.names import MODEL, checkpoint_name
+from expspec.record.reader import Record
 
 FORMAT = 1
 FOLDER = "evaluations"
-EVENT = "evaluation"
 
 SCORES_BOUND = Rule(
     "scores-match-weights",
@@ -65,16 +67,10 @@ class Evaluation:
 
     @classmethod
     def from_json(cls, data: Any) -> "Evaluation":
-        """Raises ValueError, TypeError or KeyError on anything that `to_json` did not write."""
-        if data["format"] != FORMAT:
+        """Raises ValueError on anything that `to_json` did not write."""
+        if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise ValueError("unknown format")
-        items = [Item(**item) for item in data["items"]]
-        numbers = [number for item in items for number in (item.score or 0, *dict(item.extra).values())]
-        labels = [label for item in items for label in (item.id, item.category or "", item.group or "")]
-        if not all(map(math.isfinite, numbers)) or not all(isinstance(label, str) for label in labels):
-            raise ValueError("a damaged item")
-        rest = {name: data[name] for name in ("lower_is_better", "source", "device", "weights")}
-        return cls(int(data["step"]), str(data["scorer"]), items, dict(data["setup"]), **rest)
+        return parse_stored(cls, data)
 
 
 def as_score(value: Any) -> float | None:
@@ -85,7 +81,9 @@ def as_score(value: Any) -> float | None:
 
 def write_evaluation(run_dir: Path, evaluation: Evaluation) -> Path:
     """A later evaluation is named by its content, so that it replaces none, and counts once if it is added twice."""
-    content = redact(evaluation.to_json())
+    hidden = environment_secrets()
+    items = [replace(i, completion=i.completion and redact_text(i.completion, hidden)) for i in evaluation.items]
+    content = replace(evaluation, items=items).to_json()
     suffix = "" if evaluation.source == "job" else f"-{evaluation.source}-{digest_of(content)[:12]}"
     path = run_dir / FOLDER / f"step-{evaluation.step}{suffix}.json"
     path.parent.mkdir(exist_ok=True)
@@ -96,13 +94,14 @@ def write_evaluation(run_dir: Path, evaluation: Evaluation) -> Path:
 def read_evaluations(record: Record) -> tuple[list[Evaluation], list[Finding]]:
     """The evaluations that hold for the run as it is now, by step, and a warning for each file that does not."""
     folder = record.path.parent / FOLDER
-    listed = {f"step-{event['step']}.json": event["sha256"] for event in record.events(EVENT)}
+    listed = {f"step-{event.step}.json": event.sha256 for event in record.events(Evaluated)}
+    rows = _rows_left_to_outside(record)
     added = sorted(path.name for path in folder.glob("step-*-*.json"))
     evaluations, findings = [], []
     for name in (*listed, *added):
         try:
             evaluation = Evaluation.from_json(json.loads((folder / name).read_bytes()))
-        except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             cause = "is missing" if isinstance(error, FileNotFoundError) else "cannot be read"
         else:
             if name in listed:
@@ -110,6 +109,8 @@ def read_evaluations(record: Record) -> tuple[list[Evaluation], list[Finding]]:
             else:
                 holds = evaluation.weights is not None and evaluation.weights == weights_at(record, evaluation.step)
                 cause = f"scored other weights than the run now has at step {evaluation.step}"
+            if holds and evaluation.source == "outside" and rows not in (None, len(evaluation.items)):
+                holds, cause = False, f"scores {count(len(evaluation.items), 'item')}, where {rows:,} are held out"
             if holds:
                 evaluations.append(evaluation)
                 continue
@@ -117,16 +118,23 @@ def read_evaluations(record: Record) -> tuple[list[Evaluation], list[Finding]]:
     return sorted(evaluations, key=lambda evaluation: evaluation.step), findings
 
 
+def _rows_left_to_outside(record: Record) -> int | None:
+    """The number of held-out rows, where the job left their scoring to another program."""
+    begin = record.last(Begin)
+    is_outside = begin is not None and begin.observed.get("eval.scorer") == {"builtin": "outside"}
+    return record.inputs.rows.get("data.eval") if is_outside else None
+
+
 def folder_at(record: Record, step: int) -> Path:
     """Where the run saved the weights of a step after 0, if it did."""
-    export = record.last("export")
-    return record.path.parent / (MODEL if export and export["step"] == step else f"checkpoint-{step}")
+    export = record.last(Export)
+    return record.path.parent / (MODEL if export and export.step == step else checkpoint_name(step))
 
 
 def weights_at(record: Record, step: int) -> str | None:
     """The digest of the run's weights at a step. Step 0 has that of the starting model, as the job found it."""
     if step == 0:
-        return (record.last("inputs") or {}).get("hashes", {}).get("model")
+        return record.inputs.hashes.get("model")
     return weights_digest(folder_at(record, step))
 
 

@@ -1,6 +1,7 @@
 """A model's lineage, as a run's record and a model's folder store it. `read_lineage` reads either."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -11,9 +12,12 @@ from typing import Any, Literal, NamedTuple
 from expspec.core.errors import Refusal
 from expspec.core.hashing import sha256_file
 from expspec.core.jsonio import digest_of, dumps, write_atomic
-from expspec.core.record import MODEL, read_record
 from expspec.core.rules import Rule
+from expspec.core.stored import parse_stored
 from expspec.core.text import decode, shown
+from expspec.record.events import Lineage
+from expspec.record.names import MODEL
+from expspec.record.reader import read_record
 
 FORMAT = 1
 LINEAGE = "lineage.json"
@@ -105,11 +109,11 @@ def read_lineage(folder: Path) -> Model | None:
     Raises Refusal where it is damaged.
     """
     record = read_record(folder)
-    if record and (event := record.last("lineage")):
-        return replace(_parsed(event, record.path), verdict=_verdict(folder / MODEL))
+    if record and (event := record.last(Lineage)):
+        return replace(_parsed(event.models, record.path), verdict=_verdict(folder / MODEL))
     if not (folder / LINEAGE).is_file():
         return None
-    model = _parsed(_read(folder / LINEAGE), folder / LINEAGE)
+    model = _parsed(_read(folder / LINEAGE).get("models"), folder / LINEAGE)
     return replace(model, verdict=_verdict(folder)) if model.kind == "run" else model
 
 
@@ -151,33 +155,33 @@ def _read(path: Path) -> dict[str, Any]:
     return content
 
 
-def _parsed(content: Mapping[str, Any], path: Path) -> Model:
-    made: dict[str, Model] = {}
+@dataclass(frozen=True)
+class _Link:
+    relation: Literal["base", "teacher", "merged", "declared"]
+    id: str
 
+
+@dataclass(frozen=True)
+class _Node:
+    """A stored model's place in the graph."""
+
+    id: str
+    parents: tuple[_Link, ...] = ()
+
+
+def _parsed(entries: Any, path: Path) -> Model:
+    @functools.cache
     def model(key: str) -> Model:
-        if key not in made:
-            entry = listed[key]
-            data = tuple(Data(**_known(Data, item)) for item in entry.get("data", ()))
-            parents = tuple(Parent(link["relation"], model(link["id"])) for link in entry.get("parents", ()))
-            made[key] = replace(Model(**_known(Model, entry)), data=data, parents=parents)
-            if made[key].kind not in ("run", "merge", "outside"):
-                raise TypeError(key)
-        return made[key]
+        node, entry = stored[key]
+        parents = tuple(Parent(link.relation, model(link.id)) for link in node.parents)
+        return replace(parse_stored(Model, entry | {"parents": ()}), parents=parents)
 
     try:
-        listed = {entry["id"]: entry for entry in content["models"]}
-        return model(content["models"][0]["id"])
-    except (LookupError, TypeError, AttributeError, RecursionError):
+        nodes = parse_stored(list[_Node], entries)
+        stored = {node.id: (node, entry) for node, entry in zip(nodes, entries, strict=True)}
+        return model(nodes[0].id)
+    except (ValueError, LookupError, RecursionError):
         raise _damaged(path, "it is not as expspec writes it") from None
-
-
-def _known(kind: type, entry: Mapping[str, Any]) -> dict[str, Any]:
-    """The entry's values for the fields of a class. A later release may have added others."""
-    declared = {f.name: f.type for f in fields(kind)}
-    values = {name: value for name, value in entry.items() if name in declared}
-    if any(declared[name] in (str, str | None) and not isinstance(value, str) for name, value in values.items()):
-        raise TypeError(kind)
-    return values
 
 
 def _damaged(path: Path, cause: str, line: int | None = None) -> Refusal:

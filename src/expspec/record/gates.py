@@ -11,6 +11,7 @@ from expspec.core.findings import Finding, Status, Table
 from expspec.core.jsonio import digest_of, dumps, plain, write_atomic
 from expspec.core.rules import Rule
 from expspec.core.secrets import redact
+from expspec.core.stored import parse_stored
 
 FORMAT = 1
 FOLDER = "gates"
@@ -111,13 +112,11 @@ class GateResult:
 
     @classmethod
     def from_json(cls, data: Any) -> "GateResult":
-        """Raises ValueError, TypeError or KeyError on anything that `to_json` did not write."""
-        outcomes = [Outcome(**outcome) for outcome in data["outcomes"]]
-        binding = Binding(**{name: dict(part) for name, part in dict(data["binding"]).items()})
-        known = all(o.gate in GATES and isinstance(o.passed, bool) and isinstance(o.message, str) for o in outcomes)
-        if data["format"] != FORMAT or not known:
+        """Raises ValueError on anything that `to_json` did not write."""
+        result = parse_stored(cls, data)
+        outcomes = result.outcomes
+        if data.get("format") != FORMAT or any(outcome.gate not in GATES for outcome in outcomes):
             raise ValueError("unknown format")
-        result = cls(str(data["time"]), dict(data["serve"]), data["root"], binding, outcomes, dict(data["figures"]))
         if not result.passed and all(outcome.passed for outcome in outcomes):
             raise ValueError("a gate is missing")
         return result
@@ -152,5 +151,5 @@ def read_result(path: Path) -> GateResult | None:
     """None for a damaged file."""
     try:
         return GateResult.from_json(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+    except (OSError, ValueError, RecursionError):
         return None

@@ -1,0 +1,346 @@
+"""The events of a run record, one frozen model for each kind.
+
+A reader ignores keys and kinds that it does not know, so a later release may add both. An event that does not fit its
+model is a damaged line.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from expspec.core.findings import Finding
+
+FORMAT = 1
+
+
+def _without_zero_byte(path: str) -> str:
+    if "\0" in path:
+        raise ValueError("is no path")
+    return path
+
+
+Natural = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+Flag = Annotated[bool, Field(strict=True)]
+PathText = Annotated[str, AfterValidator(_without_zero_byte)]
+# JSON has no NaN or infinity, so the record writes them as text.
+Number = Annotated[float, Field(strict=True), BeforeValidator(lambda v: float(v) if v in ("nan", "inf", "-inf") else v)]
+Finite = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Amount = Natural | Finite
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
+
+
+class Event(Part):
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls, kind: str | None = None, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if kind is not None:
+            cls.kind = kind
+            KINDS[kind] = cls
+
+
+KINDS: dict[str, type[Event]] = {}
+
+
+class StepEvent(Event):
+    """An event that belongs to a step. It no longer counts once a resume goes back behind that step."""
+
+    step: Natural
+
+
+class Release(Part):
+    version: str | None = None
+    sha256: str | None = None
+    commit: str | None = None
+
+
+class Start(Event, kind="start"):
+    """Opens each launch. A script that uses the callback has no `plan`."""
+
+    format: Natural
+    time: str | None = None
+    expspec: Release = Release.model_construct()
+    python: str | None = None
+    platform: str | None = None
+    packages: dict[str, str | None] = {}
+    plan: dict[str, Any] | None = None
+    resume_from: Natural = 0
+
+
+class InputsFound(Event, kind="inputs"):
+    """Where each pinned source and function was found, by its field, and what it was found to be."""
+
+    paths: dict[str, PathText] = {}
+    tops: dict[str, PathText] = {}
+    roots: dict[str, list[PathText]] = {}
+    code: dict[PathText, str] = {}
+    stamps: dict[str, str] = {}
+    has_image_files: Flag = False
+    files: dict[str, list[PathText]] = {}
+    rows: dict[str, Natural] = {}
+    hashes: dict[str, str] = {}
+    identities: dict[str, Any] = {}
+
+
+class Lineage(Event, kind="lineage"):
+    models: list[dict[str, Any]]
+
+
+class MemoryEstimate(Event, kind="estimate"):
+    """In bytes, on one device."""
+
+    tensors: Natural | None = None
+    elements: Natural | None = None
+    trainable: Natural | None = None
+    parts: dict[str, Amount | int] = {}
+    certain: Amount | None = None
+    allocated: Amount | None = None
+    reserved: Amount | None = None
+    peak: Amount | None = None
+
+
+class MemoryPeak(Event, kind="memory"):
+    """In bytes, the largest of any rank: `allocated` and `reserved` on a GPU, `resident` on a CPU."""
+
+    allocated: Natural | None = None
+    reserved: Natural | None = None
+    resident: Natural | None = None
+
+
+class StoredFinding(Part):
+    rule: str
+    status: Literal["pass", "warn", "fail", "unverified", "deferred"]
+    message: Annotated[str, Field(min_length=1)]
+    field: str | None = None
+    file: str | None = None
+    line: Natural | None = None
+    column: Natural | None = None
+    expected: Any = None
+    observed: Any = None
+    fix: str | None = None
+
+    @classmethod
+    def of(cls, finding: Finding) -> Self:
+        return cls.model_validate(finding.to_json())
+
+    def restored(self) -> Finding:
+        return Finding(**dict(self))
+
+
+class Noted(Event, kind="finding"):
+    """A finding of the job's own, which `verify` repeats."""
+
+    finding: StoredFinding
+
+
+class Stop(Event, kind="stop"):
+    """The job ended itself, or a rank failed."""
+
+    step: Natural = 0
+    rank: Natural | None = None
+    rule: str
+    message: str
+    finding: StoredFinding
+
+    @classmethod
+    def of(cls, finding: Finding, **place: int) -> Self:
+        return cls(**place, rule=finding.rule, message=finding.message, finding=StoredFinding.of(finding))
+
+
+class Tokens(Event, kind="tokens"):
+    """The data after tokenizing. GRPO has only `rows` and `longest_prompt`."""
+
+    rows: Natural
+    kept: Natural | None = None
+    sequences: Natural | None = None
+    truncated: Natural | None = None
+    ended: Natural | None = None
+    tokens: Natural | None = None
+    supervised: Natural | None = None
+    looked_at: Natural | None = None
+    longest: Natural | None = None
+    longest_prompt: Natural | None = None
+
+
+class Begin(Event, kind="begin"):
+    """Training starts. `observed` has each field as the live objects hold it, but for those in `declared`."""
+
+    resumed_from: Natural
+    steps: Natural
+    steps_per_epoch: Natural | None = None
+    sequences: Natural | None = None
+    ranks: Natural | None = None
+    orders: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], str] = {}
+    fields: list[str] = []
+    observed: dict[str, Any] = {}
+    declared: list[str] | None = None
+
+    @model_validator(mode="after")
+    def _intervals_are_counts(self) -> Self:
+        for path in ("train.save_every", "eval.every"):
+            if not isinstance(self.observed.get(path), int | None):
+                raise ValueError(f"{path} is not a whole number")
+        return self
+
+
+class Step(StepEvent, kind="step"):
+    """One optimizer step, summed over all ranks.
+
+    `signal` counts the tokens that could teach something; `cause` says why a step was not effective;
+    `data` is a fingerprint of the rows that the step consumed.
+    """
+
+    applied: Flag
+    effective: Flag
+    moved: Flag
+    signal: Natural
+    tokens: Natural
+    learning_rate: Number | None = None
+    grad_norm: Number | None = None
+    loss: Number | None = None
+    cause: str | None = None
+    data: str | None = None
+    metrics: dict[str, Number] = {}
+
+
+class SavedFile(Part):
+    bytes: Natural
+    sha256: str | None
+
+
+class Checkpoint(StepEvent, kind="checkpoint"):
+    files: dict[PathText, SavedFile]
+
+
+class Pause(StepEvent, kind="pause"):
+    """The job was asked to stop, and saved this step."""
+
+
+class Export(StepEvent, kind="export"):
+    """The final model, with the SHA-256 of each of its files."""
+
+    files: dict[PathText, str]
+
+
+class Evaluated(StepEvent, kind="evaluation"):
+    """Held-out scores. The items are in a file, which has this hash."""
+
+    sha256: str
+    scorer: str | None = None
+    mean: Number | None = None
+    low: Number | None = None
+    high: Number | None = None
+    items: Natural | None = None
+    left_out: Natural | None = None
+
+
+class InvalidTask(Part):
+    row: Natural
+    error: str
+
+
+class TaskPool(Event, kind="pool"):
+    """The tasks that an environment accepted as the job started."""
+
+    requested: Natural
+    valid: Natural
+    floor: Natural
+    invalid: list[InvalidTask]
+
+
+class EpisodeSummary(Part):
+    task: int
+    seed: int
+    ending: str | None = None
+    turns: Annotated[int, Field(strict=True, ge=0, le=10**6)]
+    success: Flag = False
+    error: str | None = None
+    shown: int = 0
+    order: str | None = None
+    points: Natural = 0
+    score_only: Flag = False
+    rewards: list[Finite] = []
+    potentials: list[Finite] = []
+    shaping: list[Finite] = []
+    paid: Number | None = None
+
+
+class Episodes(StepEvent, kind="episodes"):
+    """One rollout in an environment. `attempts` are episodes or tool calls, and `errors` are counted by their text."""
+
+    attempts: Natural
+    errors: dict[str, Natural]
+    episodes: list[EpisodeSummary] = []
+
+
+class Mixture(Event, kind="mixture"):
+    """For each dataset of a mixture: its rows, those kept, those in an epoch, and those left after tokenizing."""
+
+    rows: list[Natural]
+    counted: Flag = False
+    kept: list[Natural]
+    in_epoch: list[Natural]
+    usable: list[Natural]
+
+    @model_validator(mode="after")
+    def _one_figure_each(self) -> Self:
+        _require_same_length(self.rows, self.kept, self.in_epoch, self.usable)
+        return self
+
+
+class MixtureCounts(StepEvent, kind="parts"):
+    sequences: list[Natural]
+
+
+class Tasks(Event, kind="tasks"):
+    tasks: Natural
+    categories: Annotated[list[str], Field(min_length=1)]
+
+
+class Draws(StepEvent, kind="draws"):
+    """The task of each group of a rollout. `split` counts the groups whose ranks got different tasks."""
+
+    tasks: list[Natural]
+    categories: list[str]
+    split: Natural = 0
+    how: list[str]
+    replay_chance: list[Finite]
+    signal: list[Flag]
+
+    @model_validator(mode="after")
+    def _one_figure_each(self) -> Self:
+        _require_same_length(self.tasks, self.categories, self.how, self.replay_chance, self.signal)
+        return self
+
+
+class Resampling(StepEvent, kind="resampling"):
+    """Dynamic sampling: of `groups`, how many had signal `at_first`, and how many after the `retries`."""
+
+    groups: Natural
+    at_first: Natural
+    kept: Natural
+    retries: Natural
+    reward: Number | None = None
+
+
+class TeacherRows(Part):
+    """The rows of one routing `value` that the model in the folder `scorer` scored."""
+
+    value: str | None
+    scorer: PathText | None
+    rows: Natural
+    tokens: Natural
+    taught: Natural
+    kl: Number
+
+
+class TeacherScores(StepEvent, kind="teachers"):
+    met: list[TeacherRows]
+
+
+def _require_same_length(*columns: list[Any]) -> None:
+    if len({len(column) for column in columns}) != 1 or not columns[0]:
+        raise ValueError("the lists are empty, or differ in length")

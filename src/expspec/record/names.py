@@ -1,0 +1,14 @@
+"""The names in a run folder."""
+
+RECORD = "record.jsonl"
+BUNDLE = "bundle"
+MODEL = "model"
+STOP_REQUEST = "stop-requested"
+STACKS = "stacks"
+UPLOAD = "upload.json"
+ALREADY_FINISHED = 10
+"""The exit code with which the job's preparation tells a launcher to go straight to the verdict."""
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint-{step}"

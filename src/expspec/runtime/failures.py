@@ -1,0 +1,103 @@
+"""Turning whatever ended a rank into one recorded cause."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import sys
+import traceback
+from pathlib import Path
+
+from expspec.core.errors import ExpspecError
+from expspec.core.findings import Finding
+from expspec.core.secrets import redact_error, redact_text
+from expspec.core.text import shown
+from expspec.plan.expectations import JOB_RUNS
+from expspec.record.events import Checkpoint, Stop
+from expspec.record.names import MODEL, checkpoint_name
+from expspec.record.reader import read_record
+from expspec.record.writer import RecordWriter
+from expspec.runtime.job import Job
+from expspec.runtime.prepare import say
+
+ERROR_FILE = "error.txt"
+PARTIAL_MODEL = f"{MODEL}.partial"
+
+# torch.save says only that its archive is at an unexpected position.
+_WRITE_FAILED = re.compile(
+    r"No space left|quota exceeded|File too large|unexpected pos|file write failed|iostream error"
+)
+_LOST_PEER = re.compile(r"Connection (reset|closed) by peer|remote process exited|Broken pipe")
+
+
+class UserCodeError(Exception):
+    """A reward raised, or returned what the trainer cannot use. Its cause, if any, is what the reward raised."""
+
+    def __init__(self, message: str, fix: str | None = None, field: str | None = None) -> None:
+        super().__init__(message)
+        self.fix, self.field = fix, field
+
+
+def record_failure(job: Job, error: BaseException) -> None:
+    """Any rank may fail alone, so any rank writes this.
+
+    The verdict tells the cause, so it is printed only if it is lost.
+    """
+    record = read_record(job.run_dir)
+    if record and record.segments[-1].last(Stop) and _LOST_PEER.search(str(error)):
+        return  # this rank only lost the one that failed first
+    refusal = next((cause for cause in _chain(error) if isinstance(cause, ExpspecError)), None)
+    findings = refusal.findings if refusal else [_crash(job, error)]
+    try:
+        with contextlib.closing(RecordWriter(job.run_dir)) as writer:
+            for finding in findings:
+                writer.write(Stop.of(finding, rank=int(os.environ.get("RANK", 0))))
+    except OSError:
+        say(*findings)
+    sys.stderr.flush()
+
+
+def _crash(job: Job, error: BaseException) -> Finding:
+    is_full = _is_disk_full(error) and not isinstance(error, UserCodeError)
+    if is_full:
+        _remove_unfinished_saves(job.run_dir)
+    with contextlib.suppress(OSError):
+        (job.run_dir / ERROR_FILE).write_text(redact_text("".join(traceback.format_exception(error))))
+    if is_full:
+        message = f"The disk is full, or a quota is reached: a file in {shown(job.run_dir)} could not be written."
+        return JOB_RUNS.fail(message, fix="Free some space, and launch again with `--resume`.")
+    cause = error.__cause__ if isinstance(error, UserCodeError) else error
+    frames = traceback.extract_tb(cause.__traceback__) if cause else []
+    own = [frame for frame in frames if frame.filename in job.inputs.code]
+    place = {"file": shown(own[-1].filename), "line": own[-1].lineno} if own else {}
+    fix = f"The traceback is in {shown(job.run_dir / ERROR_FILE)}."
+    if isinstance(error, UserCodeError):
+        return JOB_RUNS.fail(str(error), fix=error.fix or fix, field=error.field, **place)
+    if own:
+        named = [frame.name for frame in own if not frame.name.startswith("<")]
+        culprit = f"`{named[0]}`" if named and own[0].name != "<module>" else f"Importing {Path(own[0].filename).name}"
+        return JOB_RUNS.fail(f"{culprit} raised {redact_error(error)}", fix=fix, **place)
+    return JOB_RUNS.fail(f"The job ended with {redact_error(error)}", fix=fix)
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return chain
+
+
+def _is_disk_full(error: BaseException) -> bool:
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return any(getattr(cause, "errno", None) in codes or _WRITE_FAILED.search(str(cause)) for cause in _chain(error))
+
+
+def _remove_unfinished_saves(run_dir: Path) -> None:
+    """Nothing can use them, and their space lets the cause be recorded."""
+    record = read_record(run_dir)
+    saved = {checkpoint_name(event.step) for event in record.events(Checkpoint)} if record else set()
+    last = record.steps[-1].step if record and record.steps else 0
+    for name in {PARTIAL_MODEL, checkpoint_name(last)} - saved:
+        shutil.rmtree(run_dir / name, ignore_errors=True)

@@ -1,0 +1,61 @@
+"""Checking the job's Python against its bundle, before any model is loaded."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator
+
+from expspec.core.errors import ExpspecError
+from expspec.core.extras import how_to_install
+from expspec.core.findings import Finding
+from expspec.core.text import listed
+from expspec.core.version import __version__
+from expspec.plan.plan import Plan
+from expspec.plan.requirements import canonical_name, installed, missing_modules, needed
+from expspec.plan.rules.settings import STACK_SUPPORTED
+from expspec.plan.stack import ATTENTION_BUILDS, EXTRAS, NEWEST, same_version, torchvision_for
+from expspec.sources.imports import Need
+from expspec.sources.inputs import Inputs
+
+_REINSTALL = "Run the bundle's install.sh."
+
+
+def check_packages(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
+    """Raises ExpspecError where the job could not start. A version other than the bundle's is a warning."""
+    required = {*needed(plan.spec, inputs), *plan.requirements.for_code}
+    found = installed({*required, *plan.requirements.versions})
+    _require_present(plan, inputs, sorted(package for package in required if found[package] is None))
+    asked = {canonical_name(name): name for name in plan.spec.stack}
+    for package, wanted in plan.requirements.versions.items():
+        package = canonical_name(package)
+        version = found.get(package)
+        if version is None:
+            yield STACK_SUPPORTED.warn(f"The bundle lists {package}, which is not installed.", fix=_REINSTALL)
+        elif wanted and not same_version(wanted, version) and package in asked:
+            message = f"The spec asks for {package} {wanted}, and {version} is installed."
+            yield STACK_SUPPORTED.fail(message, fix=_REINSTALL, field=f"stack.{asked[package]}")
+        elif wanted and not same_version(wanted, version):
+            message = f"The bundle was compiled for {package} {wanted}, and {version} is installed."
+            yield STACK_SUPPORTED.warn(message, fix=_REINSTALL, expected=wanted, observed=version)
+    if plan.version != __version__:
+        message = f"The bundle was compiled by expspec {plan.version}, and {__version__} is installed."
+        yield STACK_SUPPORTED.warn(message, fix="Run the bundle's install.sh, or compile the spec again.")
+
+
+def _require_present(plan: Plan, inputs: Inputs, lacking: list[str]) -> None:
+    if lacking:
+        extras = [EXTRAS[package] for package in lacking if package in EXTRAS]
+        others = [package for package in lacking if package not in {*EXTRAS, *NEWEST, "pillow"}]
+        fixes = [how_to_install(["train", *extras])] if len(others) < len(lacking) else []
+        fixes += [f"Run `pip install {' '.join(others)}`."] if others else []
+        if "torchvision" in lacking and (torch := installed(["torch"])["torch"]):
+            fixes.append(f"torch {torch} needs torchvision {torchvision_for(torch)}, from the same index.")
+        if set(lacking) <= plan.requirements.versions.keys():
+            fixes.append("Or run the bundle's install.sh.")
+        message = f"Training needs {listed(lacking, 'and')}, which {sys.executable} lacks."
+        raise ExpspecError(message, fix=" ".join(fixes))
+    if modules := [module for module, (_, need) in missing_modules(inputs).items() if need == Need.ALWAYS]:
+        message = f"The pinned code imports {listed(modules, 'and')}, which {sys.executable} cannot find."
+        raise ExpspecError(message, fix="Install its package. If it is a module of your own, run `expspec pin`.")
+    module, how = ATTENTION_BUILDS.get(plan.spec.target.attention, ("", ""))
+    if module and importlib.util.find_spec(module) is None:
+        raise ExpspecError(f"`target.attention` needs the module {module}, which {sys.executable} lacks.", fix=how)

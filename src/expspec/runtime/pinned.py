@@ -1,0 +1,119 @@
+"""Reading the pinned inputs inside the job, each checked against its pin as it is really read.
+
+`prepare` checked them before the ranks started. A file can change in between, or while the job runs.
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from expspec.core.errors import Refusal
+from expspec.core.hashing import stamps
+from expspec.core.jsonio import digest_of
+from expspec.core.text import decode, shown
+from expspec.record.events import InputsFound
+from expspec.sources.data import image_paths, rows_of
+from expspec.sources.inputs import content_hash, is_held_out
+from expspec.sources.problems import PIN_HOLDS
+from expspec.sources.rows import Row
+from expspec.spec.data import DataSource
+from expspec.spec.loader import Contract
+from expspec.spec.pins import ModelSource, Source
+
+Stamps = dict[Path, tuple[int, int, int]]
+
+
+def changed_since_check(path: Path | str, field: str | None = None) -> Refusal:
+    message = f"{shown(path)} changed after the job checked its pin, so what was read is not the pinned content."
+    fix = "Restore it, and launch again with `--resume`. Edit a copy while a job runs."
+    return Refusal(PIN_HOLDS.fail(message, fix=fix, field=field))
+
+
+class PinnedInputs:
+    """`inputs` is the event in which `prepare` said where each source lies, and what its hash was."""
+
+    def __init__(self, contract: Contract, inputs: InputsFound) -> None:
+        self.contract, self.inputs = contract, inputs
+        self.owners: dict[str, str] = {}
+        """The field of each data file and image that has been checked, by its path."""
+        self._stamps: Stamps = {}
+        self._images: dict[str, set[Path]] = {}
+        self._first_rows: dict[str, Row] = {}
+        self._texts: dict[str, str] = {}
+
+    def path(self, field: str) -> Path:
+        return Path(self.inputs.paths[field])
+
+    def text(self, field: str) -> str:
+        """A prompt or template. It is read once, and those very bytes are hashed."""
+        if field not in self._texts:
+            content = self.path(field).read_bytes()
+            if hashlib.sha256(content).hexdigest() != self.inputs.hashes[field]:
+                raise changed_since_check(self.path(field), field)
+            self._texts[field] = decode(content)
+        return self._texts[field]
+
+    def rows(self, field: str) -> list[tuple[Path, int, Row]]:
+        """Every row of a data source, with its file and line."""
+        source, files = self.contract.pinned[field], [Path(file) for file in self.inputs.files[field]]
+        assert isinstance(source, DataSource)
+        before = stamps(files)
+        try:
+            rows = list(rows_of(files, source.columns))
+        except (Refusal, FileNotFoundError):  # they could all be read when they were checked
+            raise changed_since_check(self.path(field), field) from None
+        with_images = (located for located in rows if "image" in located[2] or "images" in located[2])
+        self._images[field] = {image for file, _, row in with_images for image in image_paths(file, row)}
+        before |= stamps(self._images[field])
+        self._require_hash(field)
+        self._require_unwritten(field, before)
+        self._stamps |= before
+        self.owners |= dict.fromkeys(map(str, before), field)
+        self._first_rows[field] = rows[0][2] if rows else {}
+        return rows
+
+    def first_row(self, field: str) -> Row:
+        if field not in self._first_rows:
+            self.rows(field)
+        return self._first_rows[field]
+
+    def require_unchanged(self, file: str) -> None:
+        """For one of `owners`, as it is opened again. An image is opened only when its batch comes up."""
+        now = stamps([Path(file)])
+        if now.get(Path(file)) != self._stamps[Path(file)]:
+            self._stamps |= now  # first, since hashing opens the file too
+            try:
+                self._require_hash(self.owners[file], Path(file))
+            except Refusal:
+                self._stamps[Path(file)] = (-1, 0, 0)
+                raise
+
+    @contextlib.contextmanager
+    def loading_models(self) -> Iterator[None]:
+        """Hashing every weight again in each rank would take minutes, so only a model whose files were touched is."""
+        fields = [field for field, source in self.contract.pinned.items() if isinstance(source, ModelSource)]
+        before = {field: stamps([self.path(field)]) for field in fields}
+        for field, files in before.items():
+            if digest_of(list(files.values())) != self.inputs.stamps.get(field):
+                self._require_hash(field)
+        yield
+        for field, files in before.items():
+            self._require_unwritten(field, files)
+
+    def _require_hash(self, field: str, culprit: Path | None = None) -> None:
+        source, path = self.contract.pinned[field], self.path(field)
+        assert isinstance(source, Source)
+        with contextlib.suppress(Refusal, FileNotFoundError):
+            if content_hash(source, path, is_held_out(field), self._images.get(field)) == self.inputs.hashes[field]:
+                return
+        raise changed_since_check(culprit or path, field)
+
+    def _require_unwritten(self, field: str, before: Stamps) -> None:
+        """A new link or new permissions change only the change time, and then the hash decides."""
+        after = stamps(before)
+        for file, stamp in before.items():
+            if after.get(file, ())[:2] != stamp[:2]:
+                raise changed_since_check(file, field)
+        if after != before:
+            self._require_hash(field)
