@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and the commands in it have the options that it gives them."""
+"""The manual's links resolve, and its commands, options and record keys match the code."""
 
 import re
 
@@ -6,6 +6,7 @@ import pytest
 import typer
 
 from expspec.cli.app import build
+from expspec.record.events import KINDS
 from support.cli import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,7 +38,14 @@ def test_commands_and_their_options_exist():
         assert set(re.findall(r"(?<= )--[a-z-]+", rest)) <= options, (name, rest)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_record_table_has_every_key(kind):
+    table = (ROOT / "docs/runs.md").read_text().partition("| event | keys |")[2]
+    rows = dict(re.findall(r"^\| `(\w+)` \|(.*)", table, re.MULTILINE))
+    assert KINDS[kind].model_fields.keys() <= set(re.findall(r"`(\w+)`", rows[kind]))
+
+
 def _code(page):
-    """Its shell blocks and its code spans."""
+    """A page's shell blocks and its code spans."""
     text = page.read_text()
     return "\n".join([*re.findall(r"```sh\n(.*?)```", text, re.DOTALL), *re.findall(r"`[^`\n]+`", text), ""])
