@@ -9,7 +9,7 @@ import argparse
 import random
 from dataclasses import dataclass
 
-from expspec.record.scores import Item
+from expspec.features.evaluation.scores import Item
 from expspec.study.ranking import rank
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import yaml
 
-from expspec.plan.draft import Draft
+from expspec.plan.context import ValidationContext
 from expspec.plan.hardware.gpus import GIB
 from expspec.plan.hardware.memory import estimate
 from expspec.plan.hardware.workload import models_of, workload_of
@@ -110,7 +110,7 @@ def spec_of(point):
 def judge(point, folder):
     path = folder / "spec.yaml"
     path.write_text(yaml.safe_dump(spec_of(point)))
-    draft = Draft(load(path), Inputs(models={"model": ModelFacts(CONFIGS[point["model"]])}))
+    draft = ValidationContext(load(path), Inputs(models={"model": ModelFacts(CONFIGS[point["model"]])}))
     (finding,) = [result for result in memory_fits(draft) if hasattr(result, "status")]
     work = workload_of(draft.spec, draft.inputs, models_of(draft.inputs), draft.batch)
     found = estimate(replace(work, full_logits=not (point.get("chunked_loss") or point.get("liger"))))

@@ -17,8 +17,9 @@ import torch
 import transformers
 import trl
 
-from expspec.runtime import ExpspecCallback, movement
-from expspec.runtime.taps import Tap
+from expspec.runtime import ExpspecCallback
+from expspec.runtime import weight_probe as movement
+from expspec.runtime.hooks import Tap
 
 spent = {"recorder": 0.0}
 

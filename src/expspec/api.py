@@ -8,7 +8,7 @@ from pathlib import Path
 
 from expspec.core.errors import ExpspecError, SpecError
 from expspec.core.findings import Finding, Report, Updates, WeightTotals
-from expspec.core.text import count, shown
+from expspec.core.text import display_path, pluralize
 from expspec.diff import changes
 from expspec.diff.changes import Change, Diff
 from expspec.plan import validation
@@ -43,7 +43,7 @@ def load(spec: PathLike, *, target: PathLike | None = None) -> Contract:
     """Read a spec and its parents. Raises SpecError, with every fault, where it is malformed."""
     if is_study(Path(spec)):
         fix = "Run `expspec compile` on it, and then the launch.sh or array.sbatch that it writes."
-        raise ExpspecError(f"{shown(Path(spec))} is a study, not one spec.", fix=fix)
+        raise ExpspecError(f"{display_path(Path(spec))} is a study, not one spec.", fix=fix)
     return loader.load(Path(spec), target=_path(target))
 
 
@@ -83,7 +83,7 @@ def compile(
     target: PathLike | None = None,
 ) -> Report:
     """Validate, then write a bundle to `out` (default `generated/NAME`); with `check`, only compare with it."""
-    from expspec.render.bundle import compile_bundle
+    from expspec.bundle.compiler import compile_bundle
 
     try:
         if not isinstance(spec, Contract) and is_study(Path(spec)):
@@ -141,4 +141,4 @@ def _contract(spec: PathLike | Contract, target: PathLike | None = None) -> Cont
 
 def _malformed(spec: PathLike | Contract, error: SpecError) -> Report:
     path = spec.path if isinstance(spec, Contract) else Path(spec)
-    return Report(error.findings, f"{shown(path)} has {count(len(error.findings), 'error')}.")
+    return Report(error.findings, f"{display_path(path)} has {pluralize(len(error.findings), 'error')}.")

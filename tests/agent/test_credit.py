@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from expspec.runtime.agent.credit import discounted, returns_to_go, shaping_terms, step_advantages
+from expspec.features.agents.runtime.advantages import discounted, returns_to_go, shaping_terms, step_advantages
 from expspec.spec.environment import Shaping
 
 PATH = [0.25, 0.5, 0.25, 1.0]

@@ -8,13 +8,13 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from expspec.core.errors import Refusal
-from expspec.runtime.agent import passes
-from expspec.runtime.agent import trainer as episodic
-from expspec.runtime.agent.encoding import Encoder
-from expspec.runtime.agent.environments import Environments
-from expspec.runtime.agent.play import Player
-from expspec.runtime.taps import SIGNAL
+from expspec.core.errors import RuleViolation
+from expspec.features.agents.runtime import logprobs as passes
+from expspec.features.agents.runtime import trainer as episodic
+from expspec.features.agents.runtime.encoding import Encoder
+from expspec.features.agents.runtime.environments import Environments
+from expspec.features.agents.runtime.rollout import Player
+from expspec.runtime.hooks import SIGNAL
 from expspec.spec.environment import Environment, Shaping
 from support.agents import STAIRS
 from support.cli import SHARED, needs_shared
@@ -175,7 +175,7 @@ def test_a_template_that_changes_between_sampling_and_training_is_refused(tiny_m
     trainer = agent(tiny_model, tmp_path)
     rollout = trainer._generate_and_score_completions(ROWS)
     trainer.processing_class.chat_template = "w3 " + trainer.processing_class.chat_template
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(RuleViolation) as refusal:
         trainer.compute_loss(trainer.model, rollout)
     assert refusal.value.findings[0].rule == "turns-trained-as-seen"
 

@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, GenerationConfig
 
-from expspec.runtime.agent.encoding import Encoder, in_step
-from expspec.runtime.agent.environments import Environments, to_pixels
-from expspec.runtime.agent.episode import Episode, Observation, Turn, conversation_of, images_of
-from expspec.runtime.agent.heldout import play_share
-from expspec.runtime.agent.play import Player
+from expspec.features.agents.runtime.encoding import Encoder, in_step
+from expspec.features.agents.runtime.environments import Environments, to_pixels
+from expspec.features.agents.runtime.episode import Episode, Observation, Turn, conversation_of, images_of
+from expspec.features.agents.runtime.heldout import play_share
+from expspec.features.agents.runtime.rollout import Player
 from expspec.spec.environment import Environment
 from support.vision import TEXT_MODEL, VISION_MODEL
 

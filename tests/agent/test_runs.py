@@ -174,7 +174,7 @@ def test_expspec_eval_plays_a_checkpoint(whole):
 
 SCRIPTED = """
 from trl import GRPOTrainer
-import expspec.runtime.agent.play as play
+import expspec.features.agents.runtime.rollout as play
 _original = play.Player.play
 def _play(self, episodes, sample):
     "Actions that depend on an episode's place in the rollout alone, however the ranks share it."

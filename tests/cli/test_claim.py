@@ -5,7 +5,7 @@ import fcntl
 
 import pytest
 
-from expspec.plan.claim import FolderTaken, claimed
+from expspec.bundle.claim import FolderTaken, claimed
 from expspec.runtime import prepare
 from support.cli import expspec
 from support.launching import EXPSPEC, Started, compiled, program

@@ -1,6 +1,6 @@
 import pytest
 
-from expspec.core.text import closest, count, decode, listed, open_text, shown
+from expspec.core.text import closest, decode, display_path, join_words, open_text, pluralize
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -17,11 +17,20 @@ def test_another_encoding_is_not_guessed():
 
 
 def test_words_for_messages():
-    assert [count(1, "row"), count(4041, "row"), count(2, "copy", "copies")] == ["1 row", "4,041 rows", "2 copies"]
-    assert [listed(""), listed("a"), listed("abc"), listed("abc", most=2)] == ["", "a", "a, b or c", "a, b and 1 more"]
+    assert [pluralize(1, "row"), pluralize(4041, "row"), pluralize(2, "copy", "copies")] == [
+        "1 row",
+        "4,041 rows",
+        "2 copies",
+    ]
+    assert [join_words(""), join_words("a"), join_words("abc"), join_words("abc", most=2)] == [
+        "",
+        "a",
+        "a, b or c",
+        "a, b and 1 more",
+    ]
     assert [closest("h10O", ["H100", "T4"]), closest("zebra", ["H100"])] == ["H100", None]
 
 
 def test_a_path_is_shown_as_it_would_be_typed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert [shown(tmp_path / "a/b"), shown("../c")] == ["a/b", str(tmp_path.parent / "c")]
+    assert [display_path(tmp_path / "a/b"), display_path("../c")] == ["a/b", str(tmp_path.parent / "c")]

@@ -5,11 +5,11 @@ import pytest
 from support.engines import QLORA, slow, spec_under
 from support.runs import train
 
-FALLS_BACK_TO_DDP = "import expspec.runtime.features.target as target; target.allow_on_cpu = lambda args: None"
-NOT_QUANTIZED = "from expspec.runtime.features.model import Model; Model._quantization = lambda *_: None"
+FALLS_BACK_TO_DDP = "import expspec.runtime.setup.target as target; target.allow_on_cpu = lambda args: None"
+NOT_QUANTIZED = "from expspec.runtime.setup.model import Model; Model._quantization = lambda *_: None"
 EDITED = """
 import json
-from expspec.runtime.features.target import Sharding
+from expspec.runtime.setup.target import Sharding
 _configure = Sharding.configure
 def _edited(self, build):
     _configure(self, build)

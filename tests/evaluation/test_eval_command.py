@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from expspec.record.summaries import held_out
+from expspec.features.evaluation.summaries import held_out
 from support.cli import expspec
 from support.heldout import SCORERS, held_out_rows
 from support.runs import train

@@ -2,7 +2,7 @@
 
 import pytest
 
-from expspec.record.summaries import held_out
+from expspec.features.evaluation.summaries import held_out
 from support.agents import agent_spec, tasks
 from support.cli import expspec
 from support.engines import slow, spec_under

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from expspec.record.summaries import held_out
+from expspec.features.evaluation.summaries import held_out
 from support.cli import expspec
 from support.fields import assert_every_field_is_noticed
 from support.heldout import ANSWERED, SCORERS, held_out_rows

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from expspec import api
-from expspec.render.slurm import sbatch_lines
+from expspec.bundle.launchers.slurm import sbatch_lines
 from support import slurm
 from support.launching import EXPSPEC, HOSTILE, Started, compiled, finished, held_spec, noted, program, stand_ins, until
 from support.project import Project

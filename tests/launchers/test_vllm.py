@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from expspec import api
+from expspec.features.serving.commands import filled, server_words
 from expspec.plan.rules import vllm as rules
-from expspec.plan.serving import filled, server_words
 from expspec.runtime import prepare
 from support.launching import compiled, finished, isolated, program
 from support.runs import train

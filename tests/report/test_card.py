@@ -5,7 +5,7 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from expspec.record.scores import Evaluation, Item, weights_at, write_evaluation
+from expspec.features.evaluation.scores import Evaluation, Item, weights_at, write_evaluation
 from support.cli import expspec
 from support.outputs import KINDS, MARKUP
 from support.record import read_record

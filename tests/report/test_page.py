@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from expspec.record.scores import Evaluation, Item, weights_at, write_evaluation
+from expspec.features.evaluation.scores import Evaluation, Item, weights_at, write_evaluation
 from expspec.report import charts, layers
 from support.cli import ROOT, expspec
 from support.outputs import KINDS, MARKUP

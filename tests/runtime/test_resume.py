@@ -53,7 +53,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(unbroken, tmp_pa
 def test_verify_notices_a_resume_that_takes_the_first_epochs_order_again(unbroken, tmp_path):
     spec = unbroken["grpo"].spec
     train(spec, tmp_path / "run", before=killed_at(5))
-    as_trl_does = "import expspec.runtime.order as order; order.skip_epochs = lambda *_: None"
+    as_trl_does = "import expspec.runtime.data_order as order; order.skip_epochs = lambda *_: None"
     run = train(spec, tmp_path / "run", resume=True, before=as_trl_does)
     assert run.verify().rules("fail") == {"data-order-kept"}
 

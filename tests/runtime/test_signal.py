@@ -1,7 +1,7 @@
 import torch
 
-from expspec.runtime.movement import Movement
-from expspec.runtime.taps import groups_with_spread
+from expspec.runtime.hooks import groups_with_spread
+from expspec.runtime.weight_probe import Movement
 
 ONE = torch.ones(1)
 

@@ -51,7 +51,7 @@ def test_a_fraction_is_seeded_and_a_smaller_one_is_a_subset():
 
 
 def test_columns_of_mixed_types_keep_their_values():
-    from expspec.runtime.features.data import as_dataset
+    from expspec.runtime.setup.data import as_dataset
 
     rows = [{"answer": "42", "about": {"a": 1}}, {"answer": 42, "about": {"b": "x"}}, {"answer": None, "about": None}]
     rows += [{"answer": 0.5, "about": {"a": 1e-12, "b": "é/"}}, {"answer": True, "about": {}}]
@@ -111,7 +111,7 @@ def test_each_parts_share_of_the_steps_is_counted_in_the_batches(project, method
 
 def test_verify_notices_batches_that_ignore_the_weights(project):
     in_file_order = """
-import expspec.runtime.features.data as data
+import expspec.runtime.setup.data as data
 _spread = data.epoch_order
 data.epoch_order = lambda *arguments: sorted(_spread(*arguments))
 """
@@ -123,7 +123,7 @@ data.epoch_order = lambda *arguments: sorted(_spread(*arguments))
 def test_the_completions_of_a_group_count_as_one_draw(project):
     """Two groups from a part with a seventh of the rows are chance. Sixteen rows from it would not be."""
     small_first = """
-import expspec.runtime.features.data as data
+import expspec.runtime.setup.data as data
 data.epoch_order = lambda kept, *_: list(reversed(range(sum(kept))))
 """
     changes = {"train.epochs": 1 / 14, "trl.shuffle_dataset": False}

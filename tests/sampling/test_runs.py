@@ -95,7 +95,7 @@ def test_two_ranks_agree_on_a_group_that_they_share(project):
 @pytest.mark.slow
 def test_verify_notices_ranks_that_draw_apart(project):
     apart = """
-from expspec.plan.sampling import TaskSampler
+from expspec.features.task_sampling.sampler import TaskSampler
 _made = TaskSampler.__init__
 TaskSampler.__init__ = lambda self, settings, labels, seed: _made(self, settings, labels, int(os.environ["RANK"]))
 """
@@ -105,7 +105,10 @@ TaskSampler.__init__ = lambda self, settings, labels, seed: _made(self, settings
 
 def test_verify_notices_a_sampler_that_ignores_the_prior(project):
     changes = {"data.sampling": {"by": "category", "prior": {"social": 1, "tools": 19}}, "train.steps": 5}
-    ignoring = "import expspec.plan.sampling as s; s.target_shares = lambda *_: {'social': 0.75, 'tools': 0.25}"
+    ignoring = (
+        "import expspec.features.task_sampling.sampler as s; s.target_shares = lambda *_: "
+        "{'social': 0.75, 'tools': 0.25}"
+    )
     run = noted_run(spec_in(project, changes | {"grpo.prompts_per_rollout": 8}), before=ignoring)
     (finding,) = run.verify().findings("fail")
     assert (finding["rule"], finding["field"]) == ("sampling-follows-contract", "data.sampling.prior")

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from expspec.plan.sampling import Draw, TaskSampler
+from expspec.features.task_sampling.sampler import Draw, TaskSampler
 from expspec.spec.sampling import Sampling
 from expspec.verify.frequencies import FALSE_ALARMS, off_target, unlikely
 

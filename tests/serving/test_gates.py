@@ -13,9 +13,9 @@ import time
 import psutil
 import pytest
 
-from expspec.serving import trial
-from expspec.serving.processes import Program, free_ports
-from expspec.serving.replies import fault_of
+from expspec.features.serving.gates import requests as trial
+from expspec.features.serving.gates.processes import Program, free_ports
+from expspec.features.serving.gates.replies import fault_of
 from expspec.spec.serve import Gates
 from support.cli import expspec
 from support.vision import png

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from expspec import api
-from expspec.plan.serving import filled, server_words
+from expspec.features.serving.commands import filled, server_words
 
 VLLM = {"device": "H100", "quantize": "fp8", "max_tokens": 2048, "scheduling": "sync", "max_images": 2}
 OWN = ["server", "{model}", "--port={port}"]

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from expspec import api
-from expspec.serving import trial
-from expspec.verify import serving
+from expspec.features.serving import fingerprint as serving
+from expspec.features.serving.gates import requests as trial
 from support.vision import png
 
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import yaml
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.sources import hub as client
 from expspec.sources.inputs import resolve
 from expspec.spec.loader import load
@@ -166,7 +166,7 @@ def test_a_model_that_lacks_a_shard_or_its_template_is_not_here(project, hub):
     folder = client.snapshot("org/sharded", revision)
     assert client.snapshot("org/sharded", revision, offline=True) == folder
     (folder / "model-2-of-2.safetensors").unlink()
-    with pytest.raises(Refusal, match="only partly"):
+    with pytest.raises(RuleViolation, match="only partly"):
         client.snapshot("org/sharded", revision, offline=True)
 
     hub.publish("org/tiny", project / "base")

@@ -3,7 +3,7 @@
 import pytest
 
 from expspec.core.errors import ExpspecError
-from expspec.sources.judgements import read_judgements
+from expspec.features.evaluation.outside_scores import read_judgements
 
 
 def score_of(cell, folder):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.sources import python
 from expspec.sources.inputs import resolve
 from expspec.spec.loader import load
@@ -129,6 +129,6 @@ def test_a_function_is_found_without_running_its_file(tmp_path, source):
 )
 def test_a_function_that_is_not_there(tmp_path, source, said):
     (tmp_path / "a.py").write_text(source)
-    with pytest.raises(Refusal) as raised:
+    with pytest.raises(RuleViolation) as raised:
         python.find(tmp_path / "a.py", "score")
     assert said in f"{raised.value} {raised.value.fix}"

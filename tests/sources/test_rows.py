@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.sources import data, splits
 from expspec.sources.rows import read_rows
 from expspec.spec.data import DataSource
@@ -94,7 +94,7 @@ def test_parquet(tmp_path):
     ids=lambda value: str(value)[-12:],
 )
 def test_a_bad_file_is_refused_at_its_line(tmp_path, name, content, line, said):
-    with pytest.raises(Refusal, match=said) as raised:
+    with pytest.raises(RuleViolation, match=said) as raised:
         read(tmp_path, name, content)
     assert (raised.value.findings[0].line, Path(raised.value.findings[0].file).name) == (line, name)
 
@@ -122,12 +122,12 @@ def test_sharegpt_rows_become_messages(tmp_path):
 
 @pytest.mark.parametrize("row", [{"prompt": 7}, {"prompt": []}, {"messages": "[{'role': 'user'}]"}, {"prompt": [{}]}])
 def test_a_row_that_is_neither_text_nor_a_conversation(tmp_path, row):
-    with pytest.raises(Refusal, match="list of messages"):
+    with pytest.raises(RuleViolation, match="list of messages"):
         survey(tmp_path, [row])
 
 
 def test_a_renamed_column_must_exist(tmp_path):
-    with pytest.raises(Refusal, match="`columns` names question, and this row has only q"):
+    with pytest.raises(RuleViolation, match="`columns` names question, and this row has only q"):
         survey(tmp_path, [{"q": "a"}], columns={"prompt": "question"})
 
 
@@ -150,7 +150,7 @@ def test_splits_by_the_words_in_paths(names, options, held_out, chosen):
 
 
 def test_training_files_never_stand_in_for_held_out_ones():
-    with pytest.raises(Refusal, match="no validation or test files"):
+    with pytest.raises(RuleViolation, match="no validation or test files"):
         splits.choose(["train.csv"], SOURCE, True)
 
 

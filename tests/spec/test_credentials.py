@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from expspec import api
 from expspec.core.errors import SpecError
-from expspec.plan.carried import Carried
-from expspec.plan.draft import Draft
+from expspec.plan.bundled_files import Carried
+from expspec.plan.context import ValidationContext
 from expspec.plan.plan import contract_at, make_plan
 from expspec.record.writer import RecordWriter
 from expspec.runtime.provenance import start_event
@@ -125,7 +125,7 @@ def test_every_spec_that_loads_survives_the_record(changes):
             contract = api.load(Project(Path(folder)).spec("grpo", changes, pin=False))
         except SpecError:
             return
-        plan = make_plan(Draft(contract, Inputs()), Carried())
+        plan = make_plan(ValidationContext(contract, Inputs()), Carried())
         writer = RecordWriter(Path(folder))
         writer.write(start_event(plan=plan.to_json(Path(folder))))
         writer.close()

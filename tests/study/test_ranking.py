@@ -6,8 +6,8 @@ import runpy
 import pytest
 from scipy import stats
 
-from expspec.record.intervals import mean_of, paired, student
-from expspec.record.scores import Item
+from expspec.features.evaluation.intervals import mean_of, paired, student
+from expspec.features.evaluation.scores import Item
 from expspec.study.ranking import ALPHA, rank
 from support.cli import ROOT
 

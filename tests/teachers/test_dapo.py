@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from expspec.runtime.distil.resampling import retry_rows
+from expspec.features.dapo.runtime.dynamic_sampling import retry_rows
 from support.fields import assert_every_field_is_noticed
 from support.runs import Run, killed_at, same_weights, train
 from support.teachers import CAPTURE, batches

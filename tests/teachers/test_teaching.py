@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 from trl.trainer.utils import add_fused_lm_head
 
-from expspec.runtime.distil.scoring import as_sampled, some_rows, token_gaps
+from expspec.features.distillation.runtime.logprobs import as_sampled, some_rows, token_gaps
 from support.engines import SHARDED, assert_same_training, spec_under
 from support.fields import assert_every_field_is_noticed
 from support.runs import at_step, killed_at, same_weights, train

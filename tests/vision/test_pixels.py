@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.spec.vision import Vision
 
 images = pytest.importorskip("expspec.runtime.images")
@@ -46,16 +46,16 @@ def test_tiles_are_whole_and_never_more_than_the_processors_own(most, seen):
 def test_a_limit_that_a_processor_cannot_keep_is_refused():
     from transformers import CLIPImageProcessorPil, Idefics3ImageProcessorPil
 
-    with pytest.raises(Refusal, match="one tile of 364 × 364"):
+    with pytest.raises(RuleViolation, match="one tile of 364 × 364"):
         images.set_limits(Idefics3ImageProcessorPil(), Vision(max_pixels=1024))
-    with pytest.raises(Refusal, match="has no setting for `vision.max_pixels`"):
+    with pytest.raises(RuleViolation, match="has no setting for `vision.max_pixels`"):
         images.set_limits(CLIPImageProcessorPil(), Vision(max_pixels=1024))
 
 
 def test_vllm_gets_images_that_its_own_processor_cuts_into_the_trainers_grid(qwen):
     from PIL import Image
 
-    from expspec.runtime.features.vision import resize_for_vllm
+    from expspec.features.vision.runtime.feature import resize_for_vllm
 
     untouched, screen = type(qwen).from_dict(qwen.to_dict()), Image.new("RGB", (1080, 2400))
     sampler = SimpleNamespace(generate=lambda prompts, images, num_generations: images)
@@ -67,5 +67,5 @@ def test_vllm_gets_images_that_its_own_processor_cuts_into_the_trainers_grid(qwe
     assert [list(output["image_grid_thw"][0]) for output in grids] == [[1, 40, 18]] * 2
 
     images.set_limits(qwen, Vision(min_pixels=1024))
-    with pytest.raises(Refusal, match="vLLM sizes images by the model's own limits"):
+    with pytest.raises(RuleViolation, match="vLLM sizes images by the model's own limits"):
         resize_for_vllm(sampler, qwen, untouched.size)

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.plan.vision import part_of
 from expspec.sources.images import placed
 from expspec.sources.parts import lifted
@@ -68,7 +68,7 @@ def test_each_form_becomes_a_list_of_images_and_their_places(shared_project, row
     ],
 )
 def test_a_row_whose_images_cannot_be_placed_is_refused_with_its_line(shared_project, row, said):
-    with pytest.raises(Refusal, match=said) as refusal:
+    with pytest.raises(RuleViolation, match=said) as refusal:
         placed(lifted(row), shared_project / "rows.jsonl", 7)
     assert refusal.value.findings[0].line == 7
 

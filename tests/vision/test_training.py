@@ -68,7 +68,7 @@ def test_lora_adapts_the_tower_only_where_it_is_trained(project, tower, adapted)
 
 def test_verify_notices_a_tower_that_thawed_after_the_start(project):
     thaw = """
-from expspec.runtime.features.vision import Towers
+from expspec.features.vision.runtime.feature import Towers
 Towers.finish = lambda _, trainer: trainer.model.model.vision_model.post_layernorm.bias.data.add_(1)
 """
     run = train(project.spec("sft", SMALL | {"vision.tower": "frozen"}), before=thaw)
@@ -76,7 +76,7 @@ Towers.finish = lambda _, trainer: trainer.model.model.vision_model.post_layerno
 
 
 def test_a_limit_that_the_processor_ignores_stops_the_job(project):
-    ignoring = "import expspec.runtime.features.vision as vision; vision.set_limits = lambda *_: None"
+    ignoring = "import expspec.features.vision.runtime.feature as vision; vision.set_limits = lambda *_: None"
     finding = failure(train(project.spec("sft", SMALL), before=ignoring))
     assert (finding["field"], finding["observed"]) == ("vision.max_pixels", 64 * 64)
 

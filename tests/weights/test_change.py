@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
+from expspec.models.names import component, match_names
 from expspec.weights import change, read_headers, stream
 from expspec.weights.change import compare
 from expspec.weights.dtypes import rounded
-from expspec.weights.names import component, match_names
 from support.tensors import noise, write_tensors
 
 PLAIN = st.sampled_from(["F64", "F32", "F16", "BF16"])
@@ -106,7 +106,7 @@ def test_narrow_types_are_read_by_value(tmp_path, dtype, raw, values):
 def test_a_file_that_shrinks_while_it_is_read_is_refused(tmp_path):
     tensor = stored(tmp_path / "w", noise(100))
     tensor.file.write_bytes(tensor.file.read_bytes()[:-4])
-    with pytest.raises(Refusal, match="truncated while"):
+    with pytest.raises(RuleViolation, match="truncated while"):
         compare([(tensor, None)])
 
 

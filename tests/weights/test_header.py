@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.weights import read_headers
 from expspec.weights.header import BITS, MAX_HEADER_BYTES, read_header
 from support.tensors import EMBED, language_model, write_model, write_raw, write_tensors
@@ -23,7 +23,7 @@ def entry(begin=0, end=4, shape=(1,), dtype="F32"):
 
 
 def refusal(folder):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(RuleViolation) as caught:
         read_headers(folder)
     assert [finding.rule for finding in caught.value.findings] == ["weights-readable"]
     return str(caught.value)
@@ -146,7 +146,7 @@ def read_or_refuse(path):
     """Either the tensors fill the file exactly, or there is a refusal; nothing else may happen."""
     try:
         tensors = read_header(path)
-    except Refusal:
+    except RuleViolation:
         return
     start = 8 + int.from_bytes(path.read_bytes()[:8], "little")
     assert start + sum(tensor.nbytes for tensor in tensors) == path.stat().st_size
@@ -173,7 +173,7 @@ def test_any_valid_file_is_read_and_any_prefix_of_it_refused(file, layout, data)
     assert {t.name: (t.dtype, list(t.shape)) for t in read_header(file)} == layout
     content = file.read_bytes()
     file.write_bytes(content[: data.draw(st.integers(0, len(content) - 1))])
-    with pytest.raises(Refusal):
+    with pytest.raises(RuleViolation):
         read_header(file)
 
 

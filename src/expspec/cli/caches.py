@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.plan.allocation import PREFETCH, has_own_python
 from expspec.sources.fetch import fetch
 from expspec.sources.inputs import is_held_out
@@ -29,6 +29,6 @@ def require_prefetched(contract: Contract) -> None:
         if isinstance(source, Source) and source.repo and not source.carried:
             try:
                 fetch(source, contract.root, offline=True, held_out=is_held_out(name))
-            except Refusal as refusal:
-                findings = (replace(finding, field=name, fix=PREFETCH) for finding in refusal.findings)
-                raise Refusal(*contract.located(findings)) from None
+            except RuleViolation as violation:
+                findings = (replace(finding, field=name, fix=PREFETCH) for finding in violation.findings)
+                raise RuleViolation(*contract.located(findings)) from None

@@ -9,23 +9,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+from expspec.bundle import resume as resuming
+from expspec.bundle.claim import CLAIM_VARIABLE, FolderTaken, claimed
+from expspec.bundle.compiler import bundle_files
+from expspec.bundle.launchers.local import how_to_start
+from expspec.bundle.resume import LIFELINE, REFUSAL, REFUSAL_VARIABLE, SLURM_LOG
+from expspec.bundle.storage import write_bundle
+from expspec.bundle.templating import slug
 from expspec.cli import slurm
-from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Finding, Report
-from expspec.core.text import shown
-from expspec.plan import resume as resuming
+from expspec.core.text import display_path
 from expspec.plan.allocation import has_own_python
-from expspec.plan.claim import CLAIM_VARIABLE, FolderTaken, claimed
-from expspec.plan.draft import Draft
+from expspec.plan.context import ValidationContext
 from expspec.plan.expectations import JOB_RUNS
-from expspec.plan.folder import write_bundle
-from expspec.plan.resume import LIFELINE, REFUSAL, REFUSAL_VARIABLE, SLURM_LOG
 from expspec.plan.validation import describe
 from expspec.record.names import BUNDLE, RECORD
 from expspec.record.reader import read_record
-from expspec.render.bundle import bundle_files
-from expspec.render.launcher import how_to_start
-from expspec.render.templating import slug
 from expspec.report.text import finding_text, make_console
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
@@ -33,7 +33,7 @@ from expspec.spec.model import Spec
 RUNS = Path("runs")
 
 
-class JobRefused(Refusal):
+class JobRefused(RuleViolation):
     """The job could not start, for the reasons that it gave."""
 
 
@@ -44,14 +44,14 @@ def require_launchable(spec: Spec) -> None:
 
 
 def run(
-    draft: Draft, report: Report, run_dir: Path | None, *, resume: bool, offline: bool
+    context: ValidationContext, report: Report, run_dir: Path | None, *, resume: bool, offline: bool
 ) -> tuple[Path, Report | None]:
     """Claim a run folder, write the bundle into it, and run that to its end.
 
     Returns the folder, and a report unless the job wrote a record to verify. `report` is that of the validation.
     """
-    contract = draft.contract
-    assert draft.batch is not None, "a batch that does not split fails a rule"
+    contract = context.contract
+    assert context.batch is not None, "a batch that does not split fails a rule"
     with contextlib.ExitStack() as claim:
         token = None
         if run_dir is None:
@@ -61,17 +61,17 @@ def run(
             return run_dir, follow(contract, run_dir, queued)
         record = resuming.earlier_launches(run_dir, resume)
         if record is not None:
-            resuming.require_same(record, contract, draft.batch)
+            resuming.require_same(record, contract, context.batch)
             if record.finished:
-                print(f"The run in {shown(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
+                print(f"The run in {display_path(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
                 return run_dir, None
             resuming.last_whole_checkpoint(record)
         token = token or claim.enter_context(claimed(run_dir))
         slurm.queued_job(run_dir, resume=False)  # again, now that nobody else can take the folder
         resuming.earlier_launches(run_dir, resume)
-        write_bundle(run_dir / BUNDLE, bundle_files(draft, run_dir / BUNDLE))
+        write_bundle(run_dir / BUNDLE, bundle_files(context, run_dir / BUNDLE))
         _show_warnings(report)
-        print(f"Launching in {shown(run_dir)}: {describe(draft)}.", file=sys.stderr)
+        print(f"Launching in {display_path(run_dir)}: {describe(context)}.", file=sys.stderr)
         return run_dir, _launch(contract, run_dir, resume, offline, token, claim)
 
 
@@ -116,8 +116,8 @@ def _launch(
         claim.close()  # the job's id in the folder holds it now
         return follow(contract, run_dir, job, start, launches)
     status = _run_here(spec, run_dir, resume, variables)
-    if (refusal := _refusal(contract, run_dir)) or _launches(run_dir) > launches:
-        return refusal
+    if (violation := _refusal(contract, run_dir)) or _launches(run_dir) > launches:
+        return violation
     if status in (3, -signal.SIGTERM, -signal.SIGINT):
         return Report([JOB_RUNS.unverified("The job was stopped before it started.", fix="Launch it again.")])
     raise ExpspecError("The job did not start, for the reason that it printed on standard error.")
@@ -127,14 +127,14 @@ def follow(contract: Contract, run_dir: Path, job: str, start: int = 0, launches
     """Wait for a job that Slurm has. Returns None if it wrote a record to verify."""
     state = slurm.follow(job, run_dir, start, verdict=False)
     if state is None:
-        fix = f"Follow it again with `expspec run SPEC --run-dir {shown(run_dir)} --resume`."
+        fix = f"Follow it again with `expspec run SPEC --run-dir {display_path(run_dir)} --resume`."
         return Report([JOB_RUNS.unverified(f"Slurm job {job} goes on.", fix=fix)], details={"run_dir": str(run_dir)})
-    if (refusal := _refusal(contract, run_dir)) or _launches(run_dir) > launches:
+    if (violation := _refusal(contract, run_dir)) or _launches(run_dir) > launches:
         if state.name != "COMPLETED":  # the record cannot know of a time limit or a lost node
             print(f"Job {job} ended as {state.name}.", file=sys.stderr)
-        return refusal
+        return violation
     message = f"Slurm job {job} ended as {state.name} before the run started."
-    raise ExpspecError(message, fix=f"Whatever it printed is in {shown(run_dir / SLURM_LOG)}.")
+    raise ExpspecError(message, fix=f"Whatever it printed is in {display_path(run_dir / SLURM_LOG)}.")
 
 
 def _run_here(spec: Spec, run_dir: Path, resume: bool, variables: dict[str, str]) -> int:
@@ -170,9 +170,9 @@ def _refusal(contract: Contract, run_dir: Path) -> Report | None:
     file = run_dir / REFUSAL
     if not file.is_file():
         return None
-    refusal = json.loads(file.read_bytes())
+    violation = json.loads(file.read_bytes())
     file.unlink()
-    findings = contract.located(Finding(**finding) for finding in refusal["findings"])
-    if refusal["code"] == 1:
+    findings = contract.located(Finding(**finding) for finding in violation["findings"])
+    if violation["code"] == 1:
         return Report(findings, "The job was refused at its start.", digest=contract.digest)
     raise JobRefused(*findings)

@@ -14,17 +14,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from expspec.bundle import resume as resuming
+from expspec.bundle.claim import CLAIM_VARIABLE, claimed
+from expspec.bundle.launchers.local import VERIFYING
+from expspec.bundle.storage import keep_bundle, require_intact, sources_root
 from expspec.cli.caches import require_prefetched, use_caches_of
 from expspec.cli.output import print_error
-from expspec.core.errors import ExpspecError, Refusal, as_own_error
-from expspec.core.text import shown
-from expspec.plan import resume as resuming
+from expspec.core.errors import ExpspecError, RuleViolation, as_own_error
+from expspec.core.text import display_path
 from expspec.plan.allocation import has_own_python, require_secrets
-from expspec.plan.claim import CLAIM_VARIABLE, claimed
-from expspec.plan.folder import keep_bundle, require_intact, sources_root
 from expspec.plan.plan import read_plan
 from expspec.record.names import BUNDLE
-from expspec.render.launcher import VERIFYING
 from expspec.spec.model import Spec
 
 LONGEST_PAUSE_SECONDS = 30
@@ -66,7 +66,7 @@ def queued_job(run_dir: Path, resume: bool) -> str | None:
     if not job.isdecimal() or state_of(job).ended:
         return None
     if not resume:
-        message = f"{shown(run_dir)} belongs to Slurm job {job}, which has not ended."
+        message = f"{display_path(run_dir)} belongs to Slurm job {job}, which has not ended."
         raise ExpspecError(message, fix="Choose a new run folder, or pass `--resume` to follow that job.")
     return job
 
@@ -188,7 +188,7 @@ def main(arguments: list[str]) -> int:
         return _launch(Path(arguments[0]).resolve(), Path(arguments[1]).resolve(), "--resume" in arguments[2:])
     except (ExpspecError, OSError) as error:
         print_error(as_own_error(error), as_json=False)
-        return 1 if isinstance(error, Refusal) else 2
+        return 1 if isinstance(error, RuleViolation) else 2
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def as_own_error(error: ExpspecError | OSError) -> ExpspecError:
     return ExpspecError(f"{error.strerror or error}.", file=error.filename)
 
 
-class Refusal(ExpspecError):
+class RuleViolation(ExpspecError):
     """One or more rules said no."""
 
     def __init__(self, *findings: Finding) -> None:
@@ -40,5 +40,5 @@ class Refusal(ExpspecError):
         self.findings = findings
 
 
-class SpecError(Refusal):
+class SpecError(RuleViolation):
     """A spec is malformed. `findings` holds every fault, each with its position."""

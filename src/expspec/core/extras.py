@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from importlib.util import find_spec
 
 from expspec.core.errors import ExpspecError
-from expspec.core.text import listed
+from expspec.core.text import join_words
 
 
 def how_to_install(extras: Iterable[str]) -> str:
@@ -16,5 +16,5 @@ def how_to_install(extras: Iterable[str]) -> str:
 def require_extra(extra: str, work: str, *modules: str) -> None:
     """Raises ExpspecError unless the modules can be imported. None of them is."""
     if lacking := [module for module in modules if find_spec(module) is None]:
-        message = f"{work} needs {listed(lacking, 'and')}, which {sys.executable} lacks."
+        message = f"{work} needs {join_words(lacking, 'and')}, which {sys.executable} lacks."
         raise ExpspecError(message, fix=how_to_install([extra]))

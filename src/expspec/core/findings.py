@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from dataclasses import field as dataclass_field
 from typing import Any, Literal
 
-from expspec.core.jsonio import plain
+from expspec.core.jsonio import to_jsonable
 
 Status = Literal["pass", "warn", "fail", "unverified", "deferred"]
 Verdict = Literal["pass", "fail", "unverified"]
@@ -32,7 +32,7 @@ class Finding:
 
     def to_json(self) -> dict[str, Any]:
         keys = ("rule", "status", "message", "field", "file", "line", "column", "expected", "observed", "fix")
-        return {key: plain(getattr(self, key)) for key in keys}
+        return {key: to_jsonable(getattr(self, key)) for key in keys}
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Report:
             result["updates"] = asdict(self.updates)
         if self.weights is not None:
             result["weights"] = asdict(self.weights)
-        return plain({**result, **self.details})
+        return to_jsonable({**result, **self.details})
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:

@@ -9,30 +9,30 @@ from pathlib import Path
 from typing import Any
 
 
-def plain(value: Any) -> Any:
+def to_jsonable(value: Any) -> Any:
     """`value` as JSON types. NaN and the infinities become the strings "nan", "inf" and "-inf"."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_jsonable(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted((plain(item) for item in value), key=str)
+        return sorted((to_jsonable(item) for item in value), key=str)
     if hasattr(value, "tolist"):
-        return plain(value.tolist())
+        return to_jsonable(value.tolist())
     return str(value)
 
 
 def dumps(value: Any, *, indent: int | None = None) -> str:
-    return json.dumps(plain(value), indent=indent, allow_nan=False, separators=None if indent else (",", ":"))
+    return json.dumps(to_jsonable(value), indent=indent, allow_nan=False, separators=None if indent else (",", ":"))
 
 
 def canonical(value: Any) -> str:
     """One spelling per value: sorted keys, no spaces, and 1.0 written as 1."""
-    return json.dumps(_whole(plain(value)), sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return json.dumps(_whole(to_jsonable(value)), sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
 def digest_of(value: Any) -> str:

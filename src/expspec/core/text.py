@@ -46,11 +46,11 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
     return by_lower[matches[0]] if matches else None
 
 
-def count(number: int, noun: str, plural: str | None = None) -> str:
+def pluralize(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
-def listed(items: Iterable[object], word: str = "or", most: int = 8) -> str:
+def join_words(items: Iterable[object], word: str = "or", most: int = 8) -> str:
     """'a, b or c', cut short after `most` items."""
     names = [str(item) for item in items]
     if len(names) > most:
@@ -58,7 +58,7 @@ def listed(items: Iterable[object], word: str = "or", most: int = 8) -> str:
     return f" {word} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
-def shown(path: Path | str) -> str:
+def display_path(path: Path | str) -> str:
     """A path as the user would type it: relative when it lies below the working directory."""
     absolute = Path(os.path.abspath(path))
     return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)

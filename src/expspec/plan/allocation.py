@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from expspec.core.errors import ExpspecError
-from expspec.core.text import listed
+from expspec.core.text import join_words
 from expspec.plan.vllm import server_devices, server_has_own_node
 from expspec.spec.model import Spec
 from expspec.spec.site import Slurm, seconds_of
@@ -46,5 +46,5 @@ def has_own_python(spec: Spec) -> bool:
 
 def require_secrets(spec: Spec) -> None:
     if missing := [name for name in spec.target.secrets if not os.environ.get(name)]:
-        message = f"The environment lacks {listed(missing, 'and')}, which `target.secrets` names."
+        message = f"The environment lacks {join_words(missing, 'and')}, which `target.secrets` names."
         raise ExpspecError(message, fix="Export each before the launch. No bundle or record ever holds its value.")

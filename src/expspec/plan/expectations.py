@@ -9,7 +9,7 @@ from typing import Any
 from expspec.core.findings import Finding
 from expspec.core.jsonio import canonical, dumps
 from expspec.core.rules import Rule
-from expspec.core.text import count
+from expspec.core.text import pluralize
 from expspec.record.events import Step
 from expspec.spec.expect import Expect
 from expspec.spec.fields import Entry
@@ -105,7 +105,7 @@ def main_cause(causes: Iterable[str | None]) -> str:
 
 
 @dataclass
-class Watch:
+class EarlyStopping:
     """Follows the steps, and says when to give up. `idle` has the cause of each step since the last effective one."""
 
     expect: Expect
@@ -120,10 +120,11 @@ class Watch:
             self.idle.clear()
             return None
         self.idle.append(step.cause)
-        steps = count(len(self.idle), "step")
+        steps = pluralize(len(self.idle), "step")
         if self.not_finite >= self.expect.patience:
             message = (
-                f"The gradient was not finite for {count(self.not_finite, 'step')} in a row, up to step {step.step}."
+                f"The gradient was not finite for {pluralize(self.not_finite, 'step')} in a row, up to step "
+                f"{step.step}."
             )
             return FINITE.fail(message, field="expect.patience")
         if not self.effective and len(self.idle) >= self.expect.patience:

@@ -11,12 +11,12 @@ from pydantic import ValidationError
 
 from expspec.core.errors import ExpspecError
 from expspec.core.stored import parse_stored
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.core.version import __version__
 from expspec.plan.arguments import lora_arguments, trainer_arguments
 from expspec.plan.batch import Batch
-from expspec.plan.carried import Carried
-from expspec.plan.draft import Draft
+from expspec.plan.bundled_files import Carried
+from expspec.plan.context import ValidationContext
 from expspec.plan.model_support import attention_kernel
 from expspec.plan.requirements import Requirements, for_bundle
 from expspec.record.reader import read_record
@@ -63,14 +63,16 @@ class Plan:
         }
 
 
-def make_plan(draft: Draft, carried: Carried, earlier: Requirements | None = None) -> Plan:
+def make_plan(context: ValidationContext, carried: Carried, earlier: Requirements | None = None) -> Plan:
     """The plan of a draft that has passed the rules. `earlier` gives the versions, in place of this machine's."""
-    spec, batch = draft.spec, draft.batch
+    spec, batch = context.spec, context.batch
     assert batch is not None, "a batch that does not split fails a rule"
     lora = lora_arguments(spec.lora) if spec.lora else None
-    model, arguments = draft.inputs.models.get("model"), trainer_arguments(spec, batch)
+    model, arguments = context.inputs.models.get("model"), trainer_arguments(spec, batch)
     arguments["model_init_kwargs"]["attn_implementation"] = attention_kernel(spec, model.config if model else None)
-    return Plan(draft.contract, batch, draft.steps, arguments, lora, for_bundle(spec, draft.inputs, earlier), carried)
+    return Plan(
+        context.contract, batch, context.steps, arguments, lora, for_bundle(spec, context.inputs, earlier), carried
+    )
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ def plan_from_json(data: Any, path: Path) -> Plan:
             place = ".".join(part for part in error.errors()[0]["loc"] if isinstance(part, str))
             cause = f"`{place}` is missing or has a wrong value"
         fix = "Restore the file, compile the spec again, or upgrade expspec."
-        raise ExpspecError(f"The plan cannot be read: {cause}.", fix=fix, file=shown(path)) from None
+        raise ExpspecError(f"The plan cannot be read: {cause}.", fix=fix, file=display_path(path)) from None
 
 
 def read_plan(bundle: Path) -> Plan:
@@ -123,7 +125,7 @@ def read_plan(bundle: Path) -> Plan:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "it is not valid JSON"
         raise ExpspecError(
-            f"The plan cannot be read: {cause}.", fix="Compile the spec again.", file=shown(path)
+            f"The plan cannot be read: {cause}.", fix="Compile the spec again.", file=display_path(path)
         ) from None
 
 
@@ -137,5 +139,6 @@ def contract_at(path: Path) -> Contract:
     if (path / PLAN).is_file():
         return read_plan(path).contract
     raise ExpspecError(
-        f"{shown(path)} is neither a bundle nor a run that expspec launched.", fix="Give a spec file, or such a folder."
+        f"{display_path(path)} is neither a bundle nor a run that expspec launched.",
+        fix="Give a spec file, or such a folder.",
     )

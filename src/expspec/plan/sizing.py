@@ -2,10 +2,10 @@
 
 import contextlib
 
+from expspec.models.layout import UnknownArchitecture
 from expspec.plan.batch import Batch, splits
 from expspec.plan.hardware.fitting import best_fit
 from expspec.plan.hardware.gpus import gpu_of
-from expspec.plan.hardware.layout import UnknownArchitecture
 from expspec.plan.hardware.workload import models_of
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec

@@ -1,25 +1,25 @@
 """Every check that can be made before launch."""
 
 from expspec.core.findings import Report
-from expspec.core.text import count
+from expspec.core.text import pluralize
 from expspec.plan.batch import ranks
-from expspec.plan.draft import Draft, apply_rules
+from expspec.plan.context import ValidationContext, apply_rules
 from expspec.sources.inputs import resolve
 from expspec.spec.loader import Contract
 
 
-def validate(contract: Contract, *, offline: bool = False) -> tuple[Draft, Report]:
-    draft = Draft(contract, resolve(contract, offline=offline))
-    findings, tables = apply_rules(draft)
+def validate(contract: Contract, *, offline: bool = False) -> tuple[ValidationContext, Report]:
+    context = ValidationContext(contract, resolve(contract, offline=offline))
+    findings, tables = apply_rules(context)
     errors = sum(finding.status == "fail" for finding in findings)
     name = contract.spec.name
-    summary = f"{name} has {count(errors, 'error')}." if errors else f"{name}: {describe(draft)}."
-    return draft, Report(findings, summary, digest=contract.digest, tables=tables, details={"steps": draft.steps})
+    summary = f"{name} has {pluralize(errors, 'error')}." if errors else f"{name}: {describe(context)}."
+    return context, Report(findings, summary, digest=contract.digest, tables=tables, details={"steps": context.steps})
 
 
-def describe(draft: Draft) -> str:
-    spec, epochs = draft.spec, draft.spec.train.epochs
-    length = f"{epochs:g} epoch{'s' * (epochs != 1)}" if draft.steps is None else count(draft.steps, "step")
-    devices = count(ranks(spec), "CPU rank" if spec.target.device == "cpu" else spec.target.device)
+def describe(context: ValidationContext) -> str:
+    spec, epochs = context.spec, context.spec.train.epochs
+    length = f"{epochs:g} epoch{'s' * (epochs != 1)}" if context.steps is None else pluralize(context.steps, "step")
+    devices = pluralize(ranks(spec), "CPU rank" if spec.target.device == "cpu" else spec.target.device)
     method = ("LoRA " if spec.lora else "") + spec.method.upper()
-    return f"{method}, {length} of {count(spec.train.batch_size or 0, 'sequence')}, on {devices}"
+    return f"{method}, {length} of {pluralize(spec.train.batch_size or 0, 'sequence')}, on {devices}"

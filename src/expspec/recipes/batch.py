@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from expspec.core.errors import Refusal
-from expspec.core.text import count, shown
+from expspec.core.errors import RuleViolation
+from expspec.core.text import display_path, pluralize
 from expspec.recipes.recipe import IMPORTABLE
 from expspec.recipes.translation import Translation
 
@@ -48,7 +48,7 @@ def translate_batch(work: Translation, given: int | None) -> int:
     if given is None:
         noun = "CPU rank" if work.on_cpu else "GPU"
         message = (
-            f"Assumed {count(replicas, noun)}, the fewest on which the recipe's arithmetic works: {replicas} × "
+            f"Assumed {pluralize(replicas, noun)}, the fewest on which the recipe's arithmetic works: {replicas} × "
             f"{sizes.micro} per device × {sizes.accumulation} accumulated = {batch} sequences per update."
         )
         work.assume("train.batch_size", message, "On more, its batch was larger: pass `--gpus` or `--accelerate`.")
@@ -96,13 +96,14 @@ def _may_count_prompts(work: Translation) -> bool:
     return work.method == "grpo" and is_old and not work.before(0, 15)
 
 
-def _indivisible(work: Translation, sizes: Arithmetic, replicas: int, working: list[int]) -> Refusal:
+def _indivisible(work: Translation, sizes: Arithmetic, replicas: int, working: list[int]) -> RuleViolation:
     message = (
-        f"On {count(replicas, 'device')} the recipe samples {sizes.rollout(replicas)} completions at a time, which is "
+        f"On {pluralize(replicas, 'device')} the recipe samples {sizes.rollout(replicas)} completions at a time, "
+        "which is "
         f"not whole groups of {sizes.group} and whole passes of {sizes.micro * replicas}. TRL refuses that too."
     )
     fix = "Correct `generation_batch_size`."
     if working:
         nearest = min(working, key=lambda other: abs(other - replicas))
         fix = f"Pass `--gpus {nearest}`. A GPU that only ran vLLM does not count."
-    return Refusal(IMPORTABLE.fail(message, fix=fix, file=shown(work.recipe.path)))
+    return RuleViolation(IMPORTABLE.fail(message, fix=fix, file=display_path(work.recipe.path)))

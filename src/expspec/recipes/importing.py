@@ -10,10 +10,10 @@ from typing import Any
 
 import yaml
 
-from expspec.core.errors import ExpspecError, Refusal, SpecError
+from expspec.core.errors import ExpspecError, RuleViolation, SpecError
 from expspec.core.findings import Finding, Report, Table
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed, shown
+from expspec.core.text import display_path, join_words, pluralize
 from expspec.plan import validation
 from expspec.recipes import inputs, settings, target
 from expspec.recipes.recipe import IMPORTABLE, Key, Recipe, read_accelerate, read_recipe
@@ -58,8 +58,8 @@ def import_recipe(
         _translate(work, config, gpus, device)
         keys = [*recipe.keys, *config.keys]
         _make_well_formed(work, keys)
-    except Refusal as refusal:
-        return Report(refusal.findings, f"{shown(path)} cannot be imported; nothing was written.")
+    except RuleViolation as violation:
+        return Report(violation.findings, f"{display_path(path)} cannot be imported; nothing was written.")
     _write(work.files | {out: (_text(work) + _left_out(keys)).encode()})
     return _report(work, keys)
 
@@ -89,7 +89,7 @@ def _translate(work: Translation, config: Recipe, gpus: int | None, device: str 
 
 def _method(recipe: Recipe) -> str:
     if "expspec" in recipe.open:
-        raise recipe.open["expspec"].refusal("This is a spec already.", "Run `expspec validate` on it.")
+        raise recipe.open["expspec"].violation("This is a spec already.", "Run `expspec validate` on it.")
     if "grpo" in recipe.groups or any(name in recipe.open for name in _GRPO_SIGNS):
         return "grpo"
     for name in _OTHER_SIGNS:
@@ -97,7 +97,9 @@ def _method(recipe: Recipe) -> str:
             message = (
                 f"`{name}` is no argument of SFT, and nothing marks this recipe as GRPO. It may be DPO or the like."
             )
-            raise recipe.open[name].refusal(message, "A spec is SFT or GRPO. If this is one of them, pass `--method`.")
+            raise recipe.open[name].violation(
+                message, "A spec is SFT or GRPO. If this is one of them, pass `--method`."
+            )
     return "sft"
 
 
@@ -121,9 +123,9 @@ def _make_well_formed(work: Translation, keys: list[Key]) -> None:
         origins = [key for key in keys if key.to and field.startswith(f"{key.to}.")]
         key = max(origins, key=lambda key: len(key.to or ""), default=None)
         if key is None or key.to is None:
-            raise Refusal(IMPORTABLE.fail(fault.message, file=shown(work.recipe.path)))
+            raise RuleViolation(IMPORTABLE.fail(fault.message, file=display_path(work.recipe.path)))
         if field.startswith(tuple(f"{name}." for name in _ESSENTIAL)):
-            raise key.refusal(f"`{key.written}` cannot be kept: {fault.message}")
+            raise key.violation(f"`{key.written}` cannot be kept: {fault.message}")
         work.unset(key.to)
         key.to, key.reason, key.matters = None, fault.message, True
 
@@ -185,12 +187,12 @@ def _write(files: dict[Path, bytes]) -> None:
 
 
 def _in_the_way(path: Path) -> ExpspecError:
-    return ExpspecError(f"{shown(path)} exists, and is never overwritten.", fix="Choose another `--out`.")
+    return ExpspecError(f"{display_path(path)} exists, and is never overwritten.", fix="Choose another `--out`.")
 
 
 def _report(work: Translation, keys: list[Key]) -> Report:
     contract = loader.load(work.out)
-    draft, checked = validation.validate(contract, offline=True)
+    context, checked = validation.validate(contract, offline=True)
     waiting = ("source-pinned", "source-available")
     broken = [replace(f, status="warn") for f in checked.findings if f.status == "fail" and f.rule not in waiting]
     lost = [KEY_KEPT.warn(f"`{key.written}` is left out.", fix=key.reason, **key.here) for key in keys if key.matters]
@@ -203,9 +205,12 @@ def _report(work: Translation, keys: list[Key]) -> Report:
         Table("Left to do", ("",), [(step,) for step in to_do]),
     ]
     mapped = sum(key.to is not None for key in keys)
-    summary = f"Wrote {shown(work.out)}: {validation.describe(draft)}. {mapped} of {count(len(keys), 'key')} mapped."
+    summary = (
+        f"Wrote {display_path(work.out)}: {validation.describe(context)}. {mapped} of {pluralize(len(keys), 'key')} "
+        "mapped."
+    )
     details = {
-        "files": [shown(path) for path in (work.out, *work.files)],
+        "files": [display_path(path) for path in (work.out, *work.files)],
         "keys": [{"key": key.written, "field": key.to, "reason": key.reason} for key in keys],
         "to_do": to_do,
     }
@@ -217,9 +222,9 @@ def _to_do(contract: loader.Contract) -> Iterator[str]:
     functions = defaultdict(list)
     for name, pinned in contract.pinned.items():
         if isinstance(pinned, Source) and pinned.path and not contract.local(pinned.path).exists():
-            yield f"Supply {shown(contract.local(pinned.path))}, or correct `{name}`."
+            yield f"Supply {display_path(contract.local(pinned.path))}, or correct `{name}`."
         elif isinstance(pinned, Function) and pinned.function and not contract.local(pinned.source_file).exists():
-            functions[shown(contract.local(pinned.source_file))].append(f"`{pinned.symbol}`")
+            functions[display_path(contract.local(pinned.source_file))].append(f"`{pinned.symbol}`")
     for file, names in functions.items():
-        yield f"Supply {file}, with {listed(names, 'and')}."
-    yield f"Run `expspec pin {shown(contract.path)}`, then `expspec validate {shown(contract.path)}`."
+        yield f"Supply {file}, with {join_words(names, 'and')}."
+    yield f"Run `expspec pin {display_path(contract.path)}`, then `expspec validate {display_path(contract.path)}`."

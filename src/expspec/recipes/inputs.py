@@ -5,8 +5,8 @@ import os
 import re
 from typing import Any
 
-from expspec.core.errors import Refusal
-from expspec.core.text import count, listed, shown
+from expspec.core.errors import RuleViolation
+from expspec.core.text import display_path, join_words, pluralize
 from expspec.recipes.recipe import IMPORTABLE, Key
 from expspec.recipes.translation import Translation
 from expspec.sources.rows import SUFFIXES
@@ -93,8 +93,8 @@ def translate_rewards(work: Translation) -> None:
         message = "The recipe names no reward, so they are in its script."
         work.assume("grpo.rewards", message, "List the script's functions under `grpo.rewards`.")
     if weights_key and weights and len(weights) != len(entries):
-        raise weights_key.refusal(
-            f"The recipe has {count(len(weights), 'weight')} for {count(len(entries), 'reward')}."
+        raise weights_key.violation(
+            f"The recipe has {pluralize(len(weights), 'weight')} for {pluralize(len(entries), 'reward')}."
         )
     rewards = []
     for index, entry in enumerate(entries):
@@ -102,7 +102,7 @@ def translate_rewards(work: Translation) -> None:
         weight = weights[index] if weights else named.get("weight", 1)
         rewards.append(_reward(work, str(named.get("name")), index) | ({} if weight == 1 else {"weight": weight}))
         if others := sorted(named.keys() - {"name", "weight"}):
-            message = f"The recipe also gives this reward {listed(others, 'and')}, which the spec does not."
+            message = f"The recipe also gives this reward {join_words(others, 'and')}, which the spec does not."
             work.assume(f"grpo.rewards.{index}", message, "Pass them in `args`.")
     work.set("grpo.rewards", rewards)
     reason = "Load the reward model inside a function, and name that under `grpo.rewards`."
@@ -126,7 +126,7 @@ def _mixture(work: Translation, key: Key) -> list[dict[str, Any]]:
     """TRL's `datasets`, or the `dataset_mixture` of open-r1 and the handbook, whose `weight` keeps a share of rows."""
     entries = work.recipe.take("datasets", "data.train")
     if not entries or not all(isinstance(e, dict) and (e.get("id") or e.get("path")) for e in _as_list(entries)):
-        raise key.refusal(f"Each entry of `{key.written}` needs an `id` or a `path`.")
+        raise key.violation(f"Each entry of `{key.written}` needs an `id` or a `path`.")
     parts, lost = [], set()
     for entry in _as_list(entries):
         name, split = str(entry.get("id") or entry["path"]), entry.get("split")
@@ -135,7 +135,7 @@ def _mixture(work: Translation, key: Key) -> list[dict[str, Any]]:
         chosen |= _given(fraction=None if fraction == 1 else fraction)
         files = _as_list(entry.get("data_files") or [])
         if not all(isinstance(file, str) for file in files):
-            raise key.refusal("`data_files` must be a file or a list of files.")
+            raise key.violation("`data_files` must be a file or a list of files.")
         if name in _FILE_LOADERS:
             parts += [{"path": work.from_spec(file)} | chosen for file in files]
         else:
@@ -144,7 +144,7 @@ def _mixture(work: Translation, key: Key) -> list[dict[str, Any]]:
             parts += [source | file | chosen for file in inside or [{}]]
         lost |= entry.keys() - {"id", "path", "config", "name", "split", "weight", "data_files"}
     if lost:
-        message = f"The parts' {listed((f'`{name}`' for name in sorted(lost)), 'and')} could not be carried over."
+        message = f"The parts' {join_words((f'`{name}`' for name in sorted(lost)), 'and')} could not be carried over."
         work.assume("data.train", message, "Every column is read. Check that each row has one of TRL's formats.")
     return parts
 
@@ -155,9 +155,9 @@ def _mixer(work: Translation, key: Key) -> list[dict[str, Any]]:
     splits = [str(split) for split in _as_list(work.recipe.take("dataset_splits", "data.train.split", ["train"]))]
     training = [split for split in splits if "train" in split]
     if not shares or not training:
-        raise key.refusal(f"`{key.written}` and `dataset_splits` name nothing to train on.")
+        raise key.violation(f"`{key.written}` and `dataset_splits` name nothing to train on.")
     if others := [split for split in splits if split not in training]:
-        work.assume("data.train", f"The split {listed(others, 'and')} is not used.", "Name it in `data.eval`.")
+        work.assume("data.train", f"The split {join_words(others, 'and')} is not used.", "Name it in `data.eval`.")
     return [
         _source(work, name) | {"split": split} | _given(fraction=None if share == 1 else share)
         for name, share in shares.items()
@@ -186,9 +186,9 @@ def _source(work: Translation, name: str) -> dict[str, Any]:
     return {"path": work.from_spec(name)}
 
 
-def _lacking(work: Translation, what: str, key: str) -> Refusal:
+def _lacking(work: Translation, what: str, key: str) -> RuleViolation:
     fix = f"Add `{key}`, which its launch command may have passed."
-    return Refusal(IMPORTABLE.fail(f"The recipe names no {what}.", fix=fix, file=shown(work.recipe.path)))
+    return RuleViolation(IMPORTABLE.fail(f"The recipe names no {what}.", fix=fix, file=display_path(work.recipe.path)))
 
 
 def _given(**values: Any) -> dict[str, Any]:

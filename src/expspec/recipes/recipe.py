@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.rules import Rule
 from expspec.core.secrets import named_secrets, redact_text
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.spec import trl_keys
 from expspec.spec.tree import MAX_FILES, Budget, Node, read_tree
 
@@ -60,8 +60,8 @@ class Key:
         """The keywords that put a finding at this key. Its line is not shown, since it may hold a credential."""
         return (self.node.key or self.node.place).details() | {"snippet": None}
 
-    def refusal(self, message: str, fix: str = IMPORTABLE.fix) -> Refusal:
-        return Refusal(IMPORTABLE.fail(message, fix=fix, **self.here))
+    def violation(self, message: str, fix: str = IMPORTABLE.fix) -> RuleViolation:
+        return RuleViolation(IMPORTABLE.fail(message, fix=fix, **self.here))
 
 
 @dataclass
@@ -78,7 +78,7 @@ class Recipe:
         key = Key(redact_text(written), node)
         self.keys.append(key)
         if name in self.open:
-            self.leave(name, f"`{key.written}` in {shown(node.place.document.path)} overrides it.")
+            self.leave(name, f"`{key.written}` in {display_path(node.place.document.path)} overrides it.")
         self.open[name] = key
         if any(named_secrets(node.plain(), written)) or key.written != written:
             self.leave(name, "It holds a credential. Give that to the job as an environment variable.", matters=True)
@@ -98,7 +98,7 @@ class Recipe:
         """The value as it is written, so that a revision of digits stays text."""
         key = self.open.get(name)
         if key is not None and isinstance(key.node.value, dict | list):
-            raise key.refusal(f"`{key.written}` must be text.")
+            raise key.violation(f"`{key.written}` must be text.")
         self.take(name, to)
         return str(key.node.value) if key and key.node.value else None
 
@@ -110,9 +110,9 @@ class Recipe:
         try:
             number = trl_keys.typed({"types": [kind]}, key.node.plain())
         except ValueError as expected:
-            raise key.refusal(f"`{key.written}` must be {expected}.") from None
+            raise key.violation(f"`{key.written}` must be {expected}.") from None
         if number < least:
-            raise key.refusal(f"`{key.written}` must be at least {least}.")
+            raise key.violation(f"`{key.written}` must be at least {least}.")
         return number
 
     def flag(self, name: str, to: str, default: bool = False) -> bool:
@@ -136,7 +136,7 @@ class Recipe:
 def read_recipe(path: Path, method: str | None) -> Recipe:
     recipe, nodes = Recipe(path), _inherited(path, Budget())
     if method is None and {"sft", "grpo"} <= nodes.keys():
-        raise Key("grpo", nodes["grpo"]).refusal(
+        raise Key("grpo", nodes["grpo"]).violation(
             "The recipe has both an `sft` and a `grpo` section.", "Pass `--method`."
         )
     for name, node in nodes.items():
@@ -176,7 +176,7 @@ def _flat_name(group: str, name: str) -> str:
 def _mapping(path: Path, budget: Budget) -> dict[str, Node]:
     tree = read_tree(path, budget=budget)
     if not isinstance(tree.value, dict):
-        raise Refusal(IMPORTABLE.fail("The file is not a mapping of keys to values.", file=shown(path)))
+        raise RuleViolation(IMPORTABLE.fail("The file is not a mapping of keys to values.", file=display_path(path)))
     return tree.value
 
 
@@ -186,11 +186,13 @@ def _inherited(path: Path, budget: Budget) -> dict[str, Node]:
     if link is None or link.value is None:
         return own
     if not isinstance(link.value, str) or budget.files >= MAX_FILES:
-        raise Key("extends", link).refusal("`extends` must name one file, and the chain must end.")
+        raise Key("extends", link).violation("`extends` must name one file, and the chain must end.")
     parent = path.parent / link.value
     if not os.path.isfile(parent):
         message = f"The recipe extends {link.value}, which is absent, so some of its settings are unknown."
-        raise ExpspecError(message, fix=f"Put it at {shown(parent)}.", file=shown(path), line=link.place.line + 1)
+        raise ExpspecError(
+            message, fix=f"Put it at {display_path(parent)}.", file=display_path(path), line=link.place.line + 1
+        )
     return _merged(_inherited(parent, budget), own)
 
 

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from expspec.core.text import closest, listed
+from expspec.core.text import closest, join_words
 from expspec.recipes.recipe import Recipe
 from expspec.recipes.translation import Translation
 from expspec.spec import trl_keys
 from expspec.spec.base import section_in
-from expspec.spec.faults import field_for
+from expspec.spec.errors import field_for
 from expspec.spec.fields import declared
 
 # GRPO's defaults: each value with the first release that no longer had it. None stands for a spec's default.
@@ -133,9 +133,11 @@ def translate_logging(work: Translation) -> None:
     kept = [name for name in trackers if name in _TRACKERS]
     lost = [name for name in trackers if name not in (*_TRACKERS, "none")]
     if lost and not kept:
-        recipe.leave("report_to", f"A spec logs to {listed(_TRACKERS)}, not to {listed(lost)}.")
+        recipe.leave("report_to", f"A spec logs to {join_words(_TRACKERS)}, not to {join_words(lost)}.")
     elif lost:
-        work.assume("logging.report_to", f"A spec cannot log to {listed(lost)}.", "The run record has every metric.")
+        work.assume(
+            "logging.report_to", f"A spec cannot log to {join_words(lost)}.", "The run record has every metric."
+        )
     recipe.take("report_to", "logging.report_to")
     if kept:
         work.set("logging.report_to", kept)
@@ -225,4 +227,4 @@ def _is_slip(name: str, match: str) -> bool:
 
 
 def _names(keys: list[str]) -> str:
-    return listed((f"`{key}`" for key in keys), "and")
+    return join_words((f"`{key}`" for key in keys), "and")

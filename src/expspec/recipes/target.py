@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from expspec.core.errors import Refusal
-from expspec.core.text import decode, shown
+from expspec.core.errors import RuleViolation
+from expspec.core.text import decode, display_path
 from expspec.recipes.batch import translate_batch
 from expspec.recipes.recipe import IMPORTABLE, Recipe
 from expspec.recipes.translation import Translation
@@ -33,7 +33,7 @@ def translate_layout(work: Translation, config: Recipe, gpus: int | None) -> Non
     sharing = ulysses * _unsupported_sharing(config)
     if processes and processes % sharing:
         message = f"{processes} devices do not divide into the groups of {sharing} that share a sequence."
-        raise Refusal(IMPORTABLE.fail(message, fix="Pass another `--gpus`.", file=shown(config.path)))
+        raise RuleViolation(IMPORTABLE.fail(message, fix="Pass another `--gpus`.", file=display_path(config.path)))
     devices = translate_batch(work, processes and processes // sharing) * ulysses
     nodes = config.number("num_machines", "target.nodes", 1)
     if devices % nodes or (gpus and gpus != counts[0]):

@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.hashing import sha256_file
 from expspec.core.jsonio import digest_of, dumps, write_atomic
 from expspec.core.rules import Rule
 from expspec.core.stored import parse_stored
-from expspec.core.text import decode, shown
+from expspec.core.text import decode, display_path
 from expspec.record.events import Lineage
 from expspec.record.names import MODEL
 from expspec.record.reader import read_record
@@ -138,7 +138,7 @@ def keep_verdict(folder: Path, verdict: str) -> None:
 
 
 def _verdict(folder: Path) -> str | None:
-    with contextlib.suppress(Refusal, OSError):
+    with contextlib.suppress(RuleViolation, OSError):
         kept = _read(folder / VERDICT)
         if kept.get("lineage") == sha256_file(folder / LINEAGE):
             return str(kept.get("verdict"))
@@ -184,5 +184,7 @@ def _parsed(entries: Any, path: Path) -> Model:
         raise _damaged(path, "it is not as expspec writes it") from None
 
 
-def _damaged(path: Path, cause: str, line: int | None = None) -> Refusal:
-    return Refusal(LINEAGE_INTACT.fail(f"The lineage cannot be read: {cause}.", file=shown(path), line=line))
+def _damaged(path: Path, cause: str, line: int | None = None) -> RuleViolation:
+    return RuleViolation(
+        LINEAGE_INTACT.fail(f"The lineage cannot be read: {cause}.", file=display_path(path), line=line)
+    )

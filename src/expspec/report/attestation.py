@@ -10,17 +10,17 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Finding, Report, first_problem
 from expspec.core.hashing import hash_files
 from expspec.core.jsonio import canonical, dumps, write_atomic
 from expspec.core.rules import Rule
-from expspec.core.text import count, shown
+from expspec.core.text import display_path, pluralize
 from expspec.core.version import __version__
 from expspec.record.events import Export
 from expspec.record.names import MODEL, RECORD
-from expspec.report.dossier import Dossier
 from expspec.report.publishing import require_no_secret, require_own
+from expspec.report.run_summary import RunSummary
 from expspec.sources.inputs import content_hash, is_held_out
 from expspec.spec.pins import Source
 from expspec.verify.weights.checksums import SUMS, UNCHANGED, check_export, check_sums
@@ -36,11 +36,13 @@ ATTESTED = Rule(
 )
 
 
-def attest(run: Dossier) -> Report:
+def attest(run: RunSummary) -> Report:
     """Write both files, whatever the verdict, which they state. Weights other than the run's own are refused."""
     folder, export = run.run_dir, run.record.last(Export)
     if export is None:
-        raise ExpspecError(f"The run in {shown(folder)} has no final model to attest.", fix="Let it finish first.")
+        raise ExpspecError(
+            f"The run in {display_path(folder)} has no final model to attest.", fix="Let it finish first."
+        )
     if altered := [f for f in run.report.findings if (f.rule, f.status) == (UNCHANGED.id, "fail")]:
         return Report(altered, f"Nothing was written. {altered[0].message}")
     require_own(folder / STATEMENT, lambda content: _parsed(content) is not None)
@@ -58,7 +60,7 @@ def attest(run: Dossier) -> Report:
     sums = subjects | {STATEMENT: hashlib.sha256(content).hexdigest()}
     write_atomic(folder / STATEMENT, content)
     write_atomic(folder / SUMS, "".join(f"{digest}  {name}\n" for name, digest in sums.items()))
-    summary = f"Wrote {STATEMENT} and {SUMS} in {shown(folder)}, over {count(len(subjects), 'file')}."
+    summary = f"Wrote {STATEMENT} and {SUMS} in {display_path(folder)}, over {pluralize(len(subjects), 'file')}."
     details = {"files": [str(folder / STATEMENT), str(folder / SUMS)], "attested": run.report.verdict}
     return Report(list(_caveat(run.report.verdict)), summary, digest=run.contract.digest, details=details)
 
@@ -69,22 +71,22 @@ def check_attestation(
     """Hold the files to both lists of hashes, and then the statement to the run."""
     path = run_dir / STATEMENT
     if not path.is_file():
-        raise ExpspecError(f"{shown(run_dir)} has no {STATEMENT}.", fix="Write it with `expspec attest`.")
+        raise ExpspecError(f"{display_path(run_dir)} has no {STATEMENT}.", fix="Write it with `expspec attest`.")
     if (parsed := _parsed(path.read_bytes())) is None:
-        return Report([ATTESTED.fail("This is not a statement that expspec wrote.", file=shown(path))])
+        return Report([ATTESTED.fail("This is not a statement that expspec wrote.", file=display_path(path))])
     subjects, stated = parsed
     weights = {name.removeprefix(f"{MODEL}/"): sha for name, sha in subjects.items() if name.startswith(f"{MODEL}/")}
     findings = check_export(run_dir / MODEL, weights, "the attestation")
     findings += check_export(run_dir, {RECORD: subjects.get(RECORD, "")}, "the attestation")
-    findings += check_sums(run_dir) or [ATTESTED.fail(f"{SUMS} is missing.", file=shown(run_dir))]
+    findings += check_sums(run_dir) or [ATTESTED.fail(f"{SUMS} is missing.", file=display_path(run_dir))]
     if first_problem(findings) is None:
-        findings += _statement_findings(stated, Dossier.of(run_dir, spec, base=base, progress=progress))
+        findings += _statement_findings(stated, RunSummary.of(run_dir, spec, base=base, progress=progress))
     problem = first_problem(findings)
-    summary = problem.message if problem else f"The attestation holds for {count(len(subjects), 'file')}."
+    summary = problem.message if problem else f"The attestation holds for {pluralize(len(subjects), 'file')}."
     return Report(findings, summary, details={"attested": stated["verdict"]})
 
 
-def _predicate(run: Dossier) -> dict[str, Any]:
+def _predicate(run: RunSummary) -> dict[str, Any]:
     report, scores = run.report, ("step", "scorer", "pooled", "gain")
     gates = report.details.get("gates")
     return {
@@ -113,7 +115,7 @@ def _resource(item: Mapping[str, Any]) -> dict[str, Any]:
     return {"name": item["field"], "digest": digest, "annotations": {"source": item["name"], **notes}}
 
 
-def _statement_findings(stated: Mapping[str, Any], run: Dossier) -> Iterator[Finding]:
+def _statement_findings(stated: Mapping[str, Any], run: RunSummary) -> Iterator[Finding]:
     present = _predicate(run)
     stated = run.masked(stated)
     differing = [key for key in ("spec", "inputs", "updates") if canonical(stated.get(key)) != canonical(present[key])]
@@ -131,7 +133,7 @@ def _statement_findings(stated: Mapping[str, Any], run: Dossier) -> Iterator[Fin
     yield from _local_inputs(run)
 
 
-def _local_inputs(run: Dossier) -> Iterator[Finding]:
+def _local_inputs(run: RunSummary) -> Iterator[Finding]:
     """The statement is about what the job read, so a file that was edited since only warns."""
     hashes = {item["field"]: item.get("sha256") for item in run.inputs}
     for field, source in run.contract.pinned.items():
@@ -139,13 +141,13 @@ def _local_inputs(run: Dossier) -> Iterator[Finding]:
             continue
         try:
             same = content_hash(source, path, is_held_out(field)) == hashes.get(field)
-        except (Refusal, OSError):
+        except (RuleViolation, OSError):
             same = False
         if same:
-            yield ATTESTED.ok(f"{shown(path)} is the attested `{field}`.")
+            yield ATTESTED.ok(f"{display_path(path)} is the attested `{field}`.")
         else:
             yield ATTESTED.warn(
-                f"{shown(path)} is no longer the attested `{field}`.", fix="Restore it, to run it again."
+                f"{display_path(path)} is no longer the attested `{field}`.", fix="Restore it, to run it again."
             )
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from expspec.bundle.templating import render
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Table
-from expspec.plan.policy import lineage_table
+from expspec.features.evaluation.summaries import tables_of
+from expspec.features.lineage.policy import lineage_table
 from expspec.record.names import MODEL
-from expspec.record.summaries import tables_of
-from expspec.render.templating import render
-from expspec.report.dossier import Dossier
 from expspec.report.page import inputs_table
 from expspec.report.publishing import require_no_secret
+from expspec.report.run_summary import RunSummary
 from expspec.report.text import cell, safe
 from expspec.spec.data import DataSource
 
@@ -24,7 +24,7 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def model_card(
-    run: Dossier,
+    run: RunSummary,
     *,
     license: str | None = None,
     language: Sequence[str] = (),
@@ -100,7 +100,7 @@ def _language_code(language: str) -> str:
     return language.lower()
 
 
-def _results(run: Dossier, task: str) -> list[EvalResult]:
+def _results(run: RunSummary, task: str) -> list[EvalResult]:
     """Scores go into the Hub's index only from a run whose weights are known to be the ones that earned them."""
     data = next((item for item in run.inputs if item["field"] == "data.eval"), {"name": "held-out"})
     source = run.launched.spec.data.eval
@@ -115,7 +115,7 @@ def _results(run: Dossier, task: str) -> list[EvalResult]:
     ]
 
 
-def _settings(run: Dossier) -> Table:
+def _settings(run: RunSummary) -> Table:
     """The experiment's fields that are not at their defaults, but for its sources."""
     contract = run.launched
     rows = [
@@ -128,7 +128,7 @@ def _settings(run: Dossier) -> Table:
     return run.portable(Table("Settings, other than defaults", ("field", "value"), [*rows, devices]))
 
 
-def _sees_images(run: Dossier) -> bool:
+def _sees_images(run: RunSummary) -> bool:
     files = (run.run_dir / MODEL / name for name in ("processor_config.json", "preprocessor_config.json"))
     return run.launched.spec.vision is not None or any(file.is_file() for file in files)
 

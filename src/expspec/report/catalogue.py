@@ -1,15 +1,10 @@
 """Every rule that expspec has."""
 
-import pkgutil
-
-import expspec
 from expspec.core.discovery import modules_of
 from expspec.core.rules import RULES, Rule
 
 
 def all_rules() -> dict[str, Rule]:
-    """By id. `runtime` and `serving` need extras to be imported, so their rules live in `plan` and `core`."""
-    for package in pkgutil.iter_modules(expspec.__path__):
-        if package.ispkg and package.name not in ("runtime", "serving", "cli"):
-            modules_of(f"expspec.{package.name}")
+    """By id. Packages that need optional dependencies are not imported, and declare no rules."""
+    modules_of("expspec", skip=("runtime", "gates", "cli"))
     return dict(sorted(RULES.items()))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from expspec.features.evaluation.intervals import Estimate
 from expspec.record.events import Step
-from expspec.record.intervals import Estimate
 from expspec.verify.audit.statistics import finite
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 468, 8, 168

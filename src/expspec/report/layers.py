@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from expspec.models.names import canonical
 from expspec.verify.weights.evidence import share
-from expspec.weights.names import canonical
 
 _IN_LAYER = re.compile(r"(?P<stack>.*?)\.(?P<layer>[0-9]{1,4})\.(?P<module>.+)")
 MOST_NUMBERED = 24

@@ -9,17 +9,17 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
+from expspec.bundle.templating import template_folder
 from expspec.core.findings import Report, Table
 from expspec.core.jsonio import write_atomic
 from expspec.core.version import __version__
-from expspec.record.intervals import Estimate
+from expspec.features.evaluation.intervals import Estimate
+from expspec.features.evaluation.summaries import Summary, tables_of
 from expspec.record.names import RECORD
 from expspec.record.reader import Record, read_record
-from expspec.record.summaries import Summary, tables_of
-from expspec.render.templating import template_folder
 from expspec.report import charts, layers
-from expspec.report.dossier import Dossier
 from expspec.report.publishing import require_no_secret, require_own, without_paths
+from expspec.report.run_summary import RunSummary
 from expspec.report.text import cell, safe
 from expspec.verify.weights.evidence import share
 
@@ -39,7 +39,7 @@ def write_page(out: Path, page: str) -> None:
     write_atomic(out, page)
 
 
-def run_page(run: Dossier) -> str:
+def run_page(run: RunSummary) -> str:
     spec, report, steps = run.contract.spec, run.report, run.record.steps
     held_out = [_held_out(series) for series in run.series]
     placed = [table for part in held_out for table in part["tables"]]
@@ -99,7 +99,7 @@ def study_page(report: Report) -> str:
     )
 
 
-def inputs_table(run: Dossier) -> Table:
+def inputs_table(run: RunSummary) -> Table:
     declared = [key for key in ("rows", "origin", "licence", "labeller") if any(key in item for item in run.inputs)]
     rows = [
         (
@@ -113,7 +113,7 @@ def inputs_table(run: Dossier) -> Table:
     return run.portable(Table("Inputs", ("input", "source", "pin", *declared), rows))
 
 
-def _figures(run: Dossier) -> list[tuple[str, str, str]]:
+def _figures(run: RunSummary) -> list[tuple[str, str, str]]:
     updates, weights = run.record.updates, run.report.weights
     figures = [("effective updates", f"{updates.effective:,} of {updates.steps:,}", f"{updates.applied:,} applied")]
     if weights:

@@ -7,10 +7,10 @@ from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Report
 from expspec.core.secrets import MASK, environment_secrets, holds_secret, redact_text
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.spec.credentials import NO_SECRET
 
 _ABSOLUTE = re.compile(r"(?<![\w:/.<~-])(?:~|\.\.)?/(?:[\w.@+=-]+/)+(?=[\w.@+-])")
@@ -26,13 +26,15 @@ def require_no_secret(content: Any, what: str) -> None:
             at = masked.find(MASK)
             place = " ".join(masked[max(0, at - _AROUND) : at + _AROUND].split())
             message = f"The {what} was not written, since it would hold what looks like a credential: “{place}”."
-            raise Refusal(NO_SECRET.fail(message, fix="Revoke the credential, and remove it from where it is stored."))
+            raise RuleViolation(
+                NO_SECRET.fail(message, fix="Revoke the credential, and remove it from where it is stored.")
+            )
 
 
 def require_own(path: Path, is_own: Callable[[bytes], bool]) -> None:
     """Raises ExpspecError unless `path` is free, or holds what an earlier call of the same command wrote."""
     if os.path.lexists(path) and not (path.is_file() and is_own(path.read_bytes())):
-        message = f"{shown(path)} exists, and this command did not write it."
+        message = f"{display_path(path)} exists, and this command did not write it."
         raise ExpspecError(message, fix="Move it away, or write somewhere else.")
 
 

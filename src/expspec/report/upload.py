@@ -8,17 +8,17 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, HfApi
 
-from expspec.core.errors import ExpspecError, Refusal, as_own_error
+from expspec.core.errors import ExpspecError, RuleViolation, as_own_error
 from expspec.core.findings import Report, first_problem
 from expspec.core.jsonio import dumps, write_atomic
 from expspec.core.secrets import redact_text
-from expspec.core.text import count
+from expspec.core.text import pluralize
 from expspec.record.events import Export
 from expspec.record.lineage import VERDICT
 from expspec.record.names import MODEL, UPLOAD
 from expspec.report.card import model_card
-from expspec.report.dossier import Dossier
 from expspec.report.publishing import require_no_secret
+from expspec.report.run_summary import RunSummary
 from expspec.sources import hub
 from expspec.verify.checks.export import UPLOADED
 from expspec.weights.folder import ADAPTER_CONFIG
@@ -26,7 +26,7 @@ from expspec.weights.folder import ADAPTER_CONFIG
 CARD = "README.md"
 
 
-def push(run: Dossier, repo: str | None = None, *, public: bool = False) -> Report:
+def push(run: RunSummary, repo: str | None = None, *, public: bool = False) -> Report:
     """Upload if the run has passed. The spec's `trl.hub_*` keys are the defaults. `upload.json` keeps the outcome."""
     options, verdict = run.launched.spec.trl, run.report.verdict
     run = replace(run, report=replace(run.report, findings=[f for f in run.report.findings if f.rule != UPLOADED.id]))
@@ -42,11 +42,11 @@ def push(run: Dossier, repo: str | None = None, *, public: bool = False) -> Repo
         _note(run, error=str(as_own_error(error)))
         raise
     _note(run, url=url, private=private)
-    summary = f"Uploaded {count(len(files), 'file')} to {url}" + (", which is private." if private else ".")
+    summary = f"Uploaded {pluralize(len(files), 'file')} to {url}" + (", which is private." if private else ".")
     return Report([], summary, digest=run.contract.digest, details={"url": url, "files": sorted(files)})
 
 
-def _files(run: Dossier) -> dict[str, Path | bytes]:
+def _files(run: RunSummary) -> dict[str, Path | bytes]:
     """Those of the export, with its verdict. A card that the user put beside them is taken in place of a new one."""
     folder, export = run.run_dir / MODEL, run.record.last(Export)
     assert export is not None, "a run that passed has a model"
@@ -80,14 +80,14 @@ def _upload(name: str, branch: str | None, private: bool, files: dict[str, Path 
             api.create_commit(url.repo_id, additions, commit_message=title, revision=branch)
 
         hub.request(commit, name, branch or "main")
-    except (Refusal, ValueError) as error:
+    except (RuleViolation, ValueError) as error:
         fix = "Log in with `hf auth login` or set HF_TOKEN, with a token that may write there, and try again."
         cause = redact_text(str(error).strip().partition("\n")[0])
         raise ExpspecError(f"The upload to {name} failed: {cause}", fix=fix) from None
     return str(url)
 
 
-def _note(run: Dossier, **outcome: object) -> None:
+def _note(run: RunSummary, **outcome: object) -> None:
     """Beside the record, which an attestation may already cover."""
     with contextlib.suppress(OSError):
         write_atomic(run.run_dir / UPLOAD, dumps(outcome) + "\n")

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
-from expspec.plan.expectations import Watch
+from expspec.core.errors import RuleViolation
+from expspec.plan.expectations import EarlyStopping
 from expspec.record.events import Begin, InputsFound
 from expspec.record.reader import read_record
 from expspec.runtime.journal import Journal
@@ -30,7 +30,7 @@ class ExpspecCallback(Recorder):
         run_dir = self.journal.run_dir
         run_dir.mkdir(parents=True, exist_ok=True)
         self.earlier = record.steps if (record := read_record(run_dir)) else []
-        self.watch, self.stopped = Watch(self.watch.expect), None
+        self.watch, self.stopped = EarlyStopping(self.watch.expect), None
         self.journal.close()
         self.journal = Journal(run_dir, is_main=state.is_world_process_zero)
         self.journal.write(start_event())
@@ -54,4 +54,4 @@ class ExpspecCallback(Recorder):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.journal.close()
         if self.stopped:
-            raise Refusal(self.stopped)
+            raise RuleViolation(self.stopped)

@@ -13,8 +13,8 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from expspec.bundle.resume import manifest
 from expspec.core.staging import make_readable
-from expspec.plan.resume import manifest
 from expspec.record.events import Checkpoint, Pause
 from expspec.record.names import STOP_REQUEST, checkpoint_name
 from expspec.runtime.job import Job

@@ -13,10 +13,10 @@ import torch
 from peft.utils import merge_utils
 
 from expspec.core.jsonio import digest_of
+from expspec.models.names import head_of, token_embeddings_of
 from expspec.weights.combination import Combination, recipes_on, values_of
 from expspec.weights.dtypes import encode
 from expspec.weights.folder import read_headers, ties_head
-from expspec.weights.names import head_of, token_embeddings_of
 from expspec.weights.stream import read_values
 
 _ROUTINES = {"ties": merge_utils.ties, "dare-ties": merge_utils.dare_ties, "dare-linear": merge_utils.dare_linear}

@@ -12,7 +12,7 @@ from pathlib import Path
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding
 from expspec.core.secrets import redact_error, redact_text
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.plan.expectations import JOB_RUNS
 from expspec.record.events import Checkpoint, Stop
 from expspec.record.names import MODEL, checkpoint_name
@@ -47,8 +47,8 @@ def record_failure(job: Job, error: BaseException) -> None:
     record = read_record(job.run_dir)
     if record and record.segments[-1].last(Stop) and _LOST_PEER.search(str(error)):
         return  # this rank only lost the one that failed first
-    refusal = next((cause for cause in _chain(error) if isinstance(cause, ExpspecError)), None)
-    findings = refusal.findings if refusal else [_crash(job, error)]
+    violation = next((cause for cause in _chain(error) if isinstance(cause, ExpspecError)), None)
+    findings = violation.findings if violation else [_crash(job, error)]
     try:
         with contextlib.closing(RecordWriter(job.run_dir)) as writer:
             for finding in findings:
@@ -65,13 +65,15 @@ def _crash(job: Job, error: BaseException) -> Finding:
     with contextlib.suppress(OSError):
         (job.run_dir / ERROR_FILE).write_text(redact_text("".join(traceback.format_exception(error))))
     if is_full:
-        message = f"The disk is full, or a quota is reached: a file in {shown(job.run_dir)} could not be written."
+        message = (
+            f"The disk is full, or a quota is reached: a file in {display_path(job.run_dir)} could not be written."
+        )
         return JOB_RUNS.fail(message, fix="Free some space, and launch again with `--resume`.")
     cause = error.__cause__ if isinstance(error, UserCodeError) else error
     frames = traceback.extract_tb(cause.__traceback__) if cause else []
     own = [frame for frame in frames if frame.filename in job.inputs.code]
-    place = {"file": shown(own[-1].filename), "line": own[-1].lineno} if own else {}
-    fix = f"The traceback is in {shown(job.run_dir / ERROR_FILE)}."
+    place = {"file": display_path(own[-1].filename), "line": own[-1].lineno} if own else {}
+    fix = f"The traceback is in {display_path(job.run_dir / ERROR_FILE)}."
     if isinstance(error, UserCodeError):
         return JOB_RUNS.fail(str(error), fix=error.fix or fix, field=error.field, **place)
     if own:

@@ -16,13 +16,13 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import cache_dir, sha256_file, stamps
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.runtime.pinned import PinnedInputs
 from expspec.sources.imports import STACK_MODULES
-from expspec.sources.problems import CODE_PINNED, PIN_HOLDS
+from expspec.sources.rules import CODE_PINNED, PIN_HOLDS
 
 MOST_WARNINGS = 20
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/run", "/lib", "/usr/lib", "/usr/share", "/usr/include", "/usr/local/cuda")
@@ -88,8 +88,8 @@ class FileReads:
             flags = arguments[2] if event == "open" else os.O_RDONLY
             with contextlib.suppress(OSError, ValueError):
                 self._on_open(os.path.abspath(os.fsdecode(arguments[0])), flags, sys._getframe(1))
-        except Refusal as refusal:
-            self._findings += refusal.findings
+        except RuleViolation as violation:
+            self._findings += violation.findings
             raise
         finally:
             self._busy.value = False
@@ -124,9 +124,9 @@ class FileReads:
         if self._checked.get(path) == (stamp := stamps([Path(path)])):
             return
         if sha256_file(Path(path)) != self._hashes[path]:
-            message = f"The experiment's code opened {shown(path)}, which has changed since it was pinned."
+            message = f"The experiment's code opened {display_path(path)}, which has changed since it was pinned."
             fix = "Restore it, or open it relative to `__file__`, which gives the bundle's copy."
-            raise Refusal(PIN_HOLDS.fail(message, fix=fix))
+            raise RuleViolation(PIN_HOLDS.fail(message, fix=fix))
         self._checked[path] = stamp
 
     def _is_input(self, path: str, real: str) -> bool:
@@ -144,10 +144,10 @@ class FileReads:
         self._warnings += 1
         if path.endswith(".py"):
             self._own_code.add(path)
-            message = f"The experiment's code imported the local module {shown(path)}, which no pin covers."
+            message = f"The experiment's code imported the local module {display_path(path)}, which no pin covers."
             fix = "Move it into the project and import it by a plain `import`, so that `expspec pin` finds it."
         else:
-            message, fix = f"The experiment's code read {shown(path)}, which no pin covers.", CODE_PINNED.fix
+            message, fix = f"The experiment's code read {display_path(path)}, which no pin covers.", CODE_PINNED.fix
         if self._warnings == MOST_WARNINGS:
             message += " Further files are not listed."
         if self._warnings <= MOST_WARNINGS:

@@ -9,8 +9,8 @@ from typing import Any
 import PIL.Image
 from transformers.image_utils import SizeDict
 
-from expspec.core.errors import Refusal
-from expspec.core.text import shown
+from expspec.core.errors import RuleViolation
+from expspec.core.text import display_path
 from expspec.plan.vision import PIXELS_APPLY
 from expspec.sources.images import IMAGES_READ, Image
 from expspec.sources.rows import Row
@@ -26,10 +26,10 @@ def require_readable(rows: Iterable[tuple[Path, int, Row]]) -> None:
     for file, line, row in rows:
         for number, image in enumerate(row["images"], 1):
             if image not in seen and (fault := _fault(image)):
-                name = shown(image) if isinstance(image, Path) else f"This row's image {number}"
+                name = display_path(image) if isinstance(image, Path) else f"This row's image {number}"
                 fix = "Restore the image, or remove the row, and pin again."
-                raise Refusal(
-                    IMAGES_READ.fail(f"{name} cannot be read: {fault}.", fix=fix, file=shown(file), line=line)
+                raise RuleViolation(
+                    IMAGES_READ.fail(f"{name} cannot be read: {fault}.", fix=fix, file=display_path(file), line=line)
                 )
             seen.add(image)
 
@@ -73,11 +73,11 @@ def set_limits(processor: Any, vision: Vision) -> None:
         processor.size = SizeDict(shortest_edge=least or min(own_least, most), longest_edge=most)
         return
     if least or not most or not hasattr(processor, "max_image_size"):
-        raise Refusal(PIXELS_APPLY.fail(f"The model's {name} has no setting for `{field}`.", field=field))
+        raise RuleViolation(PIXELS_APPLY.fail(f"The model's {name} has no setting for `{field}`.", field=field))
     tile = processor.max_image_size["longest_edge"]
     if most < tile * tile:
         message = f"The model sees every image as at least one tile of {tile} × {tile} pixels."
-        raise Refusal(PIXELS_APPLY.fail(message, fix=f"Use {tile * tile} or more.", field=field))
+        raise RuleViolation(PIXELS_APPLY.fail(message, fix=f"Use {tile * tile} or more.", field=field))
     processor.size = SizeDict(longest_edge=min(processor.size["longest_edge"], math.isqrt(most) // tile * tile))
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from expspec.core.discovery import modules_of
 from expspec.core.errors import ExpspecError
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.plan.plan import Plan, plan_from_json
 from expspec.record.events import Begin, InputsFound, Stop
 from expspec.record.reader import Record, read_record
@@ -36,7 +36,9 @@ class Job:
         segment = record.segments[-1] if record and record.segments else None
         inputs = segment.last(InputsFound) if segment else None
         if record is None or segment is None or inputs is None or segment.last(Begin) or segment.last(Stop):
-            raise ExpspecError(f"{shown(run_dir)} is not prepared for a launch.", fix="Start the job with launch.sh.")
+            raise ExpspecError(
+                f"{display_path(run_dir)} is not prepared for a launch.", fix="Start the job with launch.sh."
+            )
         plan = plan_from_json(segment.start.plan, record.path)
         return cls(run_dir, plan, inputs, record, segment.start.resume_from, Journal(run_dir))
 
@@ -108,7 +110,10 @@ class Feature:
 def features_of(job: Job) -> list[Feature]:
     classes = [
         member
-        for module in modules_of("expspec.runtime.features")
+        for module in [
+            *modules_of("expspec.runtime.setup"),
+            *(m for m in modules_of("expspec.features", skip=("gates", "standalone")) if "runtime" in m.__name__),
+        ]
         for member in vars(module).values()
         if isinstance(member, type) and issubclass(member, Feature) and member.__module__ == module.__name__
     ]

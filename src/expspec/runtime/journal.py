@@ -4,9 +4,9 @@ import os
 import sys
 from pathlib import Path
 
-from expspec.core.errors import ExpspecError, Refusal
+from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Finding
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.record.events import Event, Noted, StoredFinding
 from expspec.record.writer import RecordWriter
 
@@ -19,7 +19,9 @@ class Journal:
         self.is_main = os.environ.get("RANK", "0") == "0" if is_main is None else is_main
         self._writer = RecordWriter(run_dir) if self.is_main else None
         if self._writer and not self._writer.claim():
-            raise ExpspecError(f"Another job is writing to {shown(run_dir)}.", fix="Wait for it, or stop it first.")
+            raise ExpspecError(
+                f"Another job is writing to {display_path(run_dir)}.", fix="Wait for it, or stop it first."
+            )
 
     def write(self, event: Event) -> None:
         if self._writer:
@@ -28,7 +30,7 @@ class Journal:
     def report(self, *findings: Finding) -> None:
         """Keep findings for `verify`. A failure ends the job, so all ranks must report it alike."""
         if failures := [finding for finding in findings if finding.status == "fail"]:
-            raise Refusal(*failures)
+            raise RuleViolation(*failures)
         for finding in findings:
             self.write(Noted(finding=StoredFinding.of(finding)))
             if finding.status == "warn":

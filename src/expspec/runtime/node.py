@@ -15,18 +15,18 @@ import time
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import ExpspecError, Refusal
-from expspec.core.text import count, shown
+from expspec.bundle.resume import LIFELINE, launching
+from expspec.core.errors import ExpspecError, RuleViolation
+from expspec.core.text import display_path, pluralize
 from expspec.plan.allocation import allocation
 from expspec.plan.expectations import JOB_RUNS
 from expspec.plan.plan import read_plan
-from expspec.plan.resume import LIFELINE, launching
 from expspec.plan.vllm import SERVER_RUNS, SERVER_URL, server_devices, server_has_own_node
 from expspec.record.events import Event, Pause, Stop
 from expspec.record.names import BUNDLE, STOP_REQUEST
 from expspec.record.reader import Record, read_record
 from expspec.record.writer import RecordWriter
-from expspec.runtime import meeting
+from expspec.runtime import rendezvous as meeting
 from expspec.runtime.prepare import say
 from expspec.runtime.processes import STOP_SIGNALS, Child
 from expspec.runtime.server import Server, split_devices
@@ -85,7 +85,7 @@ class Node:
                 say(*error.findings)
                 return 2
             if (nodes := allocation(spec).nodes) > 1:
-                print(f"Waiting for {count(nodes - 1, 'more node')}.", file=sys.stderr)
+                print(f"Waiting for {pluralize(nodes - 1, 'more node')}.", file=sys.stderr)
                 self.links = meeting.gather(nodes, self._await_others)
         environment = self._sampler(spec) if spec.target.vllm else {}
         code = 0
@@ -110,7 +110,7 @@ class Node:
         if self.rank == (last if apart else 0):
             self.server = Server(spec, self.run_dir, self._read().inputs.paths["model"], address)
             self._cleanup.callback(self.server.stop)
-            print(f"Starting vLLM at {self.server.url}; its log is {shown(self.server.log)}.", file=sys.stderr)
+            print(f"Starting vLLM at {self.server.url}; its log is {display_path(self.server.log)}.", file=sys.stderr)
             while not self.server.is_ready():
                 self._await_server()
             if apart and link:
@@ -182,7 +182,7 @@ class Node:
             return
         if self.rank or self._read().segments[-1].last(Stop):
             raise _Leave(0 if self.rank else 1)
-        raise Refusal(SERVER_RUNS.fail("A node was lost while the vLLM server was starting."))
+        raise RuleViolation(SERVER_RUNS.fail("A node was lost while the vLLM server was starting."))
 
     def _pause_if_asked(self) -> None:
         """Before the ranks have started there is nothing to save."""
@@ -193,7 +193,9 @@ class Node:
     def _require_time(self) -> None:
         if time.monotonic() - self._since > MEETING_SECONDS:
             fix = "Check that every node started, and reaches EXPSPEC_MAIN_HOST on EXPSPEC_MAIN_PORT and the next port."
-            raise Refusal(JOB_RUNS.fail(f"The nodes did not all meet within {MEETING_SECONDS // 3600} hours.", fix=fix))
+            raise RuleViolation(
+                JOB_RUNS.fail(f"The nodes did not all meet within {MEETING_SECONDS // 3600} hours.", fix=fix)
+            )
 
     def _all_linked(self) -> bool:
         return all(link.is_open() for link in self.links.values())

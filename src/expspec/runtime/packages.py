@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from expspec.core.errors import ExpspecError
 from expspec.core.extras import how_to_install
 from expspec.core.findings import Finding
-from expspec.core.text import listed
+from expspec.core.text import join_words
 from expspec.core.version import __version__
 from expspec.plan.plan import Plan
 from expspec.plan.requirements import canonical_name, installed, missing_modules, needed
@@ -51,10 +51,10 @@ def _require_present(plan: Plan, inputs: Inputs, lacking: list[str]) -> None:
             fixes.append(f"torch {torch} needs torchvision {torchvision_for(torch)}, from the same index.")
         if set(lacking) <= plan.requirements.versions.keys():
             fixes.append("Or run the bundle's install.sh.")
-        message = f"Training needs {listed(lacking, 'and')}, which {sys.executable} lacks."
+        message = f"Training needs {join_words(lacking, 'and')}, which {sys.executable} lacks."
         raise ExpspecError(message, fix=" ".join(fixes))
     if modules := [module for module, (_, need) in missing_modules(inputs).items() if need == Need.ALWAYS]:
-        message = f"The pinned code imports {listed(modules, 'and')}, which {sys.executable} cannot find."
+        message = f"The pinned code imports {join_words(modules, 'and')}, which {sys.executable} cannot find."
         raise ExpspecError(message, fix="Install its package. If it is a module of your own, run `expspec pin`.")
     module, how = ATTENTION_BUILDS.get(plan.spec.target.attention, ("", ""))
     if module and importlib.util.find_spec(module) is None:

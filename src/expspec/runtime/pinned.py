@@ -8,15 +8,15 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.hashing import stamps
 from expspec.core.jsonio import digest_of
-from expspec.core.text import decode, shown
+from expspec.core.text import decode, display_path
 from expspec.record.events import InputsFound
 from expspec.sources.data import image_paths, rows_of
 from expspec.sources.inputs import content_hash, is_held_out
-from expspec.sources.problems import PIN_HOLDS
 from expspec.sources.rows import Row
+from expspec.sources.rules import PIN_HOLDS
 from expspec.spec.data import DataSource
 from expspec.spec.loader import Contract
 from expspec.spec.pins import ModelSource, Source
@@ -24,10 +24,10 @@ from expspec.spec.pins import ModelSource, Source
 Stamps = dict[Path, tuple[int, int, int]]
 
 
-def changed_since_check(path: Path | str, field: str | None = None) -> Refusal:
-    message = f"{shown(path)} changed after the job checked its pin, so what was read is not the pinned content."
+def changed_since_check(path: Path | str, field: str | None = None) -> RuleViolation:
+    message = f"{display_path(path)} changed after the job checked its pin, so what was read is not the pinned content."
     fix = "Restore it, and launch again with `--resume`. Edit a copy while a job runs."
-    return Refusal(PIN_HOLDS.fail(message, fix=fix, field=field))
+    return RuleViolation(PIN_HOLDS.fail(message, fix=fix, field=field))
 
 
 class PinnedInputs:
@@ -61,7 +61,7 @@ class PinnedInputs:
         before = stamps(files)
         try:
             rows = list(rows_of(files, source.columns))
-        except (Refusal, FileNotFoundError):  # they could all be read when they were checked
+        except (RuleViolation, FileNotFoundError):  # they could all be read when they were checked
             raise changed_since_check(self.path(field), field) from None
         with_images = (located for located in rows if "image" in located[2] or "images" in located[2])
         self._images[field] = {image for file, _, row in with_images for image in image_paths(file, row)}
@@ -85,7 +85,7 @@ class PinnedInputs:
             self._stamps |= now  # first, since hashing opens the file too
             try:
                 self._require_hash(self.owners[file], Path(file))
-            except Refusal:
+            except RuleViolation:
                 self._stamps[Path(file)] = (-1, 0, 0)
                 raise
 
@@ -104,7 +104,7 @@ class PinnedInputs:
     def _require_hash(self, field: str, culprit: Path | None = None) -> None:
         source, path = self.contract.pinned[field], self.path(field)
         assert isinstance(source, Source)
-        with contextlib.suppress(Refusal, FileNotFoundError):
+        with contextlib.suppress(RuleViolation, FileNotFoundError):
             if content_hash(source, path, is_held_out(field), self._images.get(field)) == self.inputs.hashes[field]:
                 return
         raise changed_since_check(culprit or path, field)

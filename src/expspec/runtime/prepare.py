@@ -12,17 +12,17 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from expspec.core.errors import ExpspecError, Refusal, as_own_error
+from expspec.bundle import resume as resuming
+from expspec.bundle.claim import claimed
+from expspec.bundle.storage import keep_bundle, require_intact, sources_root
+from expspec.core.errors import ExpspecError, RuleViolation, as_own_error
 from expspec.core.findings import Finding
 from expspec.core.jsonio import dumps, write_atomic
 from expspec.core.secrets import redact
-from expspec.core.text import shown
-from expspec.plan import resume as resuming
+from expspec.core.text import display_path
 from expspec.plan.allocation import PREFETCH, require_secrets
-from expspec.plan.carried import unpack
-from expspec.plan.claim import claimed
-from expspec.plan.draft import Draft, apply_rules
-from expspec.plan.folder import keep_bundle, require_intact, sources_root
+from expspec.plan.bundled_files import unpack
+from expspec.plan.context import ValidationContext, apply_rules
 from expspec.plan.plan import Plan, read_plan
 from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
@@ -34,7 +34,7 @@ from expspec.runtime.packages import check_packages
 from expspec.runtime.provenance import start_event
 from expspec.sources.inputs import Inputs, resolve
 from expspec.sources.lineage import trace
-from expspec.sources.problems import AVAILABLE
+from expspec.sources.rules import AVAILABLE
 from expspec.spec.loader import Contract
 from expspec.spec.pins import Source
 
@@ -47,15 +47,15 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     if record is not None:
         resuming.require_same(record, plan.contract, plan.batch)
         if record.finished:
-            print(f"The run in {shown(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
+            print(f"The run in {display_path(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
             return ALREADY_FINISHED
         step, findings = resuming.last_whole_checkpoint(record)
     require_secrets(plan.spec)
     plan = replace(plan, contract=replace(plan.contract, root=sources_root(plan.contract)))
     inputs = resolve(plan.contract, weights=True, carried=unpack(plan.carried, bundle, plan.contract))
-    findings += [*apply_rules(Draft(plan.contract, inputs, plan.batch))[0], *check_packages(plan, inputs)]
+    findings += [*apply_rules(ValidationContext(plan.contract, inputs, plan.batch))[0], *check_packages(plan, inputs)]
     if failures := [finding for finding in findings if finding.status == "fail"]:
-        raise Refusal(*(_with_advice(plan, failure) for failure in failures))
+        raise RuleViolation(*(_with_advice(plan, failure) for failure in failures))
     warnings = [finding for finding in findings if finding.status == "warn"]
     say(
         *(
@@ -66,7 +66,7 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     )
     with claimed(run_dir):
         if _launches(resuming.earlier_launches(run_dir, resume)) != _launches(record):
-            raise ExpspecError(f"Another launch has just taken {shown(run_dir)}.", fix="Choose another folder.")
+            raise ExpspecError(f"Another launch has just taken {display_path(run_dir)}.", fix="Choose another folder.")
         if record is None:
             (run_dir / RECORD).unlink(missing_ok=True)  # a kill tore its first line
         (run_dir / STOP_REQUEST).unlink(missing_ok=True)
@@ -111,7 +111,7 @@ def main(arguments: list[str]) -> int:
 
 def refused(error: ExpspecError) -> int:
     """Say why, and give the exit code. `expspec run` asks for the findings in a file, to report them itself."""
-    code = 1 if isinstance(error, Refusal) else 2
+    code = 1 if isinstance(error, RuleViolation) else 2
     if wanted := os.environ.get(resuming.REFUSAL_VARIABLE):
         with contextlib.suppress(OSError):
             write_atomic(Path(wanted), dumps({"code": code, "findings": redact([f.to_json() for f in error.findings])}))

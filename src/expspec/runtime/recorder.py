@@ -8,12 +8,12 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from expspec.core.findings import Finding
-from expspec.plan.expectations import FINITE, TRAINS_SOMETHING, Watch
+from expspec.plan.expectations import FINITE, TRAINS_SOMETHING, EarlyStopping
 from expspec.record.events import Step, Stop
 from expspec.runtime.engine import Engine, engine_of
+from expspec.runtime.hooks import Tally, tap_of
 from expspec.runtime.journal import Journal
-from expspec.runtime.movement import Movement
-from expspec.runtime.taps import Tally, tap_of
+from expspec.runtime.weight_probe import Movement
 from expspec.runtime.wrapping import listen
 from expspec.spec.expect import Expect
 
@@ -30,7 +30,7 @@ class Recorder(TrainerCallback):
 
     def __init__(self, trainer: Any, journal: Journal, expect: Expect, earlier: Sequence[Step] = ()) -> None:
         self.trainer, self.journal, self.earlier = trainer, journal, earlier
-        self.watch = Watch(expect)
+        self.watch = EarlyStopping(expect)
         self.listeners: list[Callable[[Step], Finding | None]] = []
         self.stopped: Finding | None = None
         self._tap = tap_of(trainer)

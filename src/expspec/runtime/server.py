@@ -6,10 +6,10 @@ import sys
 import time
 from pathlib import Path
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.secrets import redact_text
-from expspec.core.text import count, shown
+from expspec.core.text import display_path, pluralize
 from expspec.plan.vllm import SERVER_RUNS, server_devices, server_has_own_node
 from expspec.record.names import BUNDLE
 from expspec.runtime.processes import Child, free_port
@@ -28,11 +28,11 @@ def split_devices(spec: Spec) -> tuple[str, str]:
     devices = [str(number) for number in range(needed)] if given is None else list(filter(None, given.split(",")))
     if len(devices) < needed:
         message = (
-            f"This node needs {count(needed, 'GPU')}, {server_devices(spec)} of them for the vLLM server, and "
+            f"This node needs {pluralize(needed, 'GPU')}, {server_devices(spec)} of them for the vLLM server, and "
             f"CUDA_VISIBLE_DEVICES names {len(devices)}."
         )
         fix = "Give the job more GPUs, lower `target.devices_per_node`, or use `mode: colocate`."
-        raise Refusal(SERVER_RUNS.fail(message, fix=fix, field="target.vllm"))
+        raise RuleViolation(SERVER_RUNS.fail(message, fix=fix, field="target.vllm"))
     return ",".join(devices[:training]), ",".join(devices[training:needed])
 
 
@@ -68,12 +68,14 @@ class Server:
         finally:
             connection.close()
         if time.monotonic() - self._started > self._allowed:
-            raise Refusal(self._failure(f"did not answer within {self._allowed:g} seconds (`trl.vllm_server_timeout`)"))
+            raise RuleViolation(
+                self._failure(f"did not answer within {self._allowed:g} seconds (`trl.vllm_server_timeout`)")
+            )
         return False
 
     def require_alive(self) -> None:
         if (code := self._child.code) is not None:
-            raise Refusal(self._failure(f"ended with exit code {code}"))
+            raise RuleViolation(self._failure(f"ended with exit code {code}"))
 
     def stop(self) -> None:
         self._child.end(STOP_SECONDS)
@@ -84,4 +86,4 @@ class Server:
             lines = log.read().decode(errors="replace").strip().splitlines()
         cause = next((line for line in lines if "Error: " in line), lines[-1] if lines else "")
         message = f"The vLLM server {what}." + (f"\n{redact_text(cause.strip())[:400]}" if cause else "")
-        return SERVER_RUNS.fail(message, file=shown(self.log))
+        return SERVER_RUNS.fail(message, file=display_path(self.log))

@@ -13,8 +13,8 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from expspec.core.errors import Refusal
-from expspec.core.text import duration, shown
+from expspec.core.errors import RuleViolation
+from expspec.core.text import display_path, duration
 from expspec.plan.expectations import STEP_ENDS
 from expspec.record.names import RECORD, STACKS, STOP_REQUEST
 from expspec.record.reader import read_record
@@ -63,11 +63,13 @@ class StallWatch:
         waited, usual = now - self._progressed, SLOWER_THAN_USUAL * self._longest
         since_stop = 0 if self._stop_asked is None else min(waited, now - self._stop_asked)
         if self.limit and self._is_stepping and waited > self.limit:
-            raise Refusal(STEP_ENDS.fail(self._describe(waited)[0], field="expect.max_step_seconds", fix=self._fix()))
+            raise RuleViolation(
+                STEP_ENDS.fail(self._describe(waited)[0], field="expect.max_step_seconds", fix=self._fix())
+            )
         if since_stop > GIVE_UP_AFTER_STOP_SECONDS and waited > usual and self._is_stepping:
             message, in_user_code = self._describe(waited)
             if in_user_code:  # anywhere else, it may be writing the checkpoint
-                raise Refusal(
+                raise RuleViolation(
                     STEP_ENDS.fail(f"{message} The job was asked to stop, and could not save.", fix=self._fix())
                 )
             self._stop_asked = now
@@ -75,7 +77,9 @@ class StallWatch:
         if is_overdue or (since_stop > NOTICE_AFTER_STOP_SECONDS and not self._told_after_stop):
             self._told_after, self._told_after_stop = waited, self._stop_asked is not None
             print(
-                self._describe(waited)[0], f"Each rank's stack is in {shown(self.run_dir / STACKS)}.", file=sys.stderr
+                self._describe(waited)[0],
+                f"Each rank's stack is in {display_path(self.run_dir / STACKS)}.",
+                file=sys.stderr,
             )
 
     def _read_progress(self, now: float) -> None:
@@ -119,4 +123,4 @@ class StallWatch:
         return whereabouts(self.run_dir, code)
 
     def _fix(self) -> str:
-        return f"Each rank's stack is in {shown(self.run_dir / STACKS)}. {STEP_ENDS.fix}"
+        return f"Each rank's stack is in {display_path(self.run_dir / STACKS)}. {STEP_ENDS.fix}"

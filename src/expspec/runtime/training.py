@@ -12,14 +12,14 @@ import trl
 
 from expspec.core.errors import ExpspecError
 from expspec.core.hashing import hash_files
-from expspec.core.jsonio import plain
+from expspec.core.jsonio import to_jsonable
 from expspec.core.staging import make_readable
 from expspec.plan.expectations import mismatch, mismatches
 from expspec.plan.steps import count_steps
 from expspec.record.events import Begin, Export
 from expspec.record.lineage import LINEAGE, read_lineage, write_lineage
 from expspec.record.names import MODEL, checkpoint_name
-from expspec.runtime import order
+from expspec.runtime import data_order as order
 from expspec.runtime.checkpoints import Checkpoints, StopRequest, name_the_base
 from expspec.runtime.engine import engine_of
 from expspec.runtime.failures import PARTIAL_MODEL, record_failure
@@ -121,7 +121,7 @@ class _Opening(transformers.TrainerCallback):
             steps_per_epoch=per_epoch,
             sequences=len(trainer.train_dataset),
             ranks=args.world_size,
-            orders=plain(order.coming_orders(sampler, epoch, state.num_train_epochs)),
+            orders=to_jsonable(order.coming_orders(sampler, epoch, state.num_train_epochs)),
             fields=list(job.plan.contract.entries),
             observed=observed,
             declared=declared,

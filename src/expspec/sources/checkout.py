@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.hashing import cache_dir, sha256_file
 from expspec.core.secrets import redact_text
 from expspec.core.staging import scratch_beside
 from expspec.sources import git
-from expspec.sources.problems import AVAILABLE, NotHere
+from expspec.sources.rules import AVAILABLE, SourceUnavailable
 from expspec.spec.pins import is_url
 
 _REMOTE = ("https://", "http://", "ssh://", "git://")
@@ -23,7 +23,7 @@ def checkout(commit: Any, inner: str | None = None, *, offline: bool = False) ->
     folder = folder_of(commit)
     if not write_files(commit, inner, folder, offline):
         message = f"Commit {commit.hexsha[:12]} has no file {inner}."
-        raise Refusal(AVAILABLE.fail(message, fix="Name the file from the top of the repository."))
+        raise RuleViolation(AVAILABLE.fail(message, fix="Name the file from the top of the repository."))
     return folder
 
 
@@ -75,18 +75,20 @@ def _lfs_object(commit: Any, blob: Any, digest: str, offline: bool) -> Path:
     stored = Path(repo.common_dir, "lfs", "objects", digest[:2], digest[2:4], digest)
     if not stored.is_file():
         if shutil.which("git-lfs") is None:
-            raise NotHere(AVAILABLE.fail(f"{what}, and git-lfs is not installed.", fix="Install git-lfs."))
+            raise SourceUnavailable(AVAILABLE.fail(f"{what}, and git-lfs is not installed.", fix="Install git-lfs."))
         if offline:
-            raise NotHere(AVAILABLE.fail(f"{what}, and is not in this machine's cache.", fix="Allow the network once."))
+            raise SourceUnavailable(
+                AVAILABLE.fail(f"{what}, and is not in this machine's cache.", fix="Allow the network once.")
+            )
         try:
             repo.git.lfs("fetch", f"--include={blob.path}", "--exclude=", "origin", commit.hexsha, env=git.NO_PROMPT)
         except GitCommandError as error:
             cause = redact_text(str(error.stderr)).strip().strip("'").strip().splitlines()[-1]
             fix = "Check your access to the repository, and that the file was pushed with `git lfs push`."
-            raise NotHere(AVAILABLE.fail(f"{what}, and cannot be fetched: {cause}", fix=fix)) from None
+            raise SourceUnavailable(AVAILABLE.fail(f"{what}, and cannot be fetched: {cause}", fix=fix)) from None
     if not stored.is_file() or sha256_file(stored) != digest:
         message = f"{what}, and git-lfs did not deliver the content that the commit names."
-        raise Refusal(AVAILABLE.fail(message, fix=f"Delete {stored} if it exists, and try again."))
+        raise RuleViolation(AVAILABLE.fail(message, fix=f"Delete {stored} if it exists, and try again."))
     return stored
 
 
@@ -111,5 +113,7 @@ def _location(commit: Any, path: str) -> str:
     # A repository from elsewhere may not have this machine's own repositories copied into a bundle.
     if not is_remote and not (url.startswith("file://") and (parent.startswith("file://") or not is_url(parent))):
         message = f"The submodule {path} has no URL that can be fetched: .gitmodules gives `{redact_text(url)}`."
-        raise Refusal(AVAILABLE.fail(message, fix="Clone the repository with its submodules, and pin that clone."))
+        raise RuleViolation(
+            AVAILABLE.fail(message, fix="Clone the repository with its submodules, and pin that clone.")
+        )
     return url

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, sha256_file
-from expspec.core.text import listed, shown
+from expspec.core.text import display_path, join_words
 from expspec.sources import checkout, git, python, working_tree
 from expspec.sources.fetch import broken_pin
 from expspec.sources.imports import STACK_MODULES, Imports, follow, is_installed, neighbours, package_root
-from expspec.sources.problems import AVAILABLE, CODE_PINNED, PIN_HOLDS, PINNED, NotHere
+from expspec.sources.rules import AVAILABLE, CODE_PINNED, PIN_HOLDS, PINNED, SourceUnavailable
 from expspec.spec.loader import Contract
 from expspec.spec.pins import Code, Function, clone_top, is_url, locate
 
@@ -76,10 +76,12 @@ def function_facts(function: Function, contract: Contract, top: Path | None, *, 
     file = top / function.source_file if top and remote else contract.local(function.source_file)
     if not file.is_file():
         if remote:
-            raise Refusal(AVAILABLE.fail(f"The pinned commit has no file {function.source_file}."))
-        raise NotHere(AVAILABLE.fail(f"{shown(file)} does not exist."))
+            raise RuleViolation(AVAILABLE.fail(f"The pinned commit has no file {function.source_file}."))
+        raise SourceUnavailable(AVAILABLE.fail(f"{display_path(file)} does not exist."))
     if top is not None and not file.is_relative_to(top):
-        raise Refusal(PINNED.fail(f"{shown(file)} has no `sha256`, and lies outside the repository that `code` pins."))
+        raise RuleViolation(
+            PINNED.fail(f"{display_path(file)} has no `sha256`, and lies outside the repository that `code` pins.")
+        )
     if top is not None:
         return facts_of(function, _in_repository(file, top), top)
     pinned = {locate(file.parent, name) for name in function.imports}
@@ -131,7 +133,9 @@ def hash_findings(field: str, function: Function, facts: FunctionFacts) -> Itera
         yield broken_pin(f"{field}.sha256", facts.file, function.sha256, observed)
     imports = facts.imports
     if unpinned := sorted(imports.keys() - function.imports.keys()):
-        yield PINNED.fail(f"{shown(facts.file)} imports {listed(unpinned, 'and')}, which no pin covers.", field=field)
+        yield PINNED.fail(
+            f"{display_path(facts.file)} imports {join_words(unpinned, 'and')}, which no pin covers.", field=field
+        )
     for name, expected in function.imports.items():
         if name not in imports:
             message = f"`imports` pins {name}, which is missing or no longer imported."
@@ -139,8 +143,8 @@ def hash_findings(field: str, function: Function, facts: FunctionFacts) -> Itera
         elif imports[name] != expected:
             yield broken_pin(f"{field}.imports", locate(facts.file.parent, name), expected, imports[name])
     if facts.left_out:
-        names = listed(map(facts.name_of, facts.left_out), "and")
-        message = f"{shown(facts.file)} imports {names}, which no pin covers and the bundle does not carry."
+        names = join_words(map(facts.name_of, facts.left_out), "and")
+        message = f"{display_path(facts.file)} imports {names}, which no pin covers and the bundle does not carry."
         yield CODE_PINNED.warn(message, fix="Run `expspec pin` on the spec.", field=field)
 
 
@@ -149,7 +153,9 @@ def file_findings(field: str, function: Function, facts: FunctionFacts) -> Itera
     for name, expected in function.files.items():
         path = locate(facts.file.parent, name)
         if path not in facts.data:
-            yield AVAILABLE.fail(f"`files` names {name}, and {shown(path)} is not a file.", field=f"{field}.files")
+            yield AVAILABLE.fail(
+                f"`files` names {name}, and {display_path(path)} is not a file.", field=f"{field}.files"
+            )
         elif expected is None:
             yield PINNED.fail(f"{name} has no hash in `files`.", field=f"{field}.files")
         elif (observed := sha256_file(path)) != expected:
@@ -165,7 +171,7 @@ def unpinned_files(contract: Contract, functions: dict[str, FunctionFacts], cove
         known.update(functions[field].data if code and is_url(code.git) and not function.sha256 else ())
     for field, facts in functions.items():
         if names := [facts.name_of(path) for path in facts.data if path not in known]:
-            message = f"{facts.file.name} names {listed(names, 'and')}, which the bundle carries and no pin covers."
+            message = f"{facts.file.name} names {join_words(names, 'and')}, which the bundle carries and no pin covers."
             fix = f"Add `files: [{', '.join(names)}]` to the function, and run `expspec pin`."
             findings.append(CODE_PINNED.warn(message, fix=fix, field=field))
         known.update(facts.data)
@@ -178,7 +184,7 @@ def listed_files(code: Code, top: Path) -> list[Path]:
     for name in code.paths:
         path = top / name
         if not path.exists():
-            raise Refusal(AVAILABLE.fail(f"`code.paths` names {name}, which the repository does not have."))
+            raise RuleViolation(AVAILABLE.fail(f"`code.paths` names {name}, which the repository does not have."))
         files += [path / inner for inner in files_below(path)] if path.is_dir() else [path]
     return files
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.hashing import files_below
-from expspec.core.text import listed, shown
+from expspec.core.text import display_path, join_words
 from expspec.sources.parts import lifted
-from expspec.sources.problems import AVAILABLE, DATA_READS
 from expspec.sources.rows import Row, read_rows
+from expspec.sources.rules import AVAILABLE, DATA_READS
 from expspec.sources.splits import choose
 from expspec.spec.data import DataSource
 from expspec.spec.pins import is_url
@@ -46,8 +46,8 @@ class DataFacts:
 def data_files(path: Path, source: DataSource, held_out: bool) -> list[Path]:
     if not path.is_dir():
         if source.split or source.subset:
-            message = f"{shown(path)} is one file, which has no splits or subsets to choose from."
-            raise Refusal(AVAILABLE.fail(message, fix="Remove `split` and `subset`, or name a folder."))
+            message = f"{display_path(path)} is one file, which has no splits or subsets to choose from."
+            raise RuleViolation(AVAILABLE.fail(message, fix="Remove `split` and `subset`, or name a folder."))
         return [path]
     return [path / name for name in choose(files_below(path), source, held_out, path / "README.md")]
 
@@ -113,8 +113,8 @@ def tally(files: list[Path], source: DataSource) -> DataFacts:
 
 def _renamed(row: Row, columns: Mapping[str, str], path: Path, line: int) -> Row:
     if absent := [name for name in columns.values() if name not in row]:
-        message = f"`columns` names {listed(absent, 'and')}, and this row has only {listed(row, 'and')}."
-        raise Refusal(DATA_READS.fail(message, fix="Correct `columns`.", file=shown(path), line=line))
+        message = f"`columns` names {join_words(absent, 'and')}, and this row has only {join_words(row, 'and')}."
+        raise RuleViolation(DATA_READS.fail(message, fix="Correct `columns`.", file=display_path(path), line=line))
     kept = {name: value for name, value in row.items() if name not in columns.values()}
     return kept | {ours: row[theirs] for ours, theirs in columns.items()}
 
@@ -128,7 +128,7 @@ def _first_conversation(row: Row, path: Path, line: int) -> list[dict[str, Any]]
         if not _is_conversation(value):
             text = "" if name == "messages" else "text, or "
             message = f"`{name}` must hold {text}a list of messages with `role` and `content`."
-            raise Refusal(DATA_READS.fail(message, file=shown(path), line=line))
+            raise RuleViolation(DATA_READS.fail(message, file=display_path(path), line=line))
         first = first or value
     return first
 
@@ -158,18 +158,20 @@ def _image_names(row: Row) -> Iterator[str]:
 
 
 def _note_images(facts: DataFacts, source: DataSource, row: Row, path: Path, line: int) -> None:
-    def refusal(message: str, fix: str) -> Refusal:
-        return Refusal(AVAILABLE.fail(message, fix=fix, file=shown(path), line=line))
+    def violation(message: str, fix: str) -> RuleViolation:
+        return RuleViolation(AVAILABLE.fail(message, fix=fix, file=display_path(path), line=line))
 
     for name in _image_names(row):
         if is_url(name) and name.partition("?")[0].lower().endswith(_IMAGE_SUFFIXES):
-            raise refusal("This row names an image by its URL, which no pin covers.", "Download it, and name the file.")
+            raise violation(
+                "This row names an image by its URL, which no pin covers.", "Download it, and name the file."
+            )
     for image in image_paths(path, row):
         if image not in facts.images and not os.path.isfile(image):
             fix = "Name each image by its path from the data file's folder."
             if source.path is None:
                 fix = "Only the rows of a repository are fetched. Download it with its images, and pin it by `path`."
-            raise refusal(f"This row names the image {shown(image)}, which does not exist.", fix)
+            raise violation(f"This row names the image {display_path(image)}, which does not exist.", fix)
         facts.images.add(image)
 
 

@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, sha256_file
-from expspec.core.text import decode, shown
+from expspec.core.text import decode, display_path
 from expspec.sources import git, snapshots
 from expspec.sources.checkout import checkout
-from expspec.sources.problems import AVAILABLE, PIN_HOLDS, PINNED, NotHere
+from expspec.sources.rules import AVAILABLE, PIN_HOLDS, PINNED, SourceUnavailable
 from expspec.spec.pins import REVISION, SHA256, Source, locate
 
 _EXPLAINED_UP_TO = 256 << 20
@@ -30,13 +30,15 @@ def fetch(source: Source, root: Path, *, offline: bool, weights: bool = True, he
         path = locate(root, source.path)
         if not path.exists() and (scheme := re.search(r"(?:^|/)(s3|gs|gcs|az|abfs|hf|https?):/", source.path)):
             message = f"`path` names a file on this machine, and cannot be an address like {scheme[1]}://."
-            raise Refusal(
+            raise RuleViolation(
                 AVAILABLE.fail(message, fix="Download or mount it and give its path, or use `repo` or `git`.")
             )
         if not path.exists():
-            raise NotHere(AVAILABLE.fail(f"{shown(path)} does not exist."))
+            raise SourceUnavailable(AVAILABLE.fail(f"{display_path(path)} does not exist."))
         if not (path.is_file() or path.is_dir()):
-            raise Refusal(AVAILABLE.fail(f"{shown(path)} is a pipe or a device, which cannot be read twice."))
+            raise RuleViolation(
+                AVAILABLE.fail(f"{display_path(path)} is a pipe or a device, which cannot be read twice.")
+            )
         return path
     if source.git is not None:
         with git.repository(source.git, root, wanted=source.revision, offline=offline) as repo:
@@ -45,10 +47,10 @@ def fetch(source: Source, root: Path, *, offline: bool, weights: bool = True, he
         return snapshots.cached(source, weights, held_out)
     try:
         return snapshots.downloaded(source, weights, held_out)
-    except NotHere as unreachable:
+    except SourceUnavailable as unreachable:
         try:
             return snapshots.cached(source, weights, held_out)
-        except NotHere:
+        except SourceUnavailable:
             raise unreachable from None
 
 
@@ -69,10 +71,10 @@ def missing_pins(
 
 def broken_pin(field: str, path: Path, expected: str, observed: str) -> Finding:
     """The finding for a hash that differs, saying so where only line ends or the encoding are to blame."""
-    message = f"{shown(path)} has SHA-256 {observed[:12]}, and the pin is {expected[:12]}."
+    message = f"{display_path(path)} has SHA-256 {observed[:12]}, and the pin is {expected[:12]}."
     fix = PIN_HOLDS.fix
     if cause := _cosmetic_change(path, expected):
-        message = f"{shown(path)} differs from its pin only in {cause}."
+        message = f"{display_path(path)} differs from its pin only in {cause}."
         fix = (
             "Save it as it was pinned (in git: `* text=auto eol=lf` in .gitattributes), or run `expspec pin --update`."
         )

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.hashing import cache_dir, sha256_file
 from expspec.core.secrets import redact_text
 from expspec.core.staging import scratch_beside
-from expspec.core.text import LFS_POINTER, shown
-from expspec.sources.problems import AVAILABLE, NotHere
+from expspec.core.text import LFS_POINTER, display_path
+from expspec.sources.rules import AVAILABLE, SourceUnavailable
 from expspec.spec.pins import is_url, locate
 
 _LINK_MODE = 0o120000
@@ -34,7 +34,7 @@ def repository(location: str, root: Path, *, wanted: str | None, offline: bool =
         with repo:
             yield repo
     except git.GitCommandNotFound:
-        raise NotHere(AVAILABLE.fail("The `git` program is not installed.", fix="Install git.")) from None
+        raise SourceUnavailable(AVAILABLE.fail("The `git` program is not installed.", fix="Install git.")) from None
     except git.GitCommandError as error:
         said = redact_text(str(error.stderr)).strip().removeprefix("stderr: ").strip("'\n").splitlines()
         cause = next((line for line in said if line.startswith("fatal: ")), "".join(said[-1:])).removeprefix("fatal: ")
@@ -43,20 +43,20 @@ def repository(location: str, root: Path, *, wanted: str | None, offline: bool =
             folder = cause.partition("'")[2].rstrip("'")
             cause = f"the clone at {folder} belongs to another user"
             fix = f"If you trust it, run `git config --global --add safe.directory {shlex.quote(folder)}`."
-        raise NotHere(AVAILABLE.fail(redact_text(f"git cannot read {location}: {cause}"), fix=fix)) from None
+        raise SourceUnavailable(AVAILABLE.fail(redact_text(f"git cannot read {location}: {cause}"), fix=fix)) from None
 
 
 def commit_of(repo: Any, revision: str | None) -> Any:
     """The commit that a hash, branch or tag names; HEAD for None."""
     if commit := _find(repo, revision or "HEAD"):
         return commit
-    name = repo.remotes.origin.url if repo.bare and repo.remotes else shown(repo.working_dir)
+    name = repo.remotes.origin.url if repo.bare and repo.remotes else display_path(repo.working_dir)
     message = f"{name} has no commit {revision}." if revision else f"{name} has no commit yet."
     fix = "Commit or fetch it, or run `expspec pin --update` on the spec."
     if revision and Path(repo.common_dir, "shallow").exists():
         message = f"{name} is a shallow clone, and lacks commit {revision}."
         fix = "Run `git fetch --unshallow`. In GitHub Actions, check out with `fetch-depth: 0`."
-    raise Refusal(AVAILABLE.fail(redact_text(message), fix=fix))
+    raise RuleViolation(AVAILABLE.fail(redact_text(message), fix=fix))
 
 
 def files_at(commit: Any, inner: str | None) -> dict[str, Any]:
@@ -117,10 +117,12 @@ def _clone(folder: Path) -> Any:
         repo.git.rev_parse("--git-dir")  # raises with git's own reason, such as another user's ownership
         return repo
     except git.NoSuchPathError:
-        raise NotHere(AVAILABLE.fail(f"The repository {shown(folder)} does not exist.")) from None
+        raise SourceUnavailable(AVAILABLE.fail(f"The repository {display_path(folder)} does not exist.")) from None
     except git.InvalidGitRepositoryError:
         fix = "Commit the files to a repository, or pin them by `sha256`."
-        raise NotHere(AVAILABLE.fail(f"{shown(folder)} is not inside a git repository.", fix=fix)) from None
+        raise SourceUnavailable(
+            AVAILABLE.fail(f"{display_path(folder)} is not inside a git repository.", fix=fix)
+        ) from None
 
 
 def _mirror(url: str, wanted: str | None, offline: bool) -> Any:
@@ -131,7 +133,7 @@ def _mirror(url: str, wanted: str | None, offline: bool) -> Any:
     if repo is not None and wanted and _find(repo, wanted):
         return repo
     if offline and not url.startswith("file://"):
-        raise NotHere(
+        raise SourceUnavailable(
             AVAILABLE.fail(f"{redact_text(url)} is not in this machine's cache.", fix="Allow the network once.")
         )
     if repo is not None:

@@ -11,11 +11,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.hashing import cache_dir
 from expspec.core.jsonio import write_atomic
 from expspec.core.secrets import redact_text
-from expspec.sources.problems import AVAILABLE, NotHere
+from expspec.sources.rules import AVAILABLE, SourceUnavailable
 
 MODEL_FILES = ("*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 _OTHER_FORMATS = ("onnx/*", "original/*", "runs/*", "checkpoint-*", "consolidated*")
@@ -144,7 +144,7 @@ def download(repo: str, revision: str, repo_type: str, names: Sequence[str]) -> 
     # Where the Hub stops answering, its library hands back whatever the cache has.
     if lacking := [name for name in missing if not (folder / name).is_file()]:
         message = f"The Hub did not deliver {lacking[0]} of {repo}."
-        raise NotHere(AVAILABLE.fail(message, fix="Check your access to it, or try again later."))
+        raise SourceUnavailable(AVAILABLE.fail(message, fix="Check your access to it, or try again later."))
     return folder
 
 
@@ -156,9 +156,11 @@ def cached(repo: str, revision: str, repo_type: str = "model") -> Path:
     return folder
 
 
-def not_cached(repo: str, revision: str) -> NotHere:
+def not_cached(repo: str, revision: str) -> SourceUnavailable:
     message = f"{repo} at {revision[:12]} is not, or only partly, in this machine's Hub cache."
-    return NotHere(AVAILABLE.fail(message, fix="Fetch it on a machine with a network, or allow the network here."))
+    return SourceUnavailable(
+        AVAILABLE.fail(message, fix="Fetch it on a machine with a network, or allow the network here.")
+    )
 
 
 def _snapshot_folder(repo: str, revision: str, repo_type: str) -> Path:
@@ -181,41 +183,43 @@ def _explained(repo: str, revision: str) -> Iterator[None]:
         yield
     except Exception as raised:
         cause = raised.__cause__
-        refusal = _refusal(cause if isinstance(cause, errors.HfHubHTTPError) else raised, repo, revision)
-        if refusal is None:
+        violation = _refusal(cause if isinstance(cause, errors.HfHubHTTPError) else raised, repo, revision)
+        if violation is None:
             raise
-        raise refusal from None
+        raise violation from None
 
 
-def _refusal(error: BaseException, repo: str, revision: str) -> Refusal | None:
+def _refusal(error: BaseException, repo: str, revision: str) -> RuleViolation | None:
     """NotHere where a later try may succeed, and None for an error that is not the Hub's."""
     from huggingface_hub import errors
 
     status = getattr(getattr(error, "response", None), "status_code", None)
     login = "then log in with `hf auth login` or set HF_TOKEN."
     if isinstance(error, errors.GatedRepoError):
-        return Refusal(AVAILABLE.fail(f"{repo} is gated.", fix=f"Accept its terms on the Hub, {login}"))
+        return RuleViolation(AVAILABLE.fail(f"{repo} is gated.", fix=f"Accept its terms on the Hub, {login}"))
     if isinstance(error, errors.RevisionNotFoundError):
         fix = "Correct it, or remove it and run `expspec pin`."
-        return Refusal(AVAILABLE.fail(f"{repo} has no revision {revision}.", fix=fix))
+        return RuleViolation(AVAILABLE.fail(f"{repo} has no revision {revision}.", fix=fix))
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
         message = f"The Hub has no repository {repo} that this account may read."
-        return Refusal(AVAILABLE.fail(message, fix=f"Check the name. If it is private, ask for access, {login}"))
+        return RuleViolation(AVAILABLE.fail(message, fix=f"Check the name. If it is private, ask for access, {login}"))
     if isinstance(error, errors.HFValidationError):
         message = f"`{repo}` is not the name of a Hub repository."
-        return Refusal(AVAILABLE.fail(message, fix="Write `owner/name`, or use `path`."))
+        return RuleViolation(AVAILABLE.fail(message, fix="Write `owner/name`, or use `path`."))
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return NotHere(AVAILABLE.fail(f"HF_HUB_OFFLINE is set, so {repo} could not be read.", fix="Unset it."))
+        return SourceUnavailable(
+            AVAILABLE.fail(f"HF_HUB_OFFLINE is set, so {repo} could not be read.", fix="Unset it.")
+        )
     if status == 429:
         message = f"The Hub is rate-limiting this address, so {repo} could not be read."
-        return NotHere(AVAILABLE.fail(message, fix="Wait some minutes; HF_TOKEN raises the limit."))
+        return SourceUnavailable(AVAILABLE.fail(message, fix="Wait some minutes; HF_TOKEN raises the limit."))
     if status is None and not _is_network_error(error):
         return None
     cause = f"HTTP {status}" if status else redact_text(str(error).partition("\n")[0]) or "no answer"
     if isinstance(error, json.JSONDecodeError):
         cause = "the answer is not the Hub's; a proxy may be in the way"
     message = f"The Hub is down or out of reach, so {repo} could not be read ({cause})."
-    return NotHere(AVAILABLE.fail(message, fix="Try again later, or pass `--offline`."))
+    return SourceUnavailable(AVAILABLE.fail(message, fix="Try again later, or pass `--offline`."))
 
 
 def _is_network_error(error: BaseException) -> bool:

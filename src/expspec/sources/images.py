@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.rules import Rule
-from expspec.core.text import LFS_POINTER, count, shown
+from expspec.core.text import LFS_POINTER, display_path, pluralize
 from expspec.sources.data import image_paths
 from expspec.sources.parts import CONVERSATIONS, image_parts, inline_image, is_image
 from expspec.sources.rows import Row
@@ -22,7 +22,7 @@ IMAGES_READ = Rule(
 TAG = "<image>"
 Image = Path | bytes
 Message = dict[str, Any]
-_Refuse = Callable[..., Refusal]
+_Refuse = Callable[..., RuleViolation]
 
 
 def placed(row: Row, data_file: Path, line: int) -> Row:
@@ -32,8 +32,8 @@ def placed(row: Row, data_file: Path, line: int) -> Row:
     text. Raises Refusal where the two do not match.
     """
 
-    def refuse(message: str, fix: str = IMAGES_READ.fix) -> Refusal:
-        return Refusal(IMAGES_READ.fail(message, fix=fix, file=shown(data_file), line=line))
+    def refuse(message: str, fix: str = IMAGES_READ.fix) -> RuleViolation:
+        return RuleViolation(IMAGES_READ.fail(message, fix=fix, file=display_path(data_file), line=line))
 
     values = [item for name in ("image", "images") for item in _as_list(row.get(name))]
     images = [_image(value, data_file, refuse) for value in values]
@@ -58,7 +58,8 @@ def placed(row: Row, data_file: Path, line: int) -> Row:
             first["content"] = [*({"type": "image"} for _ in images), *(first.get("content") or ())]
         elif places != len(images):
             message = (
-                f"This row has {count(len(images), 'image')}, and `{column}` has {count(places, 'place')} for one."
+                f"This row has {pluralize(len(images), 'image')}, and `{column}` has {pluralize(places, 'place')} "
+                "for one."
             )
             raise refuse(message, f"Give each image one `{TAG}` or one part of type `image`, or mark none.")
     return row
@@ -87,9 +88,11 @@ def _image(value: Any, data_file: Path, refuse: _Refuse) -> Image:
     with paths[0].open("rb") as file:
         head = file.read(len(LFS_POINTER))
     if head == LFS_POINTER:
-        raise refuse(f"{shown(paths[0])} is a Git LFS pointer, not the image.", "Run `git lfs pull`, and pin again.")
+        raise refuse(
+            f"{display_path(paths[0])} is a Git LFS pointer, not the image.", "Run `git lfs pull`, and pin again."
+        )
     if not head:
-        raise refuse(f"{shown(paths[0])} is empty.", "Restore the image, and pin again.")
+        raise refuse(f"{display_path(paths[0])} is empty.", "Restore the image, and pin again.")
     return paths[0]
 
 

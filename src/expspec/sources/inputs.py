@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, hash_files, sha256_file, sha256_listing, sha256_path, stamps
 from expspec.core.jsonio import digest_of
 from expspec.core.secrets import holds_secret
-from expspec.core.text import count, decode, listed, shown
+from expspec.core.text import decode, display_path, join_words, pluralize
 from expspec.sources import code, data, hub
 from expspec.sources.data import DataFacts
 from expspec.sources.fetch import altered_in_cache, broken_pin, fetch, missing_pins
 from expspec.sources.model import ModelFacts, model_facts, read_config
-from expspec.sources.problems import AVAILABLE, PIN_HOLDS, NotHere
+from expspec.sources.rules import AVAILABLE, PIN_HOLDS, SourceUnavailable
 from expspec.spec.credentials import NO_SECRET
 from expspec.spec.data import DataSource
 from expspec.spec.loader import Contract
@@ -98,20 +98,24 @@ def broken_data_pin(name: str, path: Path, expected: str, observed: str, images:
     finding = broken_pin(f"{name}.sha256", path, expected, observed)
     if not images:
         return finding
-    named = f"the {count(len(images), 'image')} that its rows name"
+    named = f"the {pluralize(len(images), 'image')} that its rows name"
     if sha256_path(path) == expected:
-        message = f"The pin covers {shown(path)} alone, and must also cover {named}."
+        message = f"The pin covers {display_path(path)} alone, and must also cover {named}."
         return replace(finding, message=message, fix="Run `expspec pin --update` on the spec.")
-    return replace(finding, message=f"{shown(path)} or one of {named} differs from the pin.", fix=PIN_HOLDS.fix)
+    return replace(finding, message=f"{display_path(path)} or one of {named} differs from the pin.", fix=PIN_HOLDS.fix)
 
 
 def read_text(path: Path) -> str:
     if path.is_dir():
-        raise Refusal(AVAILABLE.fail(f"{shown(path)} is a folder.", fix="Name one text file, with `path` or `file`."))
+        raise RuleViolation(
+            AVAILABLE.fail(f"{display_path(path)} is a folder.", fix="Name one text file, with `path` or `file`.")
+        )
     try:
         return decode(path.read_bytes())
     except UnicodeError:
-        raise Refusal(AVAILABLE.fail(f"{shown(path)} is not UTF-8 text.", fix="Save it as UTF-8.")) from None
+        raise RuleViolation(
+            AVAILABLE.fail(f"{display_path(path)} is not UTF-8 text.", fix="Save it as UTF-8.")
+        ) from None
 
 
 def _texts(files: Collection[Path]) -> dict[Path, str]:
@@ -134,14 +138,14 @@ class _Resolver:
         before = len(findings)
         try:
             yield
-        except Refusal as refusal:
-            if isinstance(refusal, NotHere) and self.offline and not self.weights:
-                findings.append(AVAILABLE.deferred(f"{refusal} The job checks it at its start.", field=name))
+        except RuleViolation as violation:
+            if isinstance(violation, SourceUnavailable) and self.offline and not self.weights:
+                findings.append(AVAILABLE.deferred(f"{violation} The job checks it at its start.", field=name))
             else:
-                findings.extend(replace(finding, field=finding.field or name) for finding in refusal.findings)
+                findings.extend(replace(finding, field=finding.field or name) for finding in violation.findings)
         except OSError as error:
             findings.append(
-                AVAILABLE.fail(f"Cannot read {shown(error.filename or name)}: {error.strerror}.", field=name)
+                AVAILABLE.fail(f"Cannot read {display_path(error.filename or name)}: {error.strerror}.", field=name)
             )
         if len(findings) == before:
             findings.append(PIN_HOLDS.ok(f"`{name}` matches its pin.", field=name))
@@ -181,16 +185,16 @@ class _Resolver:
 
     def model(self, name: str, source: ModelSource, path: Path, whole: bool) -> None:
         if source.repo and whole and (altered := altered_in_cache(path)):
-            message = f"{listed(altered, 'and')} of {source.repo} changed in the Hub's cache after the download."
-            blobs = listed(((path / name).resolve() for name in altered), "and")
-            raise Refusal(PIN_HOLDS.fail(message, fix=f"Delete {blobs}, and launch again."))
+            message = f"{join_words(altered, 'and')} of {source.repo} changed in the Hub's cache after the download."
+            blobs = join_words(((path / name).resolve() for name in altered), "and")
+            raise RuleViolation(PIN_HOLDS.fail(message, fix=f"Delete {blobs}, and launch again."))
         names = hub.known_files(source.repo, source.revision or "") if source.repo else None
         files = os.listdir(path) if names is None and path.is_dir() else hub.below(names or [], source.file)
         self.inputs.models[name] = replace(model_facts(path, weights=whole), files=files)
 
     def size(self, name: str, path: Path, expected: int | None, observed: int, unit: str) -> None:
         if expected is not None and expected != observed:
-            message = f"{shown(path)} has {count(observed, unit)}, and the pin says {expected:,}."
+            message = f"{display_path(path)} has {pluralize(observed, unit)}, and the pin says {expected:,}."
             self.inputs.findings.append(PIN_HOLDS.fail(message, field=name, expected=expected, observed=observed))
 
     def no_secret(self, name: str, texts: Mapping[Path, str]) -> None:
@@ -201,7 +205,7 @@ class _Resolver:
                 message = "This looks like a credential, and the file would be copied into the bundle and the run."
                 is_stored = name in self.carried.paths or path in self.carried.code_hashes
                 report = NO_SECRET.warn if is_stored else NO_SECRET.fail
-                self.inputs.findings.append(report(message, field=name, file=shown(path), line=line))
+                self.inputs.findings.append(report(message, field=name, file=display_path(path), line=line))
 
     def functions(self, functions: dict[str, Function]) -> None:
         pin, inputs = self.contract.spec.code, self.inputs
@@ -216,7 +220,7 @@ class _Resolver:
             return
         with self.checking("code"):
             if unpinned := list(missing_pins("code", pin.revision, needs="revision")):
-                raise Refusal(*unpinned)
+                raise RuleViolation(*unpinned)
             top = self.carried.code_top or code.code_top(pin, self.contract, self.offline)
             inputs.code_files = code.listed_files(pin, top)
             self.no_secret("code", _texts(inputs.code_files))

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import hash_files
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.record.lineage import LINEAGE, LINEAGE_INTACT, Data, Model, Parent, read_lineage, weights_described
 from expspec.record.names import MODEL, RECORD
 from expspec.sources.inputs import Inputs, is_held_out
@@ -42,8 +42,8 @@ def trace(contract: Contract, inputs: Inputs) -> Trace:
                 recorded = on_record(inputs.paths[name], weights=name in inputs.hashes)
             else:
                 unread.append(name)
-        except Refusal as refusal:
-            findings += [replace(finding, field=name) for finding in refusal.findings]
+        except RuleViolation as violation:
+            findings += [replace(finding, field=name) for finding in violation.findings]
             unread.append(name)
         found: dict[str, Any] = {"repo": source.repo, "revision": source.revision}
         found["sha256"] = source.sha256 or inputs.hashes.get(name)
@@ -89,8 +89,8 @@ def on_record(folder: Path, *, weights: bool = True) -> Model | None:
         return read_lineage(folder.parent) if in_run else None
     model = read_lineage(folder)
     if weights and weights_described(folder) != weight_hashes(folder):
-        message = f"The weights in {shown(folder)} are not those that its {LINEAGE} is about."
-        raise Refusal(LINEAGE_INTACT.fail(message))
+        message = f"The weights in {display_path(folder)} are not those that its {LINEAGE} is about."
+        raise RuleViolation(LINEAGE_INTACT.fail(message))
     return model
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
-from expspec.core.text import decode, listed, shown
-from expspec.sources.problems import MODEL_WHOLE
+from expspec.core.errors import RuleViolation
+from expspec.core.text import decode, display_path, join_words
+from expspec.sources.rules import MODEL_WHOLE
 from expspec.weights import read_headers
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tokenizer_config.json")
@@ -26,13 +26,13 @@ class ModelFacts:
 def model_facts(folder: Path, *, weights: bool) -> ModelFacts:
     """Raises Refusal for a folder that transformers could not load. Weights are checked where they should be here."""
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-        message = f"{shown(folder)} holds an adapter, not a whole model."
-        raise Refusal(MODEL_WHOLE.fail(message, fix="Merge it into its base first, with `expspec merge`."))
+        message = f"{display_path(folder)} holds an adapter, not a whole model."
+        raise RuleViolation(MODEL_WHOLE.fail(message, fix="Merge it into its base first, with `expspec merge`."))
     lacking = [] if (folder / "config.json").is_file() else ["config.json"]
     lacking += [] if any((folder / name).is_file() for name in _TOKENIZERS) else ["tokenizer"]
     lacking += ["safetensors weights"] if weights and not any(folder.glob("*.safetensors")) else []
     if lacking:
-        raise Refusal(MODEL_WHOLE.fail(f"{shown(folder)} has no {listed(lacking)}."))
+        raise RuleViolation(MODEL_WHOLE.fail(f"{display_path(folder)} has no {join_words(lacking)}."))
     if weights:
         read_headers(folder)
     tokenizer = folder / "tokenizer_config.json"
@@ -45,10 +45,12 @@ def read_config(path: Path) -> dict[str, Any]:
         config = json.loads(decode(path.read_bytes()))
     except (OSError, ValueError, RecursionError) as error:
         cause = getattr(error, "strerror", None) or getattr(error, "msg", "not text")
-        place = {"file": shown(path), "line": getattr(error, "lineno", None)}
-        raise Refusal(
+        place = {"file": display_path(path), "line": getattr(error, "lineno", None)}
+        raise RuleViolation(
             MODEL_WHOLE.fail(f"Cannot read {path.name}: {cause}.", fix="Restore the file.", **place)
         ) from None
     if not isinstance(config, dict):
-        raise Refusal(MODEL_WHOLE.fail(f"{path.name} is not a JSON object.", fix="Restore it.", file=shown(path)))
+        raise RuleViolation(
+            MODEL_WHOLE.fail(f"{path.name} is not a JSON object.", fix="Restore it.", file=display_path(path))
+        )
     return config

@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding, Report, Table
 from expspec.core.hashing import sha256_file
-from expspec.core.text import count, listed, shown
+from expspec.core.text import display_path, join_words, pluralize
 from expspec.sources import code, data, git, hub
 from expspec.sources.fetch import fetch
 from expspec.sources.inputs import broken_data_pin, content_hash, is_held_out
-from expspec.sources.problems import AVAILABLE, PINNED
+from expspec.sources.rules import AVAILABLE, PINNED
 from expspec.spec.data import DataSource
 from expspec.spec.editing import inherits_pins, set_pins
 from expspec.spec.loader import Contract, load
@@ -29,8 +29,12 @@ def pin(contract: Contract, *, update: bool = False) -> Report:
         pinner.pins = {name: pinner.pins.get(name, {}) | again.pins.get(name, {}) for name in pinner.pins | again.pins}
     findings = contract.located(pinner.findings)
     rows = [(f"{name}.{key}", value) for name, values in pinner.pins.items() for key, value in values.items()]
-    wrote = f"Wrote {count(len(rows), 'value')} to {listed(map(shown, dict.fromkeys(files)), 'and')}." if rows else ""
-    failed = f"{count(len({finding.field for finding in findings}), 'pin')} could not be set." if findings else ""
+    wrote = (
+        f"Wrote {pluralize(len(rows), 'value')} to {join_words(map(display_path, dict.fromkeys(files)), 'and')}."
+        if rows
+        else ""
+    )
+    failed = f"{pluralize(len({finding.field for finding in findings}), 'pin')} could not be set." if findings else ""
     return Report(
         [*findings, *(PINNED.ok(f"Pinned `{name}`.", field=name, observed=value) for name, value in rows)],
         " ".join(filter(None, [wrote, failed])) or "Every pin is already set.",
@@ -48,8 +52,8 @@ def _pinned(contract: Contract, update: bool) -> "_Pinner":
                 values = pinner.code(pinned)
             else:
                 values = pinner.function(name, pinned) if isinstance(pinned, Function) and pinned.function else {}
-        except Refusal as refusal:
-            pinner.findings += [replace(finding, field=finding.field or name) for finding in refusal.findings]
+        except RuleViolation as violation:
+            pinner.findings += [replace(finding, field=finding.field or name) for finding in violation.findings]
         except OSError as error:
             pinner.findings.append(AVAILABLE.fail(f"Cannot read {error.filename}: {error.strerror}.", field=name))
         else:
@@ -102,7 +106,7 @@ class _Pinner:
         sha256 = content_hash(source, path, held_out, images)
         kept = self.keeps(source.sha256, SHA256)
         if kept and sha256 != source.sha256:
-            raise Refusal(broken_data_pin(name, path, source.sha256 or "", sha256, images))
+            raise RuleViolation(broken_data_pin(name, path, source.sha256 or "", sha256, images))
         return {"sha256": sha256} | {k: size for k, size in sizes.items() if not kept or getattr(source, k) is None}
 
     def revision(self, source: Source | Code) -> str:
@@ -121,7 +125,7 @@ class _Pinner:
             functions = [f for f in self.contract.pinned.values() if isinstance(f, Function) and self.by_commit(f)]
             used = [code.function_facts(function, self.contract, top) for function in functions]
             if stale := list(code.commit_findings(pinned, self.contract, used, code.listed_files(pinned, top))):
-                raise Refusal(*stale)
+                raise RuleViolation(*stale)
         return {"revision": pinned.revision}
 
     def by_commit(self, function: Function) -> bool:
@@ -143,7 +147,7 @@ class _Pinner:
             return {"sha256": sha256_file(facts.file), "imports": facts.imports, **files}
         filled = function.model_copy(update={"imports": facts.imports | function.imports, **files})
         if stale := [*code.hash_findings(name, filled, facts), *code.file_findings(name, filled, facts)]:
-            raise Refusal(*stale)
+            raise RuleViolation(*stale)
         return {"imports": filled.imports, **files}
 
     def files(self, function: Function) -> dict[str, str | None]:

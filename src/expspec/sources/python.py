@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from expspec.core.errors import Refusal
-from expspec.core.text import closest, listed, shown
-from expspec.sources.problems import FUNCTION_EXISTS
+from expspec.core.errors import RuleViolation
+from expspec.core.text import closest, display_path, join_words
+from expspec.sources.rules import FUNCTION_EXISTS
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ def find(path: Path, name: str) -> Signature | None:
     if name not in definitions and "*" not in definitions:
         own = [key for key, node in definitions.items() if isinstance(node, _CALLABLES)]
         match = closest(name, own)
-        fix = f"Did you mean `{match}`?" if match else f"It defines {listed(own, 'and') or 'no function or class'}."
-        raise Refusal(FUNCTION_EXISTS.fail(f"{shown(path)} does not define `{name}`.", fix=fix))
+        fix = f"Did you mean `{match}`?" if match else f"It defines {join_words(own, 'and') or 'no function or class'}."
+        raise RuleViolation(FUNCTION_EXISTS.fail(f"{display_path(path)} does not define `{name}`.", fix=fix))
     node = definitions.get(name)
     if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
-        raise Refusal(FUNCTION_EXISTS.fail(f"`{name}` in {shown(path)} is a constant, not a function."))
+        raise RuleViolation(FUNCTION_EXISTS.fail(f"`{name}` in {display_path(path)} is a constant, not a function."))
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.decorator_list:
         return None
     positional = [*node.args.posonlyargs, *node.args.args]
@@ -50,7 +50,9 @@ def parse(path: Path) -> ast.Module:
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         message = f"Not valid Python: {getattr(error, 'msg', error)}."
         line = getattr(error, "lineno", None)
-        raise Refusal(FUNCTION_EXISTS.fail(message, fix="Correct the file.", file=shown(path), line=line)) from None
+        raise RuleViolation(
+            FUNCTION_EXISTS.fail(message, fix="Correct the file.", file=display_path(path), line=line)
+        ) from None
 
 
 @functools.lru_cache(maxsize=32)

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
-from expspec.core.text import LFS_POINTER, count, listed, open_text, shown
-from expspec.sources.problems import DATA_READS
+from expspec.core.errors import RuleViolation
+from expspec.core.jsonio import dumps
+from expspec.core.text import LFS_POINTER, display_path, join_words, open_text, pluralize
+from expspec.sources.rules import DATA_READS
 
 Row = dict[str, Any]
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -25,7 +26,7 @@ def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
     """Each row with its line, or its number where the format has no lines. Raises Refusal at the first bad one."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise _bad(path, None, f"The name does not end in {listed(SUFFIXES)}.", "Rename or convert the file.")
+        raise _bad(path, None, f"The name does not end in {join_words(SUFFIXES)}.", "Rename or convert the file.")
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise _bad(path, 1, "This is a Git LFS pointer, not the data.", "Run `git lfs pull`, and pin it by `path`.")
@@ -121,7 +122,7 @@ def _table(path: Path) -> Iterator[tuple[int, Row]]:
                 if not any(map(str.strip, cells)):
                     continue
                 if len(cells) < len(header) or any(cells[len(header) :]):
-                    message = f"The row has {count(len(cells), 'cell')}, and the header on line {skipped + 1} has "
+                    message = f"The row has {pluralize(len(cells), 'cell')}, and the header on line {skipped + 1} has "
                     fix = f"Start the file with its header, and quote each cell that holds {delimiter!r}."
                     raise _bad(path, skipped + reader.line_num, f"{message}{len(header)}.", fix)
                 row = dict(zip(header, cells, strict=False))
@@ -137,7 +138,7 @@ def _header(path: Path, line: int, cells: list[str]) -> list[str]:
     while names and not names[-1]:
         names.pop()
     if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
-        raise _bad(path, line, f"The header repeats {listed(repeated, 'and')}.", "Rename one column.")
+        raise _bad(path, line, f"The header repeats {join_words(repeated, 'and')}.", "Rename one column.")
     return names
 
 
@@ -157,5 +158,10 @@ def _first_undecodable(path: Path) -> int | None:
         return next((n for n, line in enumerate(file, 1) if line.decode(errors="ignore").encode() != line), None)
 
 
-def _bad(path: Path, line: int | None, message: str, fix: str = DATA_READS.fix) -> Refusal:
-    return Refusal(DATA_READS.fail(message, fix=fix, file=shown(path), line=line))
+def _bad(path: Path, line: int | None, message: str, fix: str = DATA_READS.fix) -> RuleViolation:
+    return RuleViolation(DATA_READS.fail(message, fix=fix, file=display_path(path), line=line))
+
+
+def label(value: Any) -> str | None:
+    """A column's value as a prior names it."""
+    return value if value is None or isinstance(value, str) else dumps(value)

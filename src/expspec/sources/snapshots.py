@@ -3,11 +3,11 @@
 import contextlib
 from pathlib import Path
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.hashing import files_below, hash_files, sha256_listing
 from expspec.record.lineage import LINEAGE, VERDICT
 from expspec.sources import hub, splits
-from expspec.sources.problems import AVAILABLE, NotHere
+from expspec.sources.rules import AVAILABLE, SourceUnavailable
 from expspec.spec.data import DataSource
 from expspec.spec.pins import ModelSource, Source
 
@@ -18,7 +18,7 @@ def downloaded(source: Source, weights: bool, held_out: bool) -> Path:
     """The source in the Hub's cache, fetching what is not there yet."""
     repo, revision = source.repo or "", source.revision or ""
     if not (isinstance(source, ModelSource) and weights):
-        with contextlib.suppress(NotHere):
+        with contextlib.suppress(SourceUnavailable):
             return cached(source, weights, held_out)
     names = hub.list_files(repo, revision, source.repo_type)
     inner = hub.below(names, source.file)
@@ -26,7 +26,7 @@ def downloaded(source: Source, weights: bool, held_out: bool) -> Path:
         wanted = hub.model_files(names, source.file)
         if not any(name.endswith(".safetensors") for name in wanted):
             message = f"{repo} has no safetensors weights at {revision[:12]}."
-            raise Refusal(AVAILABLE.fail(message, fix="Pin a revision that has them; pickles are never loaded."))
+            raise RuleViolation(AVAILABLE.fail(message, fix="Pin a revision that has them; pickles are never loaded."))
         wanted = [name for name in wanted if weights or Path(name).name.startswith(_PLANNING_FILES)]
     elif source.file in names:
         wanted = [source.file or ""]
@@ -37,7 +37,7 @@ def downloaded(source: Source, weights: bool, held_out: bool) -> Path:
         wanted = [prefix + name for name in splits.choose(inner, source, held_out, card)]
     else:
         message = f"{repo} has no file {source.file} at {revision[:12]}." if source.file else f"{repo} is many files."
-        raise Refusal(AVAILABLE.fail(message, fix="Set `file` to one of the repository's files."))
+        raise RuleViolation(AVAILABLE.fail(message, fix="Set `file` to one of the repository's files."))
     return hub.download(repo, revision, source.repo_type, wanted) / (source.file or "")
 
 
@@ -76,7 +76,7 @@ def _holds_split(folder: Path, names: list[str] | None, source: DataSource, held
         return all((folder / name).is_file() for name in splits.choose(names, source, held_out, card))
     try:
         chosen = splits.choose(files_below(folder), source, held_out, card)
-    except Refusal:
+    except RuleViolation:
         return False
     if not all((folder / name).is_file() for name in chosen):
         return False

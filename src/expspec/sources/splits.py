@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from expspec.core.errors import Refusal
-from expspec.core.text import listed
-from expspec.sources.problems import AVAILABLE
+from expspec.core.errors import RuleViolation
+from expspec.core.text import join_words
 from expspec.sources.rows import SUFFIXES
+from expspec.sources.rules import AVAILABLE
 from expspec.spec.data import DataSource
 
 _WORDS = {
@@ -33,9 +33,11 @@ def choose(names: Sequence[str], source: DataSource, held_out: bool, card: Path 
         if splits.get(split):
             return splits[split]
     subset = f" in the subset {source.subset}" if source.subset else ""
-    found = f"splits: {listed(declared, 'and')}" if declared else f"data files: {listed(names, 'and') or 'none'}"
-    message = f"{source.location} has no {listed(wanted)} files{subset}. Its {found}."
-    raise Refusal(AVAILABLE.fail(message, fix="Set `split` and `subset`, or name one file."))
+    found = (
+        f"splits: {join_words(declared, 'and')}" if declared else f"data files: {join_words(names, 'and') or 'none'}"
+    )
+    message = f"{source.location} has no {join_words(wanted)} files{subset}. Its {found}."
+    raise RuleViolation(AVAILABLE.fail(message, fix="Set `split` and `subset`, or name one file."))
 
 
 def is_whole_series(names: Sequence[str]) -> bool:
@@ -82,8 +84,8 @@ def _config(configs: list[dict[str, Any]], subset: str | None) -> dict[str, Any]
         is_default = len(configs) == 1 or config["config_name"] == "default" or config.get("default") == "true"
         if config["config_name"] == subset or (subset is None and is_default):
             return config
-    message = f"The dataset has the subsets {listed((config['config_name'] for config in configs), 'and')}."
-    raise Refusal(AVAILABLE.fail(message, fix="Set `subset` to one of them."))
+    message = f"The dataset has the subsets {join_words((config['config_name'] for config in configs), 'and')}."
+    raise RuleViolation(AVAILABLE.fail(message, fix="Set `subset` to one of them."))
 
 
 def _matching(names: Sequence[str], globs: str | list[str], folder: str) -> list[str]:

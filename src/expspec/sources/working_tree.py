@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from expspec.core.findings import Finding
-from expspec.core.text import LFS_POINTER, listed
+from expspec.core.text import LFS_POINTER, join_words
 from expspec.sources import git
 from expspec.sources.checkout import overlapping
-from expspec.sources.problems import PIN_HOLDS
+from expspec.sources.rules import PIN_HOLDS
 
 _COMMIT_OR_RESTORE = "Commit the change and run `expspec pin --update`, or restore the files of that commit."
 # For each way in which files can differ from the commit, what is said of them and the fix.
@@ -39,7 +39,7 @@ def differences(commit: Any, top: Path, used: Collection[str], looked_up: Collec
     comparison.causes |= dict.fromkeys(sorted(set(used) - comparison.committed), "new")
     for cause, (message, fix) in _CAUSES.items():
         if names := sorted(name for name, own in comparison.causes.items() if own == cause):
-            words = {"names": listed(names, "and"), "differ": "differs" if len(names) == 1 else "differ"}
+            words = {"names": join_words(names, "and"), "differ": "differs" if len(names) == 1 else "differ"}
             text = message.format(commit=commit.hexsha[:12], **words)
             yield PIN_HOLDS.fail(text, fix=fix, field="code.revision", expected=commit.hexsha, observed=names)
 

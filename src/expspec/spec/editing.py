@@ -11,7 +11,7 @@ from typing import Any
 
 from expspec.core.errors import ExpspecError
 from expspec.core.jsonio import write_atomic
-from expspec.core.text import decode, encoding_of, shown
+from expspec.core.text import decode, display_path, encoding_of
 from expspec.spec import anchors
 from expspec.spec.loader import field_parts
 from expspec.spec.tree import LINE_END, Document, Node, Place, parse_tree
@@ -79,9 +79,9 @@ class _File:
         """Set `key` in the mapping in which `sibling` is written."""
         home = self.holders.get(_start(_key(sibling)))
         if home is None:
-            raise self.refusal("The pins cannot be written into this layout")
+            raise self.violation("The pins cannot be written into this layout")
         if self.pins.setdefault((_start(home.place), key), (home, sibling, value))[2] != value:
-            raise self.refusal(f"Two sources share one mapping through an alias, and each needs its own `{key}`")
+            raise self.violation(f"Two sources share one mapping through an alias, and each needs its own `{key}`")
 
     def edits(self) -> list[tuple[Position, Position, str]]:
         """Each span to replace, in order, with its new text."""
@@ -126,14 +126,14 @@ class _File:
         path = self.document.path
         raw = path.read_bytes()
         if decode(raw) != self.document.text:
-            raise self.refusal("The file changed while its pins were worked out", "Run the command again.")
+            raise self.violation("The file changed while its pins were worked out", "Run the command again.")
         if not os.access(path, os.W_OK):
-            raise self.refusal("The file is read-only", "Make it writable.")
+            raise self.violation("The file is read-only", "Make it writable.")
         mark = next((mark for mark in _MARKED if raw.startswith(mark)), b"")
         encoding = _MARKED.get(mark) or encoding_of(raw[:4])
         content = mark + self.applied(raw.removeprefix(mark).decode(encoding)).encode(encoding)
         if not self.is_intact(decode(content)):
-            raise self.refusal("The pins cannot be written into this layout")
+            raise self.violation("The pins cannot be written into this layout")
         return content
 
     def is_intact(self, text: str) -> bool:
@@ -158,8 +158,8 @@ class _File:
             done = offsets[end[0]] + end[1]
         return "".join(pieces) + text[done:]
 
-    def refusal(self, cause: str, fix: str = "Write each source as a plain mapping of its own.") -> ExpspecError:
-        return ExpspecError(f"{cause}; nothing was changed.", fix=fix, file=shown(self.document.path))
+    def violation(self, cause: str, fix: str = "Write each source as a plain mapping of its own.") -> ExpspecError:
+        return ExpspecError(f"{cause}; nothing was changed.", fix=fix, file=display_path(self.document.path))
 
 
 def _node_of(tree: Node, name: str) -> Node:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from expspec.core.jsonio import digest_of, plain
+from expspec.core.jsonio import digest_of, to_jsonable
 from expspec.spec.base import Kind, Section, marker, section_in
 from expspec.spec.model import Spec
 from expspec.spec.pins import Context, Pinned
@@ -39,13 +39,13 @@ def entries(spec: Spec, context: Context) -> dict[str, Entry]:
                 table[path] = Entry(kind, True)
         elif path == "trl":
             for key, item in value.items():
-                table[f"trl.{key}"] = Entry("execution" if key in EXECUTION_KEYS else kind, plain(item))
+                table[f"trl.{key}"] = Entry("execution" if key in EXECUTION_KEYS else kind, to_jsonable(item))
         elif path == "target.attention" and not spec.target.chooses_attention:
             table[path] = Entry(kind, value, value == info.default, alternatives=("eager",))
         elif path == "stack":
             table.update({f"stack.{package}": Entry(kind, version) for package, version in value.items()})
         else:
-            table[path] = Entry(kind, plain(value), value == info.default)
+            table[path] = Entry(kind, to_jsonable(value), value == info.default)
     return table
 
 

@@ -12,8 +12,9 @@ from pydantic import ValidationError
 from expspec.core.errors import ExpspecError, SpecError
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import shown
-from expspec.spec import faults, fields
+from expspec.core.text import display_path
+from expspec.spec import errors as faults
+from expspec.spec import fields
 from expspec.spec.base import Section
 from expspec.spec.credentials import secret_findings
 from expspec.spec.model import Spec, with_defaults
@@ -144,7 +145,7 @@ def _inherited(path: Path, root: Path, children: tuple[Path, ...], budget: Budge
         raise SpecError(EXTENDS_RESOLVES.fail("`extends` must be one path.", **here))
     parent, chain = locate(path.parent.resolve(), link.value.replace("\\", "/")), (*children, path.resolve())
     if Path(os.path.realpath(parent)) in chain:
-        circle = " → ".join(shown(file) for file in (*chain, parent))
+        circle = " → ".join(display_path(file) for file in (*chain, parent))
         raise SpecError(EXTENDS_RESOLVES.fail(f"`extends` runs in a circle: {circle}.", fix="Break it.", **here))
     if len(chain) >= MAX_FILES:
         message = f"The chain of `extends` has more than {MAX_FILES} files."

@@ -6,7 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from expspec.spec import trl_keys
 from expspec.spec.base import section_in
-from expspec.spec.faults import field_for
+from expspec.spec.errors import field_for
 from expspec.spec.model import Spec
 
 _JSON_TYPES = {"bool": "boolean", "int": "integer", "float": "number", "str": "string", "dict": "object"}

@@ -14,7 +14,7 @@ from expspec.core.errors import ExpspecError, SpecError
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import closest
-from expspec.spec import faults
+from expspec.spec import errors as faults
 from expspec.spec.base import LocalPath, Many, Natural, Section, marker, setting
 from expspec.spec.credentials import secret_findings
 from expspec.spec.fields import declared

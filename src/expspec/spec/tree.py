@@ -18,7 +18,7 @@ from expspec.core.errors import ExpspecError, SpecError
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.secrets import redact_text
-from expspec.core.text import decode, shown
+from expspec.core.text import decode, display_path
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 40
@@ -98,7 +98,7 @@ class Place:
         end = self.end_column if self.end_line == self.line else len(text)
         snippet = redact_text(text) if len(text) <= _SNIPPET else None
         return {
-            "file": shown(self.document.path),
+            "file": display_path(self.document.path),
             "line": line + 1,
             "column": self.column + 1,
             "snippet": snippet and snippet.replace("\t", " "),
@@ -139,16 +139,18 @@ def read_tree(path: Path, folder: str = ".", budget: Budget | None = None) -> No
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        message = f"Cannot read {shown(path)}: {error.strerror}."
-        raise ExpspecError(message, fix="Give the path of a YAML file.", file=shown(path)) from None
+        message = f"Cannot read {display_path(path)}: {error.strerror}."
+        raise ExpspecError(message, fix="Give the path of a YAML file.", file=display_path(path)) from None
     if len(content) > MAX_BYTES:
-        raise SpecError(WITHIN_LIMITS.fail(f"The file is larger than {MAX_BYTES >> 20} MiB.", file=shown(path)))
+        raise SpecError(WITHIN_LIMITS.fail(f"The file is larger than {MAX_BYTES >> 20} MiB.", file=display_path(path)))
     try:
         text = decode(content)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         message = f"Byte 0x{error.object[error.start]:02x} is not valid {error.encoding.upper()}."
-        raise SpecError(YAML_PARSES.fail(message, fix="Save the file as UTF-8.", file=shown(path), line=line)) from None
+        raise SpecError(
+            YAML_PARSES.fail(message, fix="Save the file as UTF-8.", file=display_path(path), line=line)
+        ) from None
     return parse_tree(text, path, folder, budget)
 
 
@@ -294,7 +296,9 @@ def _syntax_fault(error: yaml.YAMLError, document: Document, text: str) -> Findi
         odd = re.search("[^\t\n\x20-\x7e\x85\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]", text)
         line = text.count("\n", 0, odd.start() if odd else 0) + 1
         message = f"The file holds the control character {odd[0]!a}." if odd else "The file is not text."
-        return YAML_PARSES.fail(message, fix="Remove it, or check the path.", file=shown(document.path), line=line)
+        return YAML_PARSES.fail(
+            message, fix="Remove it, or check the path.", file=display_path(document.path), line=line
+        )
     details = Place(document, mark.line, mark.column, mark.line, mark.column + 1).details()
     source = document.lines[details["line"] - 1]
     if re.search("nesting|depth", getattr(error, "problem", None) or ""):

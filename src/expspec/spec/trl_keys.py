@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from expspec.core.text import listed
+from expspec.core.text import join_words
 from expspec.spec.base import free_value, whole_number
 from expspec.spec.tree import Scalar
 
@@ -100,7 +100,7 @@ def typed(entry: dict[str, Any], value: Any, *, numbers: bool = False) -> Any:
         if "str" in types and not choices and "dict" not in types:
             return str(value)
     words = [_WORDS[name] for name in types if name != "str" or not (choices or "dict" in types)]
-    raise ValueError(listed([*(choices or []), *words], most=50))
+    raise ValueError(join_words([*(choices or []), *words], most=50))
 
 
 def as_trl_reads(value: Any, numbers: bool = False) -> Any:

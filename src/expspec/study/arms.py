@@ -11,20 +11,20 @@ from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding
 from expspec.core.jsonio import canonical
 from expspec.core.rules import Rule
-from expspec.core.text import listed, shown
-from expspec.plan.evaluation import outside_setup
+from expspec.core.text import display_path, join_words
+from expspec.features.evaluation.checks import SCORE_MET
+from expspec.features.evaluation.outside_scores import read_judgements
+from expspec.features.evaluation.scores import Item
+from expspec.features.evaluation.settings import outside_setup
+from expspec.features.evaluation.summaries import Summary, held_out
+from expspec.features.serving.results import about_training
 from expspec.plan.plan import PLAN, contract_at
 from expspec.record.events import Export
-from expspec.record.gates import about_training
 from expspec.record.names import RECORD
 from expspec.record.reader import read_record
-from expspec.record.scores import Item
-from expspec.record.summaries import Summary, held_out
-from expspec.sources.judgements import read_judgements
 from expspec.spec.loader import Contract
 from expspec.spec.study import Study
 from expspec.study.confounds import Side, varied
-from expspec.verify.checks.evaluation import SCORE_MET
 from expspec.verify.run import verify
 
 VERIFIED = Rule(
@@ -77,7 +77,7 @@ def gather(paths: Sequence[Path], study: Study | None) -> tuple[list[Entrant], l
     for path in once.values():
         contract, is_run = contract_at(path), (path / RECORD).is_file()
         aliases = (contract.spec.name, path.name, path.stem)
-        entrant = Entrant(shown(path), contract, aliases, path if is_run else None, seed=str(contract.spec.seed))
+        entrant = Entrant(display_path(path), contract, aliases, path if is_run else None, seed=str(contract.spec.seed))
         finding = _verified(contract, path) if is_run else None
         findings += [finding] if finding else []
         if finding and finding.observed == "fail":
@@ -91,7 +91,9 @@ def gather(paths: Sequence[Path], study: Study | None) -> tuple[list[Entrant], l
         return [Entrant(c.name, c.contract, (c.arm, c.name), arm=c.arm, seed=seed) for c, seed in cells], [], []
     launched = {entrant.contract.digest for entrant in entrants} | {contract_at(path).digest for path in left_out}
     if missing := [cell.name for cell in study.cells if cell.contract.digest not in launched]:
-        findings.append(VERIFIED.warn(f"The study has no run for {listed(missing, 'and')}.", fix="Launch the rest."))
+        findings.append(
+            VERIFIED.warn(f"The study has no run for {join_words(missing, 'and')}.", fix="Launch the rest.")
+        )
     return [_placed(entrant, study) for entrant in entrants], findings, left_out
 
 
@@ -100,7 +102,7 @@ def with_own_scores(entrants: Sequence[Entrant], scorer: str | None) -> tuple[li
     finals = [_finals(entrant.run_dir) if entrant.run_dir else [] for entrant in entrants]
     names = list(dict.fromkeys(summary.scorer for own in finals for summary in own))
     if scorer is not None and scorer not in names:
-        fix = f"They have scores by {listed(names, 'and')}." if names else "Add some with `expspec eval`."
+        fix = f"They have scores by {join_words(names, 'and')}." if names else "Add some with `expspec eval`."
         raise ExpspecError(f"No run has final scores by `{scorer}`.", fix=fix)
     finals = [[summary for summary in own if scorer in (None, summary.scorer)] for own in finals]
     setups = Counter(canonical(summary.setup) for own in finals for summary in own)
@@ -121,7 +123,7 @@ def with_file_scores(entrants: Sequence[Entrant], path: Path) -> tuple[list[Entr
     for judged in read_judgements(path):
         if judged.arm is None:
             raise ExpspecError(
-                "A row has no `arm`.", fix="Add that column, with arms' or specs' names.", file=shown(path)
+                "A row has no `arm`.", fix="Add that column, with arms' or specs' names.", file=display_path(path)
             )
         named = [entrant for entrant in entrants if judged.arm in (entrant.name, entrant.arm, *entrant.aliases)]
         owner = next((entrant for entrant in named if entrant.seed == judged.seed), named[0] if named else None)
@@ -134,9 +136,9 @@ def with_file_scores(entrants: Sequence[Entrant], path: Path) -> tuple[list[Entr
         scored.append(replace(owner, name=name, seed=seed, setup=setup, scorer="outside", passes=[judged.items]))
         used.add(owner.name)
     if not scored:
-        known = listed(dict.fromkeys(entrant.arm or entrant.aliases[0] for entrant in entrants), "and")
-        message = f"The file has scores for {listed(dict.fromkeys(unknown), 'and')}, and none for these runs."
-        raise ExpspecError(message, fix=f"In the column `arm`, write {known}.", file=shown(path))
+        known = join_words(dict.fromkeys(entrant.arm or entrant.aliases[0] for entrant in entrants), "and")
+        message = f"The file has scores for {join_words(dict.fromkeys(unknown), 'and')}, and none for these runs."
+        raise ExpspecError(message, fix=f"In the column `arm`, write {known}.", file=display_path(path))
     order = {id(entrant.contract): index for index, entrant in enumerate(entrants)}
     every = [*scored, *(entrant for entrant in entrants if entrant.name not in used)]
     return sorted(every, key=lambda entrant: order[id(entrant.contract)]), list(dict.fromkeys(unknown))
@@ -156,7 +158,9 @@ def arms_of(entrants: Sequence[Entrant], vary: Sequence[str]) -> list[Arm]:
 def _expanded(path: Path) -> Iterator[Path]:
     """A folder of runs stands for the runs in it."""
     if not path.exists():
-        raise ExpspecError(f"{shown(path)} does not exist.", fix="Give runs, folders of runs, specs, or a study file.")
+        raise ExpspecError(
+            f"{display_path(path)} does not exist.", fix="Give runs, folders of runs, specs, or a study file."
+        )
     is_one = not path.is_dir() or (path / RECORD).exists() or (path / PLAN).exists()
     yield from ([] if is_one else sorted(record.parent for record in path.glob(f"*/{RECORD}"))) or [path]
 
@@ -165,11 +169,13 @@ def _verified(contract: Contract, run_dir: Path) -> Finding:
     findings = about_training(verify(contract, run_dir).findings)
     problems = [finding for finding in findings if finding.rule != SCORE_MET.id]
     if failure := next((finding for finding in problems if finding.status == "fail"), None):
-        return VERIFIED.warn(f"{shown(run_dir)} failed verify, and is left out: {failure.message}", observed="fail")
+        return VERIFIED.warn(
+            f"{display_path(run_dir)} failed verify, and is left out: {failure.message}", observed="fail"
+        )
     if gap := next((finding for finding in problems if finding.status == "unverified"), None):
-        message = f"{shown(run_dir)} is compared though it is unverified: {gap.message}"
+        message = f"{display_path(run_dir)} is compared though it is unverified: {gap.message}"
         return VERIFIED.warn(message, fix=gap.fix, observed="unverified")
-    return VERIFIED.ok(f"{shown(run_dir)} is verified.", observed="pass")
+    return VERIFIED.ok(f"{display_path(run_dir)} is verified.", observed="pass")
 
 
 def _placed(entrant: Entrant, study: Study) -> Entrant:

@@ -9,13 +9,13 @@ from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table
 from expspec.core.jsonio import canonical
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed, shown
-from expspec.record.summaries import averaged, by_category, estimate
+from expspec.core.text import display_path, join_words, pluralize
+from expspec.features.evaluation.checks import JUDGED
+from expspec.features.evaluation.summaries import averaged, by_category, estimate
 from expspec.spec.study import Study, is_study, load_study, unknown_field
 from expspec.study.arms import Arm, arms_of, gather, with_file_scores, with_own_scores
 from expspec.study.confounds import UNCONFOUNDED, Confound, confounds, consequences, said, scale_of
 from expspec.study.ranking import ALPHA, Ranking, rank
-from expspec.verify.checks.evaluation import JUDGED
 
 RESOLVED = Rule(
     "order-resolved",
@@ -48,11 +48,11 @@ def compare(
         raise ExpspecError("There is only one run or spec to compare.", fix="Give two or more, or a study file.")
     if scores and entrants:
         entrants, unknown = with_file_scores(entrants, scores)
-        findings += [SCORED.warn(f"{shown(scores)} names {listed(unknown, 'and')} too.")] if unknown else []
-        note = f"the scores in {shown(scores)}, which name no weights"
+        findings += [SCORED.warn(f"{display_path(scores)} names {join_words(unknown, 'and')} too.")] if unknown else []
+        note = f"the scores in {display_path(scores)}, which name no weights"
     else:
         entrants, others = with_own_scores(entrants, scorer)
-        note = f"`--scorer` can choose {listed(others)}" if others else ""
+        note = f"`--scorer` can choose {join_words(others)}" if others else ""
     arms = arms_of(entrants, vary)
     found = confounds([entrant.side for entrant in entrants], vary) if entrants else []
     findings += [UNCONFOUNDED.fail(c.message, field=c.field, observed=dict(c.values)) for c in found]
@@ -84,7 +84,9 @@ def compare(
 def _design(paths: Sequence[Path], vary: Sequence[str]) -> tuple[Study | None, list[str]]:
     studies = [path for path in dict.fromkeys(paths) if is_study(path)]
     if len(studies) > 1:
-        raise ExpspecError(f"{listed(map(shown, studies), 'and')} are all studies.", fix="Compare one at a time.")
+        raise ExpspecError(
+            f"{join_words(map(display_path, studies), 'and')} are all studies.", fix="Compare one at a time."
+        )
     study = load_study(studies[0]) if studies else None
     names = [name.strip() for given in vary for name in given.split(",") if name.strip()]
     names = list(dict.fromkeys([*(study.file.vary if study else ()), *names]))
@@ -126,24 +128,28 @@ def _outcome(
     resolved, items = sum(pair.resolved for pair in ranking.pairs), max(p.difference.items for p in ranking.pairs)
     if resolved:
         return RESOLVED.unverified(f"The best is unresolved: only {resolved} of {len(ranking.pairs)} pairs are ranked.")
-    return RESOLVED.unverified(f"The order is unresolved: on {count(items, 'shared item')}, no two arms can be ranked.")
+    return RESOLVED.unverified(
+        f"The order is unresolved: on {pluralize(items, 'shared item')}, no two arms can be ranked."
+    )
 
 
 def _caveats(arms: Sequence[Arm], scored: Sequence[Arm], ranking: Ranking | None) -> Iterator[Finding]:
     if scored and (lacking := [entrant.name for arm in arms for entrant in arm.entrants if not entrant.passes]):
-        yield SCORED.warn(f"There are no final scores for {listed(lacking, 'and')}.")
+        yield SCORED.warn(f"There are no final scores for {join_words(lacking, 'and')}.")
     if ranking is None:
         return
     if not _has_seeds(scored):
         yield REPLICATED.warn("No arm has a second seed, so the noise of training is unknown, and in no interval.")
     if most := max(pair.difference.left_out for pair in ranking.pairs):
-        yield JUDGED.warn(f"Up to {count(most, 'item')} had no score in one of a pair's runs, and count in neither.")
+        yield JUDGED.warn(
+            f"Up to {pluralize(most, 'item')} had no score in one of a pair's runs, and count in neither."
+        )
 
 
 def _summary(arms: Sequence[Arm], found: Sequence[Confound], outcome: Finding | None, vary: Sequence[str]) -> str:
     scores = outcome.message if outcome else "There are no scores to rank them by."
     if found:
-        return f"The comparison is confounded by {listed((c.title for c in found), 'and', most=5)}. {scores}"
+        return f"The comparison is confounded by {join_words((c.title for c in found), 'and', most=5)}. {scores}"
     return scores if outcome else f"The {len(arms)} arms differ only in {_quoted(vary)}. {scores}"
 
 
@@ -208,4 +214,4 @@ def _by_seed(arm: Arm) -> str:
 
 
 def _quoted(names: Sequence[str]) -> str:
-    return listed((f"`{name}`" for name in names), "and")
+    return join_words((f"`{name}`" for name in names), "and")

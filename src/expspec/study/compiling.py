@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from expspec.bundle.compiler import bundle_files, differences
+from expspec.bundle.launchers.slurm import sbatch_lines
+from expspec.bundle.storage import require_ours, write_bundle
+from expspec.bundle.templating import render, slug
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table
 from expspec.core.jsonio import canonical, dumps, write_atomic
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed, shown
+from expspec.core.text import display_path, join_words, pluralize
 from expspec.core.version import __version__
 from expspec.plan.allocation import save_seconds
-from expspec.plan.draft import Draft
-from expspec.plan.folder import require_ours, write_bundle
+from expspec.plan.context import ValidationContext
 from expspec.plan.validation import validate
-from expspec.render.bundle import bundle_files, differences
-from expspec.render.slurm import sbatch_lines
-from expspec.render.templating import render, slug
 from expspec.sources import pinning
 from expspec.spec.site import Slurm
 from expspec.spec.study import Cell, Study, load_study, place
@@ -37,27 +37,27 @@ def pin_study(path: Path, *, update: bool = False) -> Report:
     reports = [pinning.pin(load_study(path).arms[arm].contract, update=update) for arm in load_study(path).arms]
     rows = [row for report in reports for table in report.tables for row in table.rows]
     findings = _once(finding for report in reports for finding in report.findings)
-    summary = f"Wrote {count(len(rows), 'value')}." if rows else "Every pin is already set."
+    summary = f"Wrote {pluralize(len(rows), 'value')}." if rows else "Every pin is already set."
     summary = "Some pins could not be set." if any(finding.status == "fail" for finding in findings) else summary
     return Report(findings, summary, tables=[Table("Pinned", ("", ""), rows)] if rows else [])
 
 
-def validate_study(study: Study, *, offline: bool = False) -> tuple[list[Draft], Report]:
+def validate_study(study: Study, *, offline: bool = False) -> tuple[list[ValidationContext], Report]:
     """A draft for each cell. An arm's seeds share their inputs, which are checked once."""
     results = {name: validate(cell.contract, offline=offline) for name, cell in study.arms.items()}
-    drafts = [Draft(cell.contract, results[cell.arm][0].inputs) for cell in study.cells]
+    drafts = [ValidationContext(cell.contract, results[cell.arm][0].inputs) for cell in study.cells]
     findings = _once([*_design(study), *(finding for _, report in results.values() for finding in report.findings)])
     errors, name = sum(finding.status == "fail" for finding in findings), study.file.study
-    summary = f"{name} has {count(errors, 'error')}." if errors else f"{name}: {_size(study)}."
+    summary = f"{name} has {pluralize(errors, 'error')}." if errors else f"{name}: {_size(study)}."
     runs = [
         {
             "name": cell.name,
             "arm": cell.arm,
-            "seed": draft.spec.seed,
-            "steps": draft.steps,
+            "seed": context.spec.seed,
+            "steps": context.steps,
             "digest": cell.contract.digest,
         }
-        for cell, draft in zip(study.cells, drafts, strict=True)
+        for cell, context in zip(study.cells, drafts, strict=True)
     ]
     table = Table("Runs", ("name", "arm", "seed", "steps", "digest"), [tuple(run.values()) for run in runs])
     return drafts, Report(findings, summary, tables=[table], details={"runs": runs})
@@ -72,8 +72,8 @@ def compile_study(
         return report
     folder = out or Path("generated", slug(study.file.study))
     bundles = {
-        c.name: bundle_files(draft, folder / c.name, wheel=wheel, check=check)
-        for c, draft in zip(study.cells, drafts, strict=True)
+        c.name: bundle_files(context, folder / c.name, wheel=wheel, check=check)
+        for c, context in zip(study.cells, drafts, strict=True)
     }
     files = _scripts(study)
     manifest = {"expspec": __version__, "study": study.file.study, "vary": study.file.vary, **report.details}
@@ -82,10 +82,10 @@ def compile_study(
     if check:
         nested = {f"{name}/{file}": content for name, own in bundles.items() for file, content in own.items()}
         findings = differences(folder, files | nested)
-        summary = f"{shown(folder)} is {'out of date' if findings else 'up to date'}."
+        summary = f"{display_path(folder)} is {'out of date' if findings else 'up to date'}."
     else:
         _write(folder, files, bundles)
-        summary = f"Wrote {shown(folder)}: {_size(study)}."
+        summary = f"Wrote {display_path(folder)}: {_size(study)}."
     details = {**report.details, "bundle": str(folder), "files": sorted([*files, *bundles])}
     return replace(report, findings=[*report.findings, *findings], summary=summary, details=details)
 
@@ -104,12 +104,12 @@ def _design(study: Study) -> Iterator[Finding]:
             fix = f"Make the arms agree, or add `{confound.field}` to `vary` or to `known_confounds`."
             yield UNCONFOUNDED.fail(confound.message, fix=fix, **where)
     if not found:
-        yield UNCONFOUNDED.ok(f"The arms differ only in {listed(file.vary, 'and')}.")
+        yield UNCONFOUNDED.ok(f"The arms differ only in {join_words(file.vary, 'and')}.")
     seen: dict[str, Cell] = {}
     for cell in study.cells:
         key = canonical([varied(Side(cell.arm, cell.contract), file.vary), cell.contract.spec.seed])
         if (twin := seen.setdefault(key, cell)) is not cell:
-            message = f"{cell.arm} has the same {listed(file.vary, 'and')} and seed as {twin.arm}."
+            message = f"{cell.arm} has the same {join_words(file.vary, 'and')} and seed as {twin.arm}."
             yield ARMS_DIFFER.fail(message, **place(cell.entry))
 
 
@@ -137,7 +137,7 @@ def _write(folder: Path, files: dict[str, bytes], bundles: dict[str, dict[str, b
     """Nothing is touched until all that is there has proved to be an earlier compile's."""
     fix = "Choose another `--out`, or move what is there."
     if folder.exists() and not folder.is_dir():
-        raise ExpspecError(f"{shown(folder)} is a file.", fix=fix)
+        raise ExpspecError(f"{display_path(folder)} is a file.", fix=fix)
     try:
         earlier = json.loads((folder / MANIFEST).read_bytes())
         ours = {*earlier["files"], *(run["name"] for run in earlier["runs"])}
@@ -145,7 +145,9 @@ def _write(folder: Path, files: dict[str, bytes], bundles: dict[str, dict[str, b
         ours = set()
     present = sorted(folder.iterdir()) if folder.exists() else []
     if foreign := [path.name for path in present if path.name not in ours and path.name in (*files, *bundles)]:
-        raise ExpspecError(f"{shown(folder)} holds {listed(foreign, 'and', 3)}, which compile did not write.", fix=fix)
+        raise ExpspecError(
+            f"{display_path(folder)} holds {join_words(foreign, 'and', 3)}, which compile did not write.", fix=fix
+        )
     old = [path for path in present if path.name in ours]
     for path in filter(Path.is_dir, old):
         require_ours(path)
@@ -166,5 +168,6 @@ def _once(findings: Iterable[Finding]) -> list[Finding]:
 
 def _size(study: Study) -> str:
     return (
-        f"{count(len(study.arms), 'arm')}, {count(len(study.cells), 'run')}, varying {listed(study.file.vary, 'and')}"
+        f"{pluralize(len(study.arms), 'arm')}, {pluralize(len(study.cells), 'run')}, varying "
+        f"{join_words(study.file.vary, 'and')}"
     )

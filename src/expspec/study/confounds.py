@@ -6,9 +6,9 @@ from typing import Any
 
 from expspec.core.jsonio import canonical, dumps
 from expspec.core.rules import Rule
-from expspec.core.text import listed, shown
+from expspec.core.text import display_path, join_words
 from expspec.diff.changes import diff
-from expspec.plan.evaluation import Scoring
+from expspec.features.evaluation.settings import Scoring
 from expspec.spec.loader import Contract
 from expspec.spec.pins import Function, Source
 
@@ -47,7 +47,7 @@ class Confound:
         holders: dict[str, list[str]] = {}
         for name, value in self.values.items():
             holders.setdefault(said(value), []).append(name)
-        parts = (f"{value} in {listed(names, 'and', most=4)}" for value, names in holders.items())
+        parts = (f"{value} in {join_words(names, 'and', most=4)}" for value, names in holders.items())
         return f"{self.title[0].upper()}{self.title[1:]} differs: {'; '.join(parts)}."
 
 
@@ -87,7 +87,11 @@ def value_of(contract: Contract, field: str) -> Any:
     """A source that is not pinned yet is told from another by where it lies."""
     entry, pinned = contract.entries.get(field), contract.pinned.get(field)
     if entry and isinstance(pinned, Source | Function) and entry.value.get("sha256", "") is None:
-        return {"path": shown(contract.local(pinned.location if isinstance(pinned, Source) else pinned.function or ""))}
+        return {
+            "path": display_path(
+                contract.local(pinned.location if isinstance(pinned, Source) else pinned.function or "")
+            )
+        }
     return entry.value if entry else None
 
 

@@ -13,9 +13,9 @@ from statistics import fmean, variance
 from typing import Any
 
 from expspec.core.extras import require_extra
-from expspec.record.intervals import Estimate, is_binary, least_half_width, squared_error
-from expspec.record.scores import Item
-from expspec.record.summaries import group_of
+from expspec.features.evaluation.intervals import Estimate, is_binary, least_half_width, squared_error
+from expspec.features.evaluation.scores import Item
+from expspec.features.evaluation.summaries import group_of
 
 ALPHA = 0.05
 ROUNDING = 1e-12

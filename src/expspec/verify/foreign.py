@@ -8,7 +8,7 @@ from pathlib import Path
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table, first_problem
 from expspec.core.hashing import sha256_path
-from expspec.core.text import count, listed
+from expspec.core.text import join_words, pluralize
 from expspec.plan.expectations import AS_ASKED, EFFECTIVE, agrees, mismatch
 from expspec.sources.fetch import fetch
 from expspec.spec.loader import Contract
@@ -33,7 +33,7 @@ def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Repo
     if peak is not None and peak > rate and not math.isclose(peak, rate, rel_tol=1e-3):
         findings.append(mismatch("train.learning_rate", rate, peak))
     unseen = [path for path, entry in entries.items() if entry.kind == "experiment" and path not in known]
-    message = f"expspec did not launch this run, and its files say nothing certain of {listed(unseen, 'and')}."
+    message = f"expspec did not launch this run, and its files say nothing certain of {join_words(unseen, 'and')}."
     fix = "`expspec audit` asks only whether it trained. For the whole contract, launch it with `expspec run`."
     findings = contract.located([*findings, AS_ASKED.unverified(message, fix=fix, observed=unseen)])
     problem = first_problem(findings)
@@ -49,7 +49,7 @@ def _counts(contract: Contract, report: Report) -> list[Finding]:
     least = contract.spec.expect.min_updates
     if report.updates is None or not 0 < report.updates.steps < least:
         return []
-    message = f"The run took {count(report.updates.steps, 'step')}, and the contract asks for {least:,} updates."
+    message = f"The run took {pluralize(report.updates.steps, 'step')}, and the contract asks for {least:,} updates."
     return [EFFECTIVE.fail(message, field="expect.min_updates", expected=least, observed=report.updates.steps)]
 
 

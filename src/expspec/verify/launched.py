@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.plan.plan import Plan, plan_from_json
 from expspec.record.reader import Record, read_record
 
@@ -13,5 +13,5 @@ def launched_run(run_dir: Path) -> tuple[Record, Plan]:
     record = read_record(run_dir)
     if record is None or not record.has_plan:
         fix = "Give the folder that `expspec run` wrote. `expspec audit` judges any other."
-        raise ExpspecError(f"{shown(run_dir)} is not a run that expspec launched.", fix=fix)
+        raise ExpspecError(f"{display_path(run_dir)} is not a run that expspec launched.", fix=fix)
     return record, plan_from_json(record.segments[-1].start.plan, record.path)

@@ -6,33 +6,35 @@ from typing import Any
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table, WeightTotals, first_problem, verdict_of
 from expspec.core.secrets import redact
-from expspec.core.text import count, shown
+from expspec.core.text import display_path, pluralize
+from expspec.features.evaluation.checks import SCORE_MET
+from expspec.features.serving.results import about_training
 from expspec.plan.plan import plan_from_json
-from expspec.record.gates import about_training
 from expspec.record.reader import Record, read_record
 from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
-from expspec.verify.case import Case, apply_checks
-from expspec.verify.checks.evaluation import SCORE_MET
-from expspec.verify.checks.lineage import leave_verdict
 from expspec.verify.checks.updates import RECORD_WHOLE
+from expspec.verify.context import RunContext, apply_checks
 from expspec.verify.foreign import verify_foreign
+from expspec.verify.stored_verdict import leave_verdict
 
 
 def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progress: bool = False) -> Report:
     """Also leaves the verdict in the run's `model/`, if `contract` is the one that the run was launched with."""
     if not run_dir.is_dir():
-        raise ExpspecError(f"{shown(run_dir)} is not a folder.", fix="Give the folder that the run wrote to.")
+        raise ExpspecError(f"{display_path(run_dir)} is not a folder.", fix="Give the folder that the run wrote to.")
     record = read_record(run_dir)
     if record is None or not record.has_plan:
         return verify_foreign(contract, run_dir, base)
     try:
-        case = Case(contract, plan_from_json(record.segments[-1].start.plan, record.path), record, base, progress)
+        context = RunContext(
+            contract, plan_from_json(record.segments[-1].start.plan, record.path), record, base, progress
+        )
     except ExpspecError as error:
         return Report([_damaged_plan(error)], str(error), record.updates, digest=contract.digest)
-    results = apply_checks(case)
+    results = apply_checks(context)
     findings = contract.located(result for result in results if isinstance(result, Finding))
-    leave_verdict(case, verdict_of(about_training(findings)))
+    leave_verdict(context, verdict_of(about_training(findings)))
     weights = next((result for result in results if isinstance(result, WeightTotals)), None)
     details: dict[str, Any] = {key: value for r in results if isinstance(r, dict) for key, value in r.items()}
     tables = [result for result in results if isinstance(result, Table)]
@@ -41,12 +43,12 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
         problem.message.splitlines()[0]
         if problem
         else (
-            f"{contract.spec.name} matched its contract, with {count(updates.effective or 0, 'effective update')} "
-            f"in {count(updates.steps, 'step')}."
+            f"{contract.spec.name} matched its contract, with {pluralize(updates.effective or 0, 'effective update')} "
+            f"in {pluralize(updates.steps, 'step')}."
         )
     )
     report = Report(findings, summary, updates, weights, contract.digest, tables, details | {"run_dir": str(run_dir)})
-    hidden = stored_secrets(contract.spec, case.launched.spec)
+    hidden = stored_secrets(contract.spec, context.launched.spec)
     return redact(report, hidden) if hidden else report
 
 
@@ -56,7 +58,7 @@ def record_problems(record: Record) -> list[Finding]:
         plan = plan_from_json(record.segments[-1].start.plan, record.path)
     except ExpspecError as error:
         return [_damaged_plan(error)]
-    results = apply_checks(Case(plan.contract, plan, record), weights=False)
+    results = apply_checks(RunContext(plan.contract, plan, record), weights=False)
     findings = [result for result in results if isinstance(result, Finding) and result.rule != SCORE_MET.id]
     return redact([f for f in findings if f.status in ("fail", "unverified")], stored_secrets(plan.spec))
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.rules import Rule
-from expspec.core.text import listed, shown
+from expspec.core.text import display_path, join_words
+from expspec.models.names import component, head_of
 from expspec.weights.dtypes import is_plain_float, rounded
 from expspec.weights.folder import is_adapter, read_headers, ties_head
 from expspec.weights.lora import read_adapter
-from expspec.weights.names import component, head_of
+from expspec.weights.merge_plan import Recipe, recipes_of, rows_of
 from expspec.weights.pairing import Tensors, is_quantised, pair_up
-from expspec.weights.recipe import Recipe, recipes_of, rows_of
 from expspec.weights.stream import read_values
 
 METHODS = ("ties", "dare-ties", "dare-linear")
@@ -65,7 +65,7 @@ def recipes_on(base_folder: Path, folder: Path) -> dict[str, Recipe]:
         if tied and ties_head(folder) is False:
             raise _refusal(folder, "has a head of its own, which the base ties to the embeddings")
     if odd:
-        raise _refusal(folder, f"does not match the base in {listed(dict.fromkeys(odd), 'and', 3)}")
+        raise _refusal(folder, f"does not match the base in {join_words(dict.fromkeys(odd), 'and', 3)}")
     return {recipe.name: recipe for recipe in made if is_plain_float(recipe.dtype)}
 
 
@@ -97,5 +97,5 @@ def _is_tied(folder: Path, tensors: Tensors) -> bool:
     return head_of(tensors) is None if says is None else says
 
 
-def _refusal(folder: Path, fault: str) -> Refusal:
-    return Refusal(COMBINABLE.fail(f"{shown(folder)} {fault}."))
+def _refusal(folder: Path, fault: str) -> RuleViolation:
+    return RuleViolation(COMBINABLE.fail(f"{display_path(folder)} {fault}."))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from expspec.core.text import count, decode, listed, shown
+from expspec.core.text import decode, display_path, join_words, pluralize
 from expspec.weights.header import TensorInfo, damage, read_header, refuse_lfs_pointer
 
 SINGLE = "model.safetensors"
@@ -42,7 +42,7 @@ def read_headers(folder: Path, *, adapter: bool | None = None) -> dict[str, Tens
     if folder.is_file():
         return {tensor.name: tensor for tensor in read_header(folder)}
     if not folder.is_dir():
-        raise damage(folder, f"There is no folder {shown(folder)}.", fix="Check the path.")
+        raise damage(folder, f"There is no folder {display_path(folder)}.", fix="Check the path.")
     index: dict[str, str] = {}
     if is_adapter(folder) if adapter is None else adapter:
         files = list(folder.glob(ADAPTER))
@@ -56,7 +56,9 @@ def read_headers(folder: Path, *, adapter: bool | None = None) -> dict[str, Tens
                 message = f"Duplicate tensor name: {tensor.name} is in both {other.file.name} and {file.name}."
                 raise damage(file, message, fix="Remove the files that an earlier save left, or save the model again.")
     if absent := [name for name in index if name not in tensors]:
-        message = f"The index lists {count(len(absent), 'tensor')} that no shard holds: {listed(absent, 'and', 3)}."
+        message = (
+            f"The index lists {pluralize(len(absent), 'tensor')} that no shard holds: {join_words(absent, 'and', 3)}."
+        )
         raise damage(folder / INDEX, message)
     if not tensors:
         raise _no_weights(folder)
@@ -137,14 +139,18 @@ def _require_shards(folder: Path, names: list[str]) -> None:
     present = {file.name for file in folder.iterdir()}
     if missing := [name for name in names if name not in present]:
         verb = "is" if len(missing) == 1 else "are"
-        raise damage(folder, f"{len(missing):,} of {len(names):,} shards {verb} missing: {listed(missing, 'and', 3)}.")
+        raise damage(
+            folder, f"{len(missing):,} of {len(names):,} shards {verb} missing: {join_words(missing, 'and', 3)}."
+        )
 
 
 def _no_weights(folder: Path) -> Exception:
     if pickles := _pickles(folder):
         return damage(
             folder,
-            f"The weights exist only as a pickle ({listed(pickles, 'and', 2)}), which is unsafe to open.",
+            f"The weights exist only as a pickle ({join_words(pickles, 'and', 2)}), which is unsafe to open.",
             fix="If you trust the files, load them and write safetensors with save_pretrained().",
         )
-    return damage(folder, f"{shown(folder)} holds no weights.", fix="Name the folder that save_pretrained() wrote.")
+    return damage(
+        folder, f"{display_path(folder)} holds no weights.", fix="Name the folder that save_pretrained() wrote."
+    )

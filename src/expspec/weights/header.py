@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.rules import Rule
-from expspec.core.text import LFS_POINTER, count, shown
+from expspec.core.text import LFS_POINTER, display_path, pluralize
 
 READABLE = Rule(
     "weights-readable",
@@ -59,8 +59,8 @@ class TensorInfo:
         return self.dtype in FLOAT_BITS
 
 
-def damage(path: Path, message: str, **details: Any) -> Refusal:
-    return Refusal(READABLE.fail(message, file=shown(path), **details))
+def damage(path: Path, message: str, **details: Any) -> RuleViolation:
+    return RuleViolation(READABLE.fail(message, file=display_path(path), **details))
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:
@@ -85,7 +85,7 @@ def read_header(path: Path) -> list[TensorInfo]:
         message = f"{path.name} is truncated: it has {size:,} of its {position:,} bytes."
         raise damage(path, message, expected=position, observed=size)
     if size > position:
-        message = f"{path.name} is corrupt: it has {count(size - position, 'byte')} after its last tensor."
+        message = f"{path.name} is corrupt: it has {pluralize(size - position, 'byte')} after its last tensor."
         raise damage(path, message, expected=position, observed=size)
     return tensors
 
@@ -98,7 +98,7 @@ def _header_bytes(path: Path) -> tuple[bytes, int]:
         head = file.read(len(LFS_POINTER))
         refuse_lfs_pointer(path, head)
         if size < 10:
-            raise damage(path, f"{path.name} is truncated: it has {count(size, 'byte')}.")
+            raise damage(path, f"{path.name} is truncated: it has {pluralize(size, 'byte')}.")
         if head.startswith(_PICKLE_MARKS):
             raise damage(path, f"{path.name} is a pickle under the name of a safetensors file, and is never opened.")
         if not head[8:].lstrip().startswith(b"{"):

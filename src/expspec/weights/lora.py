@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from expspec.models.names import unwrapped
 from expspec.weights.change import Change
 from expspec.weights.folder import ADAPTER, ADAPTER_CONFIG, read_headers, read_json
 from expspec.weights.header import TensorInfo, damage
-from expspec.weights.names import unwrapped
 from expspec.weights.stream import BLOCK, Progress, in_threads, read_values
 
 _KEY = re.compile(

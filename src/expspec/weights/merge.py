@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from expspec.core.text import LFS_POINTER
+from expspec.models.names import token_embeddings_of
 from expspec.weights.dtypes import encode, is_plain_float
 from expspec.weights.folder import CONFIG, INDEX, SINGLE, read_json
 from expspec.weights.header import BITS, TensorInfo, refuse_lfs_pointer
-from expspec.weights.names import token_embeddings_of
+from expspec.weights.merge_plan import Recipe, rows_of
 from expspec.weights.pairing import Tensors
-from expspec.weights.recipe import Recipe, rows_of
 from expspec.weights.stream import Progress, blocks, in_threads
 
 TOKENIZER_FILES = (

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from expspec.models.names import component, head_of, is_buffer, is_head, match_names, token_embeddings_of
 from expspec.weights.dtypes import is_plain_float
 from expspec.weights.header import TensorInfo, damage
-from expspec.weights.names import component, head_of, is_buffer, is_head, match_names, token_embeddings_of
 from expspec.weights.stream import read_values
 
 Tensors = Mapping[str, TensorInfo]

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from expspec import api
+from expspec.plan.hardware.gpu_check import Found, judge_gpus
 from expspec.plan.hardware.gpus import GIB, gpu_named
-from expspec.plan.hardware.presence import Found, judge_gpus
 from expspec.runtime import prepare
 from support.cli import expspec
 from support.models import QWEN3_8B, build
@@ -84,7 +84,7 @@ def on_this_gpu():
 
 @pytest.mark.gpu
 def test_the_table_agrees_with_this_gpu():
-    from expspec.runtime.features.hardware import visible_gpus
+    from expspec.runtime.setup.hardware import visible_gpus
 
     found = visible_gpus()[0]
     if (gpu := gpu_named(found.name)) is None:

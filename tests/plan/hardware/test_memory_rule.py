@@ -1,7 +1,7 @@
 import pytest
 
 from expspec.plan.hardware.gpus import GIB, gpu_of
-from expspec.plan.hardware.remedies import changed
+from expspec.plan.hardware.suggestions import changed
 from expspec.plan.hardware.workload import models_of
 from expspec.plan.rules.memory import search_for
 from expspec.plan.validation import validate

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
+from expspec.merge.adapter import merge
 from expspec.record.events import FORMAT, Begin, InputsFound, Start
 from expspec.record.writer import RecordWriter
 from expspec.verify.audit import audit, judge_folder, logged_settings
-from expspec.verify.audit.merging import merge
 from support.cli import SHARED, expspec, needs_shared
 from support.record import rewrite, step
 from support.runs import at_step, killed_at, train
@@ -156,7 +156,10 @@ def test_logged_settings(tmp_path):
     assert logged_settings(tmp_path / "vague") == {"train.steps": 20}
 
 
-LATE = "def odd(completion_ids, trainer_state, **_): return [c[0] * (trainer_state.global_step > 1) for c in completion_ids]"
+LATE = (
+    "def odd(completion_ids, trainer_state, **_): return [c[0] * (trainer_state.global_step > 1) for c in "
+    "completion_ids]"
+)
 
 
 def test_a_recorded_run_brings_its_log_and_base_and_notices_edits(project):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.verify.audit import audit, logs
 from expspec.verify.audit.logs import read_log
 from support.tensors import sft_entries, statuses
@@ -97,14 +97,14 @@ def test_a_damaged_line_is_reported_and_the_rest_judged(tmp_path):
 )
 def test_an_unreadable_log_is_named(tmp_path, content, words):
     (tmp_path / "trainer_state.json").write_text(content)
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(RuleViolation, match=words):
         read_log(tmp_path / "trainer_state.json")
 
 
 def test_a_log_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
         file.truncate(logs.MAX_LOG_BYTES + 1)
-    with pytest.raises(Refusal, match="larger than the limit"):
+    with pytest.raises(RuleViolation, match="larger than the limit"):
         read_log(tmp_path / "huge.json")
 
 

@@ -4,8 +4,8 @@ import subprocess
 import numpy as np
 import pytest
 
+from expspec.merge.adapter import merge
 from expspec.verify.audit import audit
-from expspec.verify.audit.merging import merge
 from expspec.weights import read_headers
 from expspec.weights.dtypes import rounded
 from expspec.weights.stream import read_values

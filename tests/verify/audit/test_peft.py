@@ -2,8 +2,8 @@
 
 import pytest
 
+from expspec.merge.adapter import merge
 from expspec.verify.audit import audit
-from expspec.verify.audit.merging import merge
 from expspec.verify.weights import judge_weights
 from support.tensors import statuses
 

@@ -22,8 +22,8 @@ def command(
       expspec attest runs/first --check
     """
     from expspec.report.attestation import attest, check_attestation
-    from expspec.report.dossier import Dossier
+    from expspec.report.run_summary import RunSummary
 
     if check:
         finish(check_attestation(run_dir, spec, base=base, progress=True), as_json, verbose)
-    finish(attest(Dossier.of(run_dir, spec, base=base, progress=True)), as_json, verbose)
+    finish(attest(RunSummary.of(run_dir, spec, base=base, progress=True)), as_json, verbose)

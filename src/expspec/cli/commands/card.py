@@ -26,7 +26,7 @@ def command(
       expspec card runs/first --license apache-2.0 --language en > runs/first/model/README.md
     """
     from expspec.report.card import model_card
-    from expspec.report.dossier import Dossier
+    from expspec.report.run_summary import RunSummary
 
-    run = Dossier.of(run_dir, spec, base=base, progress=True)
+    run = RunSummary.of(run_dir, spec, base=base, progress=True)
     print(model_card(run, license=license, language=language or (), tags=tag or (), base_model=base_model), end="")

@@ -30,14 +30,14 @@ def command(
       expspec eval runs/first --spec with-eval.yaml
       expspec eval runs/first --scores judged.jsonl --judge rubric-v2
     """
-    from expspec.core.errors import Refusal, SpecError
+    from expspec.core.errors import RuleViolation, SpecError
     from expspec.core.findings import Report
-    from expspec.study.evaluating import evaluate
+    from expspec.features.evaluation.command import evaluate
 
     try:
         report = evaluate(run_dir, spec=spec, step=step, scores=scores, judge=judge, hardware=hardware)
     except SpecError:
         raise
-    except Refusal as refusal:
-        report = Report(refusal.findings)
+    except RuleViolation as violation:
+        report = Report(violation.findings)
     finish(report, as_json, verbose)

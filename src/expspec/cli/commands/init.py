@@ -7,7 +7,7 @@ import typer
 
 from expspec.cli.output import Json, finish
 from expspec.core.findings import Report
-from expspec.core.text import listed, shown
+from expspec.core.text import display_path, join_words
 
 
 class Method(enum.StrEnum):
@@ -27,9 +27,9 @@ def command(
       expspec init sums
       expspec run sums/spec.yaml
     """
-    from expspec.render.starter import SPEC, write_starter
+    from expspec.cli.starter import SPEC, write_starter
 
     files = write_starter(folder, method.value)
-    spec = shown(folder / SPEC)
-    summary = f"Wrote {listed(files, 'and')}.\nNext: expspec run {shlex.quote(spec)}"
+    spec = display_path(folder / SPEC)
+    summary = f"Wrote {join_words(files, 'and')}.\nNext: expspec run {shlex.quote(spec)}"
     finish(Report([], summary, details={"spec": spec, "files": files}), as_json)

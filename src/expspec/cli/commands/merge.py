@@ -49,8 +49,8 @@ def command(
       expspec merge runs/desktop runs/mobile --method ties --density 0.5 --out merged
     """
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the work is already spread over threads
-    from expspec.verify.audit.combining import combine
-    from expspec.verify.audit.merging import merge
+    from expspec.merge.adapter import merge
+    from expspec.merge.ties_dare import combine
 
     options: dict[str, Any] = {"density": density, "weights": weight or None, "seed": seed}
     given = {name: value for name, value in options.items() if value is not None}

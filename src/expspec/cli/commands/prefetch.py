@@ -5,7 +5,7 @@ import typer
 
 from expspec.cli.output import Json, TargetFile, Verbose, finish
 from expspec.core.findings import Report, verdict_of
-from expspec.core.text import count
+from expspec.core.text import pluralize
 
 
 def command(
@@ -32,7 +32,7 @@ def command(
     if verdict_of(inputs.findings) == "pass":  # as the job will find them
         inputs = resolve(contract, weights=True, offline=True)
     ready = verdict_of(inputs.findings) == "pass"
-    summary = f"{count(len(contract.pinned), 'pin')} can be read without the network." if ready else ""
+    summary = f"{pluralize(len(contract.pinned), 'pin')} can be read without the network." if ready else ""
     paths = {name: str(path) for name, path in inputs.paths.items()}
     report = Report(contract.located(inputs.findings), summary, digest=contract.digest, details={"paths": paths})
     finish(report, as_json, verbose)

@@ -22,7 +22,7 @@ def command(
     Example:
       expspec push runs/first --repo my-team/first
     """
-    from expspec.report.dossier import Dossier
+    from expspec.report.run_summary import RunSummary
     from expspec.report.upload import push
 
-    finish(push(Dossier.of(run_dir, base=base, progress=True), repo, public=public), as_json)
+    finish(push(RunSummary.of(run_dir, base=base, progress=True), repo, public=public), as_json)

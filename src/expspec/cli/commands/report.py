@@ -5,7 +5,7 @@ import typer
 
 from expspec.cli.publishing import BaseCopy, HeldTo
 from expspec.core.errors import ExpspecError
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.record.names import RECORD
 
 
@@ -28,7 +28,7 @@ def command(
       expspec report study.yaml runs/my-study --out study.html
     """
     from expspec.report import page
-    from expspec.report.dossier import Dossier
+    from expspec.report.run_summary import RunSummary
     from expspec.spec.study import is_study
     from expspec.study.compare import compare
 
@@ -40,7 +40,7 @@ def command(
         report = compare(runs, vary or (), scores=scores, scorer=scorer)
         content = page.study_page(report)
     else:
-        run = Dossier.of(runs[0], spec, base=base, progress=True)
+        run = RunSummary.of(runs[0], spec, base=base, progress=True)
         report, content = run.report, page.run_page(run)
     page.write_page(out, content)
-    print(f"Wrote {shown(out)}. The verdict in it is {report.verdict.upper()}.")
+    print(f"Wrote {display_path(out)}. The verdict in it is {report.verdict.upper()}.")

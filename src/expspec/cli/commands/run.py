@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from expspec.cli.output import Json, Offline, TargetFile, Verbose, finish
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Report
 
 
@@ -37,13 +37,13 @@ def command(
         contract = api.load(spec, target=target)
         launching.require_launchable(contract.spec)
         caches.use_caches_of(contract.spec)
-        draft, report = validate(contract, offline=offline)
-        if report.verdict == "fail" or draft.batch is None:
+        context, report = validate(contract, offline=offline)
+        if report.verdict == "fail" or context.batch is None:
             finish(report, as_json, verbose)
         caches.require_prefetched(contract)
-        run_dir, outcome = launching.run(draft, report, run_dir, resume=resume, offline=offline)
+        run_dir, outcome = launching.run(context, report, run_dir, resume=resume, offline=offline)
     except launching.JobRefused:
         raise
-    except Refusal as refusal:
-        finish(Report(refusal.findings), as_json)
+    except RuleViolation as violation:
+        finish(Report(violation.findings), as_json)
     finish(outcome or api.verify(contract, run_dir, progress=True), as_json, verbose)

@@ -27,7 +27,7 @@ def command(
       expspec serve spec.yaml runs/first
     """
     from expspec import api
-    from expspec.serving.check import check_gates
+    from expspec.features.serving.gates.run import check_gates
 
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the server is stopped
     try:

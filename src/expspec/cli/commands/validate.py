@@ -7,7 +7,7 @@ import typer
 from expspec.cli.output import Json, Offline, TargetFile, Verbose, finish, show
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Report
-from expspec.core.text import count
+from expspec.core.text import pluralize
 
 
 def command(
@@ -41,7 +41,7 @@ def command(
     invalid = sum(report.verdict == "fail" for report in reports)
     each = [{"file": str(s), "verdict": r.verdict, "digest": r.digest} for s, r in zip(specs, reports, strict=True)]
     findings = [finding for report in reports for finding in report.findings]
-    whole = Report(findings, f"{invalid} of {count(len(specs), 'spec')} invalid.", details={"specs": each})
+    whole = Report(findings, f"{invalid} of {pluralize(len(specs), 'spec')} invalid.", details={"specs": each})
     if as_json:
         show(whole, True)
     raise typer.Exit(2 if unreadable else whole.exit_code)

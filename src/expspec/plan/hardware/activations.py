@@ -3,7 +3,7 @@
 The terms count the tensors that autograd saves in transformers' layers, and those that TRL's fused head allocates.
 """
 
-from expspec.plan.hardware.layout import Decoder
+from expspec.models.layout import Decoder
 from expspec.plan.hardware.workload import Workload
 
 FP32 = 4

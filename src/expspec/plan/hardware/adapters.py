@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from expspec.models.layout import Architecture, Module
 from expspec.plan.arguments import lora_targets
-from expspec.plan.hardware.layout import Architecture, Module
 from expspec.spec.train import Lora
 
 ALL_LINEAR = "all-linear"

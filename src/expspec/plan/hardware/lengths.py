@@ -1,6 +1,6 @@
 """How long the sequences get. Planning loads no tokenizer, so text is measured in bytes."""
 
-from expspec.plan.hardware.layout import Tower
+from expspec.models.layout import Tower
 from expspec.sources.data import DataFacts
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed
+from expspec.core.text import join_words, pluralize
 from expspec.plan.batch import batch_size, replicas, rollout_size
-from expspec.plan.draft import Draft, check
+from expspec.plan.context import ValidationContext, check
 
 BATCH_SPLITS = Rule(
     "batch-splits-evenly",
@@ -32,78 +32,84 @@ SAVES_ON_ROLLOUT = Rule(
 
 
 @check
-def batch_splits_evenly(draft: Draft) -> Iterator[Finding]:
-    spec = draft.spec
+def batch_splits_evenly(context: ValidationContext) -> Iterator[Finding]:
+    spec = context.spec
     size, copies, micro = batch_size(spec), replicas(spec), spec.target.micro_batch_size or 1
     unit, rollout = copies * micro, rollout_size(spec)
     noun = "CPU rank" if spec.target.device == "cpu" else "GPU"
     if size % unit == 0:
         yield BATCH_SPLITS.ok(
-            f"{size} sequences per update divide over {count(copies, noun)}.", field="train.batch_size"
+            f"{size} sequences per update divide over {pluralize(copies, noun)}.", field="train.batch_size"
         )
         return
     whole = unit if spec.grpo is None else math.lcm(unit, spec.grpo.group_size)
-    sizes = listed(_multiples(size, whole))
+    sizes = join_words(_multiples(size, whole))
     fixes = [f"Use {sizes}"]
     if spec.grpo and rollout:
-        prompts = listed(n // spec.grpo.group_size for n in _multiples(size, whole))
+        prompts = join_words(n // spec.grpo.group_size for n in _multiples(size, whole))
         fixes = [f"Use {sizes} (`prompts_per_rollout` {prompts}, or a multiple)"]
     if size % copies == 0:
-        over = f"{count(copies, noun)} in micro-batches of {micro}"
-        fixes.append(f"set `target.micro_batch_size` to {listed(_divisors(size // copies, micro))}")
+        over = f"{pluralize(copies, noun)} in micro-batches of {micro}"
+        fixes.append(f"set `target.micro_batch_size` to {join_words(_divisors(size // copies, micro))}")
     else:
-        over = count(copies, noun)
+        over = pluralize(copies, noun)
         if size % micro == 0:
             shared = spec.target.sequence_parallel
-            fixes.append(f"train on {listed(n * shared for n in _divisors(size // micro, copies))} {noun}s")
+            fixes.append(f"train on {join_words(n * shared for n in _divisors(size // micro, copies))} {noun}s")
     message = f"{size} sequences per update do not divide over {over}."
     yield BATCH_SPLITS.fail(message, fix=", or ".join(fixes) + ".", field="train.batch_size", observed=size)
 
 
 @check
-def rollout_splits_evenly(draft: Draft) -> Iterator[Finding]:
-    grpo, size, rollout = draft.spec.grpo, batch_size(draft.spec), rollout_size(draft.spec)
+def rollout_splits_evenly(context: ValidationContext) -> Iterator[Finding]:
+    grpo, size, rollout = context.spec.grpo, batch_size(context.spec), rollout_size(context.spec)
     if grpo is None or rollout is None:
         return
     what = f"A rollout of {grpo.prompts_per_rollout} prompts × {grpo.group_size} = {rollout} sequences"
     if rollout % size == 0:
-        yield ROLLOUT_SPLITS.ok(f"{what} gives {count(rollout // size, 'update')}.", field="grpo.prompts_per_rollout")
+        yield ROLLOUT_SPLITS.ok(
+            f"{what} gives {pluralize(rollout // size, 'update')}.", field="grpo.prompts_per_rollout"
+        )
         return
-    unit = replicas(draft.spec) * (draft.spec.target.micro_batch_size or 1)
+    unit = replicas(context.spec) * (context.spec.target.micro_batch_size or 1)
     sizes = _divisors(rollout, size, lambda n: n % unit == 0)
     prompts = _multiples(rollout // grpo.group_size, math.lcm(size, grpo.group_size) // grpo.group_size)
-    fix = f"Set `grpo.prompts_per_rollout` to {listed(prompts)}" + (
-        f", or `batch_size` to {listed(sizes)}." if sizes else "."
+    fix = f"Set `grpo.prompts_per_rollout` to {join_words(prompts)}" + (
+        f", or `batch_size` to {join_words(sizes)}." if sizes else "."
     )
     message = f"{what} is not a whole number of updates of {size}."
     yield ROLLOUT_SPLITS.fail(message, fix=fix, field="train.batch_size", observed=size)
 
 
 @check
-def step_count(draft: Draft) -> Iterator[Finding]:
-    train, sft, steps = draft.spec.train, draft.spec.sft, draft.steps
+def step_count(context: ValidationContext) -> Iterator[Finding]:
+    train, sft, steps = context.spec.train, context.spec.sft, context.steps
     field = "train.epochs" if train.steps is None else "train.steps"
     if not (train.steps or train.epochs):
         yield STEP_COUNT.fail(f"`{field}` is 0, so nothing would be trained.", field=field)
     elif train.steps is not None:
-        yield STEP_COUNT.ok(f"The run takes {count(train.steps, 'step')}.", field=field, expected=steps)
+        yield STEP_COUNT.ok(f"The run takes {pluralize(train.steps, 'step')}.", field=field, expected=steps)
     elif sft and sft.packing:
         yield STEP_COUNT.deferred("The steps depend on how the rows pack; the job counts them.", field=field)
-    elif draft.rows is None:
+    elif context.rows is None:
         yield STEP_COUNT.deferred("The steps depend on the number of rows; the job counts them.", field=field)
     elif steps and sft and sft.max_tokens and sft.loss_on != "all":
-        message = f"The run takes {count(steps, 'step')} unless `max_tokens` drops rows; the job counts them."
+        message = f"The run takes {pluralize(steps, 'step')} unless `max_tokens` drops rows; the job counts them."
         yield STEP_COUNT.deferred(message, field=field, expected=steps)
     elif steps:
-        yield STEP_COUNT.ok(f"{count(draft.rows, 'row')} give {count(steps, 'step')}.", field=field, expected=steps)
+        yield STEP_COUNT.ok(
+            f"{pluralize(context.rows, 'row')} give {pluralize(steps, 'step')}.", field=field, expected=steps
+        )
 
 
 @check
-def saves_between_rollouts(draft: Draft) -> Iterator[Finding]:
-    every, grpo = draft.spec.train.save_every, draft.spec.grpo
-    if every and grpo and draft.batch and every % (updates := draft.batch.updates_per_rollout * grpo.iterations):
+def saves_between_rollouts(context: ValidationContext) -> Iterator[Finding]:
+    every, grpo = context.spec.train.save_every, context.spec.grpo
+    if every and grpo and context.batch and every % (updates := context.batch.updates_per_rollout * grpo.iterations):
         message = f"One rollout gives {updates} updates, so a resume from some checkpoints would not repeat the run."
-        yield SAVES_ON_ROLLOUT.warn(message, fix=f"Use {listed(_multiples(every, updates))}.", field="train.save_every")
+        yield SAVES_ON_ROLLOUT.warn(
+            message, fix=f"Use {join_words(_multiples(every, updates))}.", field="train.save_every"
+        )
 
 
 def _multiples(near: int, unit: int) -> list[int]:

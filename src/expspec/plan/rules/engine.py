@@ -5,9 +5,9 @@ from typing import Any
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count
+from expspec.core.text import pluralize
 from expspec.plan.batch import ranks
-from expspec.plan.draft import Draft, check
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.engine import ZERO_STAGES, steps_with_bitsandbytes
 from expspec.plan.model_support import attention_kernel
 from expspec.spec.model import Spec
@@ -30,12 +30,12 @@ _SHORTER = "make room with `strategy: zero3`, GPUs with more memory, or a lower 
 
 
 @check
-def sequence_parallel_supported(draft: Draft) -> Iterator[Finding]:
+def sequence_parallel_supported(context: ValidationContext) -> Iterator[Finding]:
     """Only the first obstacle is named, and those that no setting can lift come first."""
-    spec, size = draft.spec, draft.spec.target.sequence_parallel
+    spec, size = context.spec, context.spec.target.sequence_parallel
     if size == 1:
         return
-    model = draft.inputs.models.get("model")
+    model = context.inputs.models.get("model")
     if obstacle := next(_obstacles(spec, model.config if model else {}), None):
         yield SEQUENCE_PARALLEL.fail(obstacle[0], fix=obstacle[1], field=_FIELD, observed=size)
     elif model is None:
@@ -57,7 +57,7 @@ def _obstacles(spec: Spec, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
         return
     if recurrent := sum(any(word in kind for word in ("linear_attention", "mamba", "conv")) for kind in layers):
         yield (
-            f"{recurrent} of the model's {count(len(layers), 'layer')} use linear attention or another state that "
+            f"{recurrent} of the model's {pluralize(len(layers), 'layer')} use linear attention or another state that "
             "runs along the sequence. Ulysses would restart it on every device, and the gradients would be wrong.",
             f"{_WITHOUT}, and {_SHORTER}.",
         )
@@ -67,7 +67,8 @@ def _obstacles(spec: Spec, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield f"Ulysses runs on DeepSpeed only, not under {target.strategy}.", "Use `strategy: zero3` or `zero2`."
     if ranks(spec) % target.sequence_parallel:
         yield (
-            f"{count(ranks(spec), 'device')} cannot form groups of {target.sequence_parallel} that share a sequence.",
+            f"{pluralize(ranks(spec), 'device')} cannot form groups of {target.sequence_parallel} that share a "
+            "sequence.",
             f"Make `{_FIELD}` a divisor of {ranks(spec)}, or add devices.",
         )
     if attention_kernel(spec, config) == "eager":
@@ -104,8 +105,8 @@ def _window(config: dict[str, Any]) -> int | None:
 
 
 @check
-def engine_keeps_contract(draft: Draft) -> Iterator[Finding]:
-    spec, strategy, optimizer = draft.spec, draft.spec.target.strategy, draft.spec.train.optimizer
+def engine_keeps_contract(context: ValidationContext) -> Iterator[Finding]:
+    spec, strategy, optimizer = context.spec, context.spec.target.strategy, context.spec.train.optimizer
     if strategy != "ddp" and optimizer == "adafactor":
         message = f"Adafactor keeps statistics by row and column, and {strategy} gives it only pieces of each matrix."
         yield ENGINE_KEEPS_CONTRACT.fail(message, fix="Use `strategy: ddp`, or AdamW.", field="train.optimizer")
@@ -113,7 +114,7 @@ def engine_keeps_contract(draft: Draft) -> Iterator[Finding]:
         message = f"`{optimizer}` comes from bitsandbytes, whose optimizers cannot step FSDP2's sharded tensors."
         fix = "Use `strategy: zero3`, or `adamw_torch_fused`."
         yield ENGINE_KEEPS_CONTRACT.fail(message, fix=fix, field="train.optimizer")
-    model = draft.inputs.models.get("model")
+    model = context.inputs.models.get("model")
     stored = model and (model.config.get("dtype") or model.config.get("torch_dtype"))
     if strategy in ZERO_STAGES and stored == "float32" and spec.train.precision.endswith("-mixed") and not spec.lora:
         message = (

@@ -6,8 +6,8 @@ from typing import Any
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import listed, shown
-from expspec.plan.draft import Draft, check
+from expspec.core.text import display_path, join_words
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.steps import training_fields
 from expspec.spec.model import Spec
 
@@ -37,17 +37,17 @@ Form = tuple[str | None, bool]
 
 
 @check
-def data_format(draft: Draft) -> Iterator[Finding]:
-    spec = draft.spec
+def data_format(context: ValidationContext) -> Iterator[Finding]:
+    spec = context.spec
     forms: dict[Form, dict[str, Any]] = {}
     for field in training_fields(spec):
-        if (facts := draft.inputs.data.get(field)) is None:
+        if (facts := context.inputs.data.get(field)) is None:
             continue
         for (columns, conversational), place in facts.shapes.items():
             form = _form(spec, columns)
             if form is None:
                 needed = "a `prompt`" if spec.grpo else "`messages`, `prompt` and `completion`, or `text`"
-                message = f"This row lacks {needed}. The data's columns: {listed(facts.columns, 'and') or 'none'}."
+                message = f"This row lacks {needed}. The data's columns: {join_words(facts.columns, 'and') or 'none'}."
                 yield DATA_FORMAT.fail(message, **_at(field, place))
                 return
             forms.setdefault((form, conversational or form == "task"), _at(field, place))
@@ -58,17 +58,17 @@ def data_format(draft: Draft) -> Iterator[Finding]:
         (first, _), (second, here) = list(forms.items())[:2]
         yield DATA_FORMAT.fail(f"This row is {_named(second)}, and the first is {_named(first)}.", **here)
     elif forms:
-        yield from _uses(draft, next(iter(forms)))
+        yield from _uses(context, next(iter(forms)))
 
 
-def _uses(draft: Draft, form: Form) -> Iterator[Finding]:
-    spec, (name, conversational) = draft.spec, form
+def _uses(context: ValidationContext, form: Form) -> Iterator[Finding]:
+    spec, (name, conversational) = context.spec, form
     yield DATA_FORMAT.ok(f"Each row is {_named(form)}.", field="data.train")
     if spec.prompt and name in ("text", "input_ids"):
         message = f"Each row is {_named(form)}, which has no place for a system prompt."
         yield PROMPT_APPLIES.fail(message, fix="Use conversations or prompt-completion rows.", field="prompt")
     chat = conversational or spec.prompt is not None
-    model = draft.inputs.models.get("model")
+    model = context.inputs.models.get("model")
     if chat and spec.chat_template is None and model and model.has_chat_template is False:
         yield HAS_TEMPLATE.fail("The rows are conversations, and the model has no chat template.", field="model")
     if spec.chat_template and not chat:
@@ -104,4 +104,4 @@ def _named(form: Form) -> str:
 
 
 def _at(field: str, place: tuple[Path, int]) -> dict[str, Any]:
-    return {"field": field, "file": shown(place[0]), "line": place[1]}
+    return {"field": field, "file": display_path(place[0]), "line": place[1]}

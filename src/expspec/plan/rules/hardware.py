@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed
-from expspec.plan.draft import Draft, check
-from expspec.plan.hardware.architectures import context_length, dimension, head_counts, quantization
+from expspec.core.text import join_words, pluralize
+from expspec.models.architectures import context_length, dimension, head_counts, quantization
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.capability import AMPERE, HOPPER, PRECISION_SUPPORTED, judge_bf16, judge_fp8, lacks
 from expspec.plan.hardware.gpus import GPUS, Gpu, gpu_of, suggestion
 from expspec.plan.hardware.lengths import MANY_BYTES_PER_TOKEN, longest_text
@@ -45,8 +45,8 @@ _NO_CONFIG = "The model's config.json is not here; the job checks {}."
 
 
 @check
-def device_known(draft: Draft) -> Iterator[Finding]:
-    target, gpu = draft.spec.target, gpu_of(draft.spec)
+def device_known(context: ValidationContext) -> Iterator[Finding]:
+    target, gpu = context.spec.target, gpu_of(context.spec)
     if gpu:
         yield DEVICE_KNOWN.ok(f"The {gpu.name} has compute capability {gpu.capability_text}.", field="target.device")
     elif target.device == "cpu":
@@ -54,18 +54,18 @@ def device_known(draft: Draft) -> Iterator[Finding]:
             yield DEVICE_KNOWN.warn("`target.gpu` does nothing on a CPU.", fix="Remove it.", field="target.gpu")
     elif target.gpu:
         lacking = [f"`{name}`" for name in ("memory_gib", "compute_capability") if getattr(target.gpu, name) is None]
-        message = f"{target.device} is not in the table of GPUs, so `target.gpu` needs {listed(lacking, 'and')}."
+        message = f"{target.device} is not in the table of GPUs, so `target.gpu` needs {join_words(lacking, 'and')}."
         yield DEVICE_KNOWN.fail(message, field="target.gpu")
     else:
         likely = suggestion(target.device)
-        hint = f"Did you mean {likely}?" if likely else f"It has {listed((g.name for g in GPUS), 'and', most=50)}."
+        hint = f"Did you mean {likely}?" if likely else f"It has {join_words((g.name for g in GPUS), 'and', most=50)}."
         message = f"{target.device} is not in the table of GPUs. {hint}"
         yield DEVICE_KNOWN.fail(message, field="target.device", observed=target.device)
 
 
 @check
-def precision_supported(draft: Draft) -> Iterator[Finding]:
-    spec, gpu = draft.spec, gpu_of(draft.spec)
+def precision_supported(context: ValidationContext) -> Iterator[Finding]:
+    spec, gpu = context.spec, gpu_of(context.spec)
     precision, field = spec.train.precision, "train.precision"
     if spec.target.device == "cpu" and precision == "fp16-mixed":
         message = "On a CPU, accelerate ignores `fp16-mixed`: it neither casts nor scales the loss."
@@ -77,7 +77,7 @@ def precision_supported(draft: Draft) -> Iterator[Finding]:
     if spec.trl.get("tf32") and (spec.target.device == "cpu" or (gpu and gpu.capability < AMPERE)):
         message = lacks(gpu, "TF32", AMPERE) if gpu else "TF32 needs a GPU."
         yield PRECISION_SUPPORTED.fail(message, fix="Remove `tf32`.", field="trl.tf32")
-    model = draft.inputs.models.get("model")
+    model = context.inputs.models.get("model")
     if gpu and spec.target.vllm and model and quantization(model.config) == "fp8":
         yield judge_fp8(gpu, "model")
     if problem := _flash_attention_problem(spec, gpu):
@@ -104,8 +104,8 @@ def moving_share(learning_rate: float) -> float:
 
 
 @check
-def update_survives_rounding(draft: Draft) -> Iterator[Finding]:
-    train, lora, field = draft.spec.train, draft.spec.lora, "train.precision"
+def update_survives_rounding(context: ValidationContext) -> Iterator[Finding]:
+    train, lora, field = context.spec.train, context.spec.lora, "train.precision"
     if train.precision != "bf16":
         yield UPDATE_SURVIVES.ok("The trainable weights are kept in fp32.", field=field)
     elif lora and not lora.train_fully:
@@ -122,8 +122,8 @@ def update_survives_rounding(draft: Draft) -> Iterator[Finding]:
 
 
 @check
-def heads_split_evenly(draft: Draft) -> Iterator[Finding]:
-    target, model = draft.spec.target, draft.inputs.models.get("model")
+def heads_split_evenly(context: ValidationContext) -> Iterator[Finding]:
+    target, model = context.spec.target, context.inputs.models.get("model")
     degrees = {"target.sequence_parallel": target.sequence_parallel}
     degrees["target.vllm.tensor_parallel"] = target.vllm.tensor_parallel if target.vllm else 1
     for field, degree in degrees.items():
@@ -144,35 +144,35 @@ def judge_heads(heads: int, kv_heads: int, degree: int, field: str, linear: tupl
 
     def uneven(gpus: int) -> str | None:
         if heads % gpus:
-            return count(heads, "attention head")
+            return pluralize(heads, "attention head")
         if kv_heads % gpus and gpus % kv_heads:
-            return count(kv_heads, "key-value head")
-        return next((count(number, "linear-attention head") for number in linear if number % gpus), None)
+            return pluralize(kv_heads, "key-value head")
+        return next((pluralize(number, "linear-attention head") for number in linear if number % gpus), None)
 
     if (which := uneven(degree)) is None:
-        return HEADS_SPLIT.ok(f"{count(heads, 'attention head')} divide over {degree} GPUs.", field=field)
-    fix = f"Use {listed(gpus for gpus in range(1, min(heads, 64) + 1) if uneven(gpus) is None)}."
+        return HEADS_SPLIT.ok(f"{pluralize(heads, 'attention head')} divide over {degree} GPUs.", field=field)
+    fix = f"Use {join_words(gpus for gpus in range(1, min(heads, 64) + 1) if uneven(gpus) is None)}."
     return HEADS_SPLIT.fail(f"{which} do not divide over {degree} GPUs.", fix=fix, field=field, observed=degree)
 
 
 @check
-def context_holds_sequence(draft: Draft) -> Iterator[Finding]:
-    spec, model = draft.spec, draft.inputs.models.get("model")
+def context_holds_sequence(context: ValidationContext) -> Iterator[Finding]:
+    spec, model = context.spec, context.inputs.models.get("model")
     field = "grpo.max_completion_tokens" if spec.grpo else "sft.max_tokens"
     if model is None:
         yield CONTEXT_HOLDS.deferred(_NO_CONFIG.format("its context"), field=field)
         return
-    context, whose = context_length(model.config), "the model's context"
+    max_length, whose = context_length(model.config), "the model's context"
     if spec.target.vllm and (limit := spec.trl.get("vllm_max_model_length") or 0) > 0:  # -1 lets vLLM choose
-        if context and limit > context:
-            message = f"vLLM is asked for {limit:,} tokens, and the model's context is {context:,}."
-            yield CONTEXT_HOLDS.fail(message, fix=f"Use {context:,} or less.", field="trl.vllm_max_model_length")
+        if max_length and limit > max_length:
+            message = f"vLLM is asked for {limit:,} tokens, and the model's context is {max_length:,}."
+            yield CONTEXT_HOLDS.fail(message, fix=f"Use {max_length:,} or less.", field="trl.vllm_max_model_length")
             return
-        context, whose = limit, "`vllm_max_model_length`"
-    if context:
-        text = longest_text(spec, draft.inputs)
+        max_length, whose = limit, "`vllm_max_model_length`"
+    if max_length:
+        text = longest_text(spec, context.inputs)
         tokens = None if text is None else text // MANY_BYTES_PER_TOKEN
-        yield _judge_context(spec, tokens, context, f"{whose} of {count(context, 'token')}", field)
+        yield _judge_context(spec, tokens, max_length, f"{whose} of {pluralize(max_length, 'token')}", field)
 
 
 def _judge_context(spec: Spec, tokens: int | None, context: int, limit: str, field: str) -> Finding:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.plan.allocation import allocation, save_seconds
-from expspec.plan.draft import Draft, check
+from expspec.plan.context import ValidationContext, check
 from expspec.spec.site import Skypilot, seconds_of
 
 LAUNCHER_APPLIES = Rule(
@@ -44,8 +44,8 @@ _OWN_VARIABLES = re.compile(
 
 
 @check
-def launcher_settings_apply(draft: Draft) -> Iterator[Finding]:
-    target = draft.spec.target
+def launcher_settings_apply(context: ValidationContext) -> Iterator[Finding]:
+    target = context.spec.target
     for name, launchers in _ONLY_FOR.items():
         if getattr(target, name) is not None and target.launcher not in launchers:
             message = f"`{name}` does nothing with `launcher: {target.launcher}`."
@@ -61,8 +61,8 @@ def launcher_settings_apply(draft: Draft) -> Iterator[Finding]:
 
 
 @check
-def slurm_settings_apply(draft: Draft) -> Iterator[Finding]:
-    target = draft.spec.target
+def slurm_settings_apply(context: ValidationContext) -> Iterator[Finding]:
+    target = context.spec.target
     if (slurm := target.slurm) is None:
         return
     for option in slurm.options:
@@ -81,8 +81,8 @@ def slurm_settings_apply(draft: Draft) -> Iterator[Finding]:
 
 
 @check
-def skypilot_keeps_the_run(draft: Draft) -> Iterator[Finding]:
-    spec, target = draft.spec, draft.spec.target
+def skypilot_keeps_the_run(context: ValidationContext) -> Iterator[Finding]:
+    spec, target = context.spec, context.spec.target
     if target.launcher != "skypilot":
         return
     site = target.skypilot or Skypilot()

@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import closest, count, listed
+from expspec.core.text import closest, join_words, pluralize
+from expspec.models.architectures import known_architecture
+from expspec.models.layout import Architecture
 from expspec.plan.arguments import lora_targets
-from expspec.plan.draft import Draft, check
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.adapters import (
     ADAPTABLE,
     EXPERT_NAMES,
@@ -21,8 +23,6 @@ from expspec.plan.hardware.adapters import (
     old_experts,
     with_parents,
 )
-from expspec.plan.hardware.architectures import known_architecture
-from expspec.plan.hardware.layout import Architecture
 from expspec.plan.hardware.lengths import has_images
 from expspec.plan.vision import frozen_pattern
 from expspec.spec.train import Lora
@@ -39,16 +39,16 @@ _HEAD_FIX = "Leave it out of the targets. To train it, use `lora.train_fully: [l
 
 
 @check
-def lora_targets_match(draft: Draft) -> Iterator[Finding]:
-    lora, model = draft.spec.lora, draft.inputs.models.get("model")
+def lora_targets_match(context: ValidationContext) -> Iterator[Finding]:
+    lora, model = context.spec.lora, context.inputs.models.get("model")
     if lora is None or not _compiles(lora):
         return
     if model is None:
         yield TARGETS_MATCH.deferred("The model's config.json is not here; the job matches the targets.", field=FIELD)
     elif architecture := known_architecture(model.config):
-        images, frozen = has_images(draft.spec, draft.inputs), frozen_pattern(draft.spec.vision)
+        images, frozen = has_images(context.spec, context.inputs), frozen_pattern(context.spec.vision)
         yield from _by_architecture(lora, architecture, images, frozen)
-    elif shapes := _saved_shapes(draft.inputs.paths.get("model")):
+    elif shapes := _saved_shapes(context.inputs.paths.get("model")):
         yield from _by_saved_names(lora, shapes)
     else:
         message = "The architecture is unknown and its weights are not here; the job matches the targets."
@@ -78,7 +78,7 @@ def _by_architecture(
     if not problems:
         vision = sum(module.vision for module in adapter.modules)
         counts = {"language_model": len(adapter.modules) - vision, "vision": vision, "elements": adapter.elements}
-        message = f"LoRA adapts {count(counts['language_model'], 'module')} in the language model"
+        message = f"LoRA adapts {pluralize(counts['language_model'], 'module')} in the language model"
         message += f" and {vision:,} in the vision tower" if vision else ""
         message += " and its stacked experts" if any(module.kind == "experts" for module in adapter.stacked) else ""
         yield TARGETS_MATCH.ok(f"{message}; {adapter.elements:,} elements are trained.", field=FIELD, observed=counts)
@@ -117,7 +117,7 @@ def _experts(lora: Lora, adapter: Adapter, architecture: Architecture) -> Findin
 def _saved_shapes(folder: Path | None) -> dict[str, tuple[int, ...]]:
     try:
         return {name: tensor.shape for name, tensor in read_headers(folder).items()} if folder else {}
-    except (Refusal, OSError):
+    except (RuleViolation, OSError):
         return {}
 
 
@@ -142,7 +142,7 @@ def _unmatched(lora: Lora, names: list[str], adaptable: list[str], *, sure: bool
     for field, (wanted, offered) in lists.items():
         if isinstance(wanted, list) and (missing := [name for name in wanted if not matching(names, [name])]):
             certain = sure or any("." not in name for name in missing)
-            message = f"The model has no module named {listed(f'`{name}`' for name in missing)}."
+            message = f"The model has no module named {join_words(f'`{name}`' for name in missing)}."
             yield TARGETS_MATCH.finding(
                 "fail" if certain else "warn", message, fix=_offer(missing, offered), field=field
             )
@@ -153,4 +153,4 @@ def _offer(missing: list[str], offered: list[str]) -> str:
         return "A list holds plain names. `all-linear` or a regular expression stands alone."
     leaves = list(dict.fromkeys(leaf for name in offered if not (leaf := name.rpartition(".")[2]).isdecimal()))
     likely = closest(missing[0], leaves) if len(missing) == 1 else None
-    return (f"Did you mean `{likely}`? " if likely else "") + f"It has {listed(leaves, 'and', most=16)}."
+    return (f"Did you mean `{likely}`? " if likely else "") + f"It has {join_words(leaves, 'and', most=16)}."

@@ -6,13 +6,13 @@ from typing import Any
 
 from expspec.core.findings import Finding, Table
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed
-from expspec.plan.draft import Draft, apply_rules, check
+from expspec.core.text import join_words, pluralize
+from expspec.models.layout import UnknownArchitecture
+from expspec.plan.context import ValidationContext, apply_rules, check
 from expspec.plan.hardware.fitting import Fit, fit_with
 from expspec.plan.hardware.gpus import Gpu, gpu_of
-from expspec.plan.hardware.layout import UnknownArchitecture
 from expspec.plan.hardware.memory import disk, gib, vllm_needs
-from expspec.plan.hardware.remedies import Search
+from expspec.plan.hardware.suggestions import Search
 from expspec.plan.hardware.workload import Models, Workload, models_of
 from expspec.spec.model import Spec
 
@@ -23,33 +23,33 @@ MEMORY_FITS = Rule(
 )
 
 
-class _Trial(Draft):
+class _Trial(ValidationContext):
     """A draft that goes through every rule but this one."""
 
 
-def search_for(draft: Draft, models: Models, gpu: Gpu) -> Search:
+def search_for(context: ValidationContext, models: Models, gpu: Gpu) -> Search:
     """A search among the changes that break no further rule."""
 
     def failures(spec: Spec) -> set[tuple[str, str | None]]:
-        findings, _ = apply_rules(_Trial(replace(draft.contract, spec=spec), draft.inputs))
+        findings, _ = apply_rules(_Trial(replace(context.contract, spec=spec), context.inputs))
         return {(finding.rule, finding.field) for finding in findings if finding.status == "fail"}
 
-    before = failures(draft.spec)
-    return Search(draft.spec, draft.inputs, models, gpu, allowed=lambda spec: failures(spec) <= before)
+    before = failures(context.spec)
+    return Search(context.spec, context.inputs, models, gpu, allowed=lambda spec: failures(spec) <= before)
 
 
 @check
-def memory_fits(draft: Draft) -> Iterator[Finding | Table]:
-    spec, gpu, field = draft.spec, gpu_of(draft.spec), "target.device"
-    if isinstance(draft, _Trial) or draft.batch is None or (gpu is None and spec.target.device != "cpu"):
+def memory_fits(context: ValidationContext) -> Iterator[Finding | Table]:
+    spec, gpu, field = context.spec, gpu_of(context.spec), "target.device"
+    if isinstance(context, _Trial) or context.batch is None or (gpu is None and spec.target.device != "cpu"):
         return
-    if "model" not in draft.inputs.models:
+    if "model" not in context.inputs.models:
         if gpu:
             message = "Memory is not estimated without the model's config.json; `model.config` can name a copy."
             yield MEMORY_FITS.deferred(message, field="model")
         return
     try:
-        fit = fit_with(spec, draft.inputs, models_of(draft.inputs), draft.batch)
+        fit = fit_with(spec, context.inputs, models_of(context.inputs), context.batch)
     except UnknownArchitecture as cause:
         message = f"Memory is not estimated: {cause}."
         fix = "Try a few steps first, and set `target.micro_batch_size` to what fits."
@@ -59,21 +59,22 @@ def memory_fits(draft: Draft) -> Iterator[Finding | Table]:
         message = f"The model has {_counts(fit.work)}. A CPU's memory is not checked."
         yield MEMORY_FITS.ok(message, field=field, observed=_figures(fit))
         return
-    yield _table(draft, fit, gpu)
+    yield _table(context, fit, gpu)
     findings = [_trainer(fit, gpu), *_sampler(fit, gpu)]
     if any(finding.status != "pass" for finding in findings):
-        advice = search_for(draft, fit.work.models, gpu).advice()
+        advice = search_for(context, fit.work.models, gpu).advice()
         findings = [f if f.status == "pass" else replace(f, fix=advice) for f in findings]
     yield from findings
     if unsized := fit.work.models.unsized:
         message = (
-            f"Memory is not estimated for {listed((f'`{n}`' for n in unsized), 'and')}: the architecture is unknown."
+            f"Memory is not estimated for {join_words((f'`{n}`' for n in unsized), 'and')}: the architecture is "
+            "unknown."
         )
         yield MEMORY_FITS.warn(message, fix="Leave room for 2 bytes a weight on each GPU.", field=unsized[0])
 
 
 def _counts(work: Workload) -> str:
-    return f"{count(work.model.tensors, 'tensor')} and {count(work.model.elements, 'element')}"
+    return f"{pluralize(work.model.tensors, 'tensor')} and {pluralize(work.model.elements, 'element')}"
 
 
 def _figures(fit: Fit) -> dict[str, Any]:
@@ -108,21 +109,23 @@ def _sampler(fit: Fit, gpu: Gpu) -> Iterator[Finding]:
     yield MEMORY_FITS.warn(message, observed=needed, **details)
 
 
-def _table(draft: Draft, fit: Fit, gpu: Gpu) -> Table:
-    work, estimate, train = fit.work, fit.estimate, draft.spec.train
-    tokens = f"{count(work.micro, 'sequence')} of {count(work.length, 'token')}"
+def _table(context: ValidationContext, fit: Fit, gpu: Gpu) -> Table:
+    work, estimate, train = fit.work, fit.estimate, context.spec.train
+    tokens = f"{pluralize(work.micro, 'sequence')} of {pluralize(work.length, 'token')}"
     notes = {"weights": _counts(work), "gradients": f"{work.trainable:,} trainable", "activations": tokens}
-    notes |= {"optimizer": work.optimizer, "sampling": count(work.sampled, "sequence") + " at once"}
+    notes |= {"optimizer": work.optimizer, "sampling": pluralize(work.sampled, "sequence") + " at once"}
     rows = [(name, size, notes.get(name, "")) for name, size in estimate.parts.items()]
     rows.append(("estimated peak", estimate.peak, f"of {gib(gpu.memory)}; {gib(estimate.certain)} is certain"))
     if work.sampler and not work.sampler.colocated:
         rows.append(("vLLM server", work.sampler.budget, "on each of its own GPUs"))
     model, checkpoint = disk(work)
-    saves = -(-draft.steps // train.save_every) if train.save_every and draft.steps else 0
-    saves = min(saves, train.keep_checkpoints or saves) if draft.steps else train.keep_checkpoints or 0
+    saves = -(-context.steps // train.save_every) if train.save_every and context.steps else 0
+    saves = min(saves, train.keep_checkpoints or saves) if context.steps else train.keep_checkpoints or 0
     note = "the final " + ("adapter" if work.adapter else "model")
     if train.save_every:
-        note += f" and {count(saves, 'checkpoint')} of {gib(checkpoint)}" if saves else f"; {gib(checkpoint)} a save"
+        note += (
+            f" and {pluralize(saves, 'checkpoint')} of {gib(checkpoint)}" if saves else f"; {gib(checkpoint)} a save"
+        )
     rows.append(("disk", model + saves * checkpoint, note))
     width = max(len(gib(size)) for _, size, _ in rows)
     return Table(f"Memory on each {gpu.name}", ("", "", ""), [(n, gib(size).rjust(width), t) for n, size, t in rows])

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import listed
-from expspec.plan.draft import Draft, check
+from expspec.core.text import join_words
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.model_support import is_known, supports
 
 ATTENTION_SUPPORTED = Rule(
@@ -24,9 +24,9 @@ REMOTE_CODE = Rule(
 
 
 @check
-def attention_supported(draft: Draft) -> Iterator[Finding]:
-    target = draft.spec.target
-    for field, model in draft.inputs.models.items():
+def attention_supported(context: ValidationContext) -> Iterator[Finding]:
+    target = context.spec.target
+    for field, model in context.inputs.models.items():
         if target.chooses_attention and not supports(model.config, target.attention):
             message = (
                 f"`{field}` is a {model.config.get('model_type')} model, which does not support {target.attention}."
@@ -35,10 +35,10 @@ def attention_supported(draft: Draft) -> Iterator[Finding]:
 
 
 @check
-def model_code_loads(draft: Draft) -> Iterator[Finding]:
-    options = draft.spec.trl
+def model_code_loads(context: ValidationContext) -> Iterator[Finding]:
+    options = context.spec.trl
     is_trusted = options.get("trust_remote_code") or (options.get("model_init_kwargs") or {}).get("trust_remote_code")
-    for field, model in draft.inputs.models.items():
+    for field, model in context.inputs.models.items():
         classes = model.config.get("auto_map")
         if not isinstance(classes, dict):
             continue
@@ -52,8 +52,8 @@ def model_code_loads(draft: Draft) -> Iterator[Finding]:
         )
         if is_trusted and others:
             message = (
-                f"`{field}` takes its code from the newest commit of {listed(others, 'and')}, which no pin covers."
+                f"`{field}` takes its code from the newest commit of {join_words(others, 'and')}, which no pin covers."
             )
             fix = "Copy those Python files into a local copy of the model, and drop the `owner/name--` in `auto_map`."
-            report = REMOTE_CODE.fail if draft.spec.target.offline else REMOTE_CODE.warn
+            report = REMOTE_CODE.fail if context.spec.target.offline else REMOTE_CODE.warn
             yield report(message, fix=fix, field=field)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.plan.draft import Draft, check
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.requirements import canonical_name, missing_modules, needed
 
 IMPORTS_AVAILABLE = Rule(
@@ -18,9 +18,9 @@ _PACKAGE_NAMES = {"sklearn": "scikit-learn", "cv2": "opencv-python", "bs4": "bea
 
 
 @check
-def imports_available(draft: Draft) -> Iterator[Finding]:
-    for module, (field, _) in missing_modules(draft.inputs).items():
+def imports_available(context: ValidationContext) -> Iterator[Finding]:
+    for module, (field, _) in missing_modules(context.inputs).items():
         package = _PACKAGE_NAMES.get(module, canonical_name(module))
-        if not any(name.startswith(package) for name in needed(draft.spec, draft.inputs)):
+        if not any(name.startswith(package) for name in needed(context.spec, context.inputs)):
             message = f"The code imports `{module}`, which is neither installed here nor among the pinned files."
             yield IMPORTS_AVAILABLE.warn(message, field=field)

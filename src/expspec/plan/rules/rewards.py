@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import closest, listed
-from expspec.plan.draft import Draft, check
+from expspec.core.text import closest, join_words
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.steps import training_fields
-from expspec.sources.problems import FUNCTION_EXISTS
 from expspec.sources.python import Signature
+from expspec.sources.rules import FUNCTION_EXISTS
 from expspec.spec import trl_keys
 from expspec.spec.grpo import Reward
 
@@ -27,8 +27,8 @@ FROM_TRAINER = frozenset({"prompts", "completions", "completion_ids", "trainer_s
 
 
 @check
-def reward_has_weight(draft: Draft) -> Iterator[Finding]:
-    if (grpo := draft.spec.grpo) is None:
+def reward_has_weight(context: ValidationContext) -> Iterator[Finding]:
+    if (grpo := context.spec.grpo) is None:
         return
     sources = {f"grpo.rewards.{index}": reward.weight for index, reward in enumerate(grpo.rewards)}
     for name, source in {"environment": grpo.environment, "shaping": grpo.shaping}.items():
@@ -41,36 +41,36 @@ def reward_has_weight(draft: Draft) -> Iterator[Finding]:
 
 
 @check
-def rewards_callable(draft: Draft) -> Iterator[Finding]:
-    for index, reward in enumerate(draft.spec.grpo.rewards if draft.spec.grpo else ()):
+def rewards_callable(context: ValidationContext) -> Iterator[Finding]:
+    for index, reward in enumerate(context.spec.grpo.rewards if context.spec.grpo else ()):
         field = f"grpo.rewards.{index}"
         if reward.builtin:
-            yield from _builtin(draft, field, reward.builtin, reward)
-        elif (facts := draft.inputs.functions.get(field)) and facts.signature:
-            yield from _own(draft, field, reward, facts.signature)
+            yield from _builtin(context, field, reward.builtin, reward)
+        elif (facts := context.inputs.functions.get(field)) and facts.signature:
+            yield from _own(context, field, reward, facts.signature)
 
 
-def _own(draft: Draft, field: str, reward: Reward, signature: Signature) -> Iterator[Finding]:
+def _own(context: ValidationContext, field: str, reward: Reward, signature: Signature) -> Iterator[Finding]:
     wanted = [name for name in signature.required if name not in reward.args and name not in FROM_TRAINER]
     if signature.takes_any_keyword:
-        yield from _columns(draft, field, reward.symbol, wanted)
+        yield from _columns(context, field, reward.symbol, wanted)
     elif FROM_TRAINER.intersection(signature.names) or wanted:
         message = f"`{reward.symbol}` takes no `**kwargs`, so TRL's first call of it would raise a TypeError."
         yield REWARD_CALLABLE.fail(message, field=f"{field}.function")
     elif unknown := sorted(reward.args.keys() - set(signature.names)):
-        message = f"`{reward.symbol}` has no parameter {listed(unknown)}."
+        message = f"`{reward.symbol}` has no parameter {join_words(unknown)}."
         yield REWARD_CALLABLE.fail(message, fix="Correct `args`.", field=f"{field}.args")
 
 
-def _builtin(draft: Draft, field: str, name: str, reward: Reward) -> Iterator[Finding]:
+def _builtin(context: ValidationContext, field: str, name: str, reward: Reward) -> Iterator[Finding]:
     known = trl_keys.table()["rewards"]
     if name not in known:
         match = closest(name, known)
-        fix = f"Did you mean `{match}`?" if match else f"It has {listed(known, 'and')}."
+        fix = f"Did you mean `{match}`?" if match else f"It has {join_words(known, 'and')}."
         yield FUNCTION_EXISTS.fail(f"TRL has no reward `{name}`.", fix=fix, field=f"{field}.builtin")
         return
     parameters = known[name]["args"]
-    fix = f"Its arguments: {listed(parameters, 'and') or 'none'}."
+    fix = f"Its arguments: {join_words(parameters, 'and') or 'none'}."
     for key, value in reward.args.items():
         try:
             trl_keys.typed(parameters[key], value)
@@ -79,20 +79,20 @@ def _builtin(draft: Draft, field: str, name: str, reward: Reward) -> Iterator[Fi
         except ValueError as expected:
             yield REWARD_CALLABLE.fail(f"`{key}` must be {expected}.", fix="Change it.", field=f"{field}.args.{key}")
     if lacking := [key for key, entry in parameters.items() if entry["required"] and key not in reward.args]:
-        yield REWARD_CALLABLE.fail(f"`{name}` needs {listed(lacking, 'and')} in `args`.", fix=fix, field=field)
-    yield from _columns(draft, field, name, known[name]["columns"])
+        yield REWARD_CALLABLE.fail(f"`{name}` needs {join_words(lacking, 'and')} in `args`.", fix=fix, field=field)
+    yield from _columns(context, field, name, known[name]["columns"])
 
 
-def _columns(draft: Draft, field: str, name: str, wanted: list[str]) -> Iterator[Finding]:
-    parts = [draft.inputs.data.get(source) for source in training_fields(draft.spec)]
+def _columns(context: ValidationContext, field: str, name: str, wanted: list[str]) -> Iterator[Finding]:
+    parts = [context.inputs.data.get(source) for source in training_fields(context.spec)]
     if not all(parts):
         return
     columns = {column for part in parts if part for column in part.columns} - {"prompt", "completion"}
-    environment = draft.spec.grpo and draft.spec.grpo.environment
+    environment = context.spec.grpo and context.spec.grpo.environment
     played = {"environments", *(["outcomes"] if environment.protocol == "steps" else [])} if environment else set()
     if lacking := [column for column in wanted if column not in columns | played]:
-        given = listed(sorted(columns), "and") or "no column"
-        message = f"`{name}` needs {listed(lacking, 'and')}, and the data gives it {given}."
+        given = join_words(sorted(columns), "and") or "no column"
+        message = f"`{name}` needs {join_words(lacking, 'and')}, and the data gives it {given}."
         yield REWARD_CALLABLE.fail(
             message, fix="Rename a column with `columns`, or give a value in `args`.", field=field
         )

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import listed
+from expspec.core.text import join_words
 from expspec.plan.arguments import lora_targets
-from expspec.plan.draft import Draft, check
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.adapters import backtracks
 from expspec.plan.stack import NEWEST, SUPPORTED
 from expspec.spec.train import Train
@@ -39,16 +39,16 @@ _SCHEDULE_NEEDS = {"cosine_with_min_lr": ("min_lr", "min_lr_rate"), "warmup_stab
 
 
 @check
-def schedule_has_its_options(draft: Draft) -> Iterator[Finding]:
-    train, options = draft.spec.train, draft.spec.trl.get("lr_scheduler_kwargs") or {}
+def schedule_has_its_options(context: ValidationContext) -> Iterator[Finding]:
+    train, options = context.spec.train, context.spec.trl.get("lr_scheduler_kwargs") or {}
     field, known = "trl.lr_scheduler_kwargs", _SCHEDULE_OPTIONS.get(train.schedule, ())
     if unknown := sorted(options.keys() - set(known)):
-        message = f"The schedule `{train.schedule}` has no option {listed(unknown)}."
-        yield SETTINGS_AGREE.fail(message, fix=f"Its options: {listed(known, 'and') or 'none'}.", field=field)
+        message = f"The schedule `{train.schedule}` has no option {join_words(unknown)}."
+        yield SETTINGS_AGREE.fail(message, fix=f"Its options: {join_words(known, 'and') or 'none'}.", field=field)
     elif wrong := [k for k, v in options.items() if not k.endswith("_type") and not isinstance(v, int | float)]:
         yield SETTINGS_AGREE.fail(f"`{wrong[0]}` must be a number.", fix="Write it without quotes.", field=field)
     elif (needs := _SCHEDULE_NEEDS.get(train.schedule)) and sum(name in options for name in needs) != 1:
-        message = f"The schedule `{train.schedule}` needs {listed(needs)}."
+        message = f"The schedule `{train.schedule}` needs {join_words(needs)}."
         yield SETTINGS_AGREE.fail(message, fix=f"Set exactly one under `{field}`.", field="train.schedule")
     elif floor := next((name for name in _FLOORS if not 0 <= options.get(name, 0) <= _most(name, train)), None):
         message = f"`{floor}` is {options[floor]:g}, so the rate would leave the range from 0 to `train.learning_rate`."
@@ -68,11 +68,11 @@ def _most(option: str, train: Train) -> float:
 
 
 @check
-def upload_can_happen(draft: Draft) -> Iterator[Finding]:
-    trl = draft.spec.trl
+def upload_can_happen(context: ValidationContext) -> Iterator[Finding]:
+    trl = context.spec.trl
     if not trl.get("push_to_hub"):
         return
-    if draft.spec.target.offline:
+    if context.spec.target.offline:
         fix = "Remove it, and run `expspec push RUN_DIR` afterwards on a machine with internet."
         yield SETTINGS_AGREE.fail("An `offline` job cannot upload its model.", fix=fix, field="trl.push_to_hub")
     if trl.get("hub_always_push") or trl.get("hub_strategy", "end") != "end":
@@ -82,8 +82,8 @@ def upload_can_happen(draft: Draft) -> Iterator[Finding]:
 
 
 @check
-def settings_agree(draft: Draft) -> Iterator[Finding]:
-    spec, trl = draft.spec, draft.spec.trl
+def settings_agree(context: ValidationContext) -> Iterator[Finding]:
+    spec, trl = context.spec, context.spec.trl
     if spec.sft and spec.sft.packing and spec.sft.max_tokens is None:
         yield SETTINGS_AGREE.fail("Packing needs `max_tokens`, the length to pack to.", field="sft.packing")
     if spec.train.keep_checkpoints and not spec.train.save_every:
@@ -111,8 +111,8 @@ def settings_agree(draft: Draft) -> Iterator[Finding]:
 
 
 @check
-def stack_supported(draft: Draft) -> Iterator[Finding]:
-    for package, version in draft.spec.stack.items():
+def stack_supported(context: ValidationContext) -> Iterator[Finding]:
+    for package, version in context.spec.stack.items():
         from packaging.specifiers import SpecifierSet
         from packaging.version import VERSION_PATTERN
 

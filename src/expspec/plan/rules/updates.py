@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count
-from expspec.plan.draft import Draft, check
+from expspec.core.text import pluralize
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.steps import steps_per_epoch, warmup_steps
 
 ENOUGH_ROWS = Rule(
@@ -46,8 +46,8 @@ MIN_UPDATES_REACHABLE = Rule(
 
 
 @check
-def enough_rows(draft: Draft) -> Iterator[Finding]:
-    grpo, rows = draft.spec.grpo, draft.rows
+def enough_rows(context: ValidationContext) -> Iterator[Finding]:
+    grpo, rows = context.spec.grpo, context.rows
     if rows is None:
         yield ENOUGH_ROWS.deferred("The rows are not counted yet; the job counts them.", field="data.train")
     elif rows == 0:
@@ -56,61 +56,61 @@ def enough_rows(draft: Draft) -> Iterator[Finding]:
         message = f"One rollout takes {prompts} prompts and the data has {rows}, so TRL would take no step."
         fix = f"Set `grpo.prompts_per_rollout` to {rows} or less, or add data."
         yield ENOUGH_ROWS.fail(message, fix=fix, field="grpo.prompts_per_rollout", expected=prompts, observed=rows)
-    elif draft.batch and steps_per_epoch(draft.spec, draft.batch, rows) == 0:
-        message = f"`dataloader_drop_last` would drop all of the {count(rows, 'row')}."
+    elif context.batch and steps_per_epoch(context.spec, context.batch, rows) == 0:
+        message = f"`dataloader_drop_last` would drop all of the {pluralize(rows, 'row')}."
         yield ENOUGH_ROWS.fail(message, fix="Turn it off, or add data.", field="trl.dataloader_drop_last")
     else:
-        yield ENOUGH_ROWS.ok(f"The data has {count(rows, 'row')}.", field="data.train", observed=rows)
+        yield ENOUGH_ROWS.ok(f"The data has {pluralize(rows, 'row')}.", field="data.train", observed=rows)
 
 
 @check
-def learning_rate_above_zero(draft: Draft) -> Iterator[Finding]:
-    if draft.spec.train.learning_rate == 0:
+def learning_rate_above_zero(context: ValidationContext) -> Iterator[Finding]:
+    if context.spec.train.learning_rate == 0:
         yield RATE_ABOVE_ZERO.fail("The learning rate is 0, so no weight can move.", field="train.learning_rate")
 
 
 @check
-def warmup_ends(draft: Draft) -> Iterator[Finding]:
-    train, steps = draft.spec.train, draft.steps
+def warmup_ends(context: ValidationContext) -> Iterator[Finding]:
+    train, steps = context.spec.train, context.steps
     field = "train.warmup_steps" if train.warmup_steps else "train.warmup_ratio"
     if train.warmup_steps and train.warmup_ratio:
         yield WARMUP_ENDS.fail("Both `warmup_steps` and `warmup_ratio` are set.", fix="Keep one.", field=field)
-    elif steps == 1 and warmup_steps(draft.spec, steps):
+    elif steps == 1 and warmup_steps(context.spec, steps):
         yield WARMUP_ENDS.fail("The only step is the first of the warm-up, whose learning rate is 0.", field=field)
-    elif steps and (warmup := warmup_steps(draft.spec, steps)) >= steps:
+    elif steps and (warmup := warmup_steps(context.spec, steps)) >= steps:
         peak = train.learning_rate * (steps - 1) / warmup
         message = f"All {steps} steps are warm-up; the rate reaches {peak:.3g}, not {train.learning_rate:g}."
         yield WARMUP_ENDS.warn(message, field=field)
 
 
 @check
-def groups_can_differ(draft: Draft) -> Iterator[Finding]:
-    if (grpo := draft.spec.grpo) is None:
+def groups_can_differ(context: ValidationContext) -> Iterator[Finding]:
+    if (grpo := context.spec.grpo) is None:
         return
     if grpo.group_size == 1:
         yield GROUP_COMPARES.fail("A group of 1 has nothing to compare with.", field="grpo.group_size", observed=1)
     if grpo.top_k == 1:
         yield SAMPLING_VARIES.fail("With `top_k: 1` all completions of a prompt are equal.", field="grpo.top_k")
-    if (draft.spec.trl.get("generation_kwargs") or {}).get("do_sample") is False:
+    if (context.spec.trl.get("generation_kwargs") or {}).get("do_sample") is False:
         message = "With `do_sample: false` all completions of a prompt are equal."
         yield SAMPLING_VARIES.fail(message, field="trl.generation_kwargs.do_sample")
 
 
 @check
-def adapter_can_learn(draft: Draft) -> Iterator[Finding]:
-    if (lora := draft.spec.lora) and lora.alpha == 0:
+def adapter_can_learn(context: ValidationContext) -> Iterator[Finding]:
+    if (lora := context.spec.lora) and lora.alpha == 0:
         yield ADAPTER_ACTS.fail("With `alpha: 0` the adapter has no effect.", field="lora.alpha")
     if lora and lora.dropout == 1:
         yield ADAPTER_ACTS.fail("With `dropout: 1` the adapter never sees its input.", field="lora.dropout")
 
 
 @check
-def min_updates_reachable(draft: Draft) -> Iterator[Finding]:
-    expect, steps = draft.spec.expect, draft.steps
+def min_updates_reachable(context: ValidationContext) -> Iterator[Finding]:
+    expect, steps = context.spec.expect, context.steps
     if not steps:
         return
-    possible = steps - bool(warmup_steps(draft.spec, steps))
-    why = f"the run takes {count(steps, 'step')}" + (", the first of them at rate 0" if possible < steps else "")
+    possible = steps - bool(warmup_steps(context.spec, steps))
+    why = f"the run takes {pluralize(steps, 'step')}" + (", the first of them at rate 0" if possible < steps else "")
     if possible and expect.min_updates > possible:
         message = f"`min_updates` is {expect.min_updates}, and {why}."
         yield MIN_UPDATES_REACHABLE.fail(

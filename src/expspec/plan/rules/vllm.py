@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed
+from expspec.core.text import join_words, pluralize
 from expspec.plan.batch import ranks
-from expspec.plan.draft import Draft, check
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.rules.settings import STACK_SUPPORTED
 from expspec.plan.stack import VLLM_ACCEPTS, WITH_VLLM
 from expspec.plan.vllm import measures_gap
@@ -20,8 +20,8 @@ VLLM_APPLIES = Rule(
 
 
 @check
-def vllm_settings_apply(draft: Draft) -> Iterator[Finding]:
-    spec, vllm, trl = draft.spec, draft.spec.target.vllm, draft.spec.trl
+def vllm_settings_apply(context: ValidationContext) -> Iterator[Finding]:
+    spec, vllm, trl = context.spec, context.spec.target.vllm, context.spec.trl
     if vllm is None:
         for key in (key for key in trl if key.startswith("vllm_")):
             message = f"`{key}` does nothing on this target, which samples without vLLM."
@@ -33,9 +33,9 @@ def vllm_settings_apply(draft: Draft) -> Iterator[Finding]:
         )
         return
     if vllm.mode == "colocate" and ranks(spec) % vllm.tensor_parallel:
-        message = f"{count(ranks(spec), 'GPU')} cannot be split into groups of {vllm.tensor_parallel}."
+        message = f"{pluralize(ranks(spec), 'GPU')} cannot be split into groups of {vllm.tensor_parallel}."
         divisors = [n for n in range(1, spec.target.devices_per_node + 1) if ranks(spec) % n == 0]
-        yield VLLM_APPLIES.fail(message, fix=f"Use {listed(divisors)}.", field="target.vllm.tensor_parallel")
+        yield VLLM_APPLIES.fail(message, fix=f"Use {join_words(divisors)}.", field="target.vllm.tensor_parallel")
     if vllm.mode == "colocate" and vllm.own_node:
         yield VLLM_APPLIES.fail("`own_node` needs `mode: server`.", field="target.vllm.own_node")
     if vllm.mode == "server" and trl.get("vllm_enable_sleep_mode"):
@@ -54,9 +54,9 @@ def vllm_settings_apply(draft: Draft) -> Iterator[Finding]:
 
 
 @check
-def stack_resolves_with_vllm(draft: Draft) -> Iterator[Finding]:
+def stack_resolves_with_vllm(context: ValidationContext) -> Iterator[Finding]:
     for package, accepted in VLLM_ACCEPTS.items():
-        if draft.spec.target.vllm and (version := draft.spec.stack.get(package)):
+        if context.spec.target.vllm and (version := context.spec.stack.get(package)):
             from packaging.specifiers import SpecifierSet
 
             if not any(SpecifierSet(accepted).filter([version])):

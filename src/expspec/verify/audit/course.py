@@ -8,7 +8,7 @@ from typing import Any
 
 from expspec.core.findings import Finding, Table, Updates
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed, shown
+from expspec.core.text import display_path, join_words, pluralize
 from expspec.verify.audit.entries import Log
 from expspec.verify.audit.logs import LOG_READABLE
 from expspec.verify.audit.signal import NOT_FINITE, Signal, read_signal
@@ -53,18 +53,18 @@ def judge_log(log: Log, *, moved: bool, max_grad_norm: float | None) -> Course:
     if moved:
         signal.effective, signal.plausible = signal.effective + signal.plausible, 0
     every_step = log.numbered and len(log.entries) == log.steps
-    phrase = f"{signal.effective:,} of {count(signal.steps, 'step' if log.numbered else 'logged step')} had signal"
+    phrase = f"{signal.effective:,} of {pluralize(signal.steps, 'step' if log.numbered else 'logged step')} had signal"
     if signal.causes and not every_step and log.numbered:
         phrase = f"about {phrase}"
     elif not every_step:
-        phrase = f"all {count(len(log.entries), 'logged step')} had signal" if not signal.causes else phrase
+        phrase = f"all {pluralize(len(log.entries), 'logged step')} had signal" if not signal.causes else phrase
     if log.planned and log.numbered and log.steps < log.planned:
         phrase += f" (the log ends at step {log.steps:,} of {log.planned:,})"
-    file = shown(log.path)
+    file = display_path(log.path)
     findings = [*signal_findings(signal, log.steps, phrase, file), *ending_findings(log.entries, log.has_rewards, file)]
     findings += loss_findings(log.entries)
     if log.damaged:
-        message = f"{count(len(log.damaged), 'line')} of the log cannot be read: {listed(log.damaged, 'and')}."
+        message = f"{pluralize(len(log.damaged), 'line')} of the log cannot be read: {join_words(log.damaged, 'and')}."
         findings.append(LOG_READABLE.warn(message, file=file, line=log.damaged[0], fix="The rest was judged."))
     certain = not (signal.plausible or signal.doubt) and (every_step or (signal.causes and not signal.effective))
     table, details = log_statistics(log.entries, max_grad_norm)
@@ -77,12 +77,12 @@ def signal_findings(signal: Signal, steps: int, phrase: str, file: str) -> Itera
         fix = "Check that the data holds at least one whole batch (for GRPO, one rollout of prompts)."
         yield HAS_SIGNAL.fail("The run took 0 steps.", file=file, fix=fix, observed=0)
     elif not signal.steps:
-        message = f"None of the {count(steps, 'step')} was logged, so nothing shows whether they had signal."
+        message = f"None of the {pluralize(steps, 'step')} was logged, so nothing shows whether they had signal."
         yield HAS_SIGNAL.unverified(message, file=file, fix="Set logging_steps below the number of steps; 1 is best.")
     elif not signal.effective and not signal.plausible:
         reason, fix = _main_cause(signal)
         yield HAS_SIGNAL.fail(
-            f"No effective update in {count(signal.steps, 'step')}: {reason}.", file=file, fix=fix, observed=0
+            f"No effective update in {pluralize(signal.steps, 'step')}: {reason}.", file=file, fix=fix, observed=0
         )
     elif not signal.effective:
         message = "The log shows no step with both a gradient and a learning rate, and no clear fall of the loss."
@@ -106,7 +106,7 @@ def _main_cause(signal: Signal) -> tuple[str, str]:
     (first, most), *others = signal.causes.most_common(2)
     reason = first.text
     if others:
-        reason += f" ({count(most, 'step')}), or {others[0][0].text} ({others[0][1]:,})"
+        reason += f" ({pluralize(most, 'step')}), or {others[0][0].text} ({others[0][1]:,})"
     return reason, first.fix or HAS_SIGNAL.fix
 
 

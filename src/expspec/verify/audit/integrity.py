@@ -4,7 +4,7 @@ from pathlib import Path
 
 from expspec.core.findings import Finding
 from expspec.core.hashing import sha256_path
-from expspec.core.text import shown
+from expspec.core.text import display_path
 from expspec.verify.audit.layout import Layout, known_base
 from expspec.verify.weights import check_export, check_sums
 from expspec.verify.weights.evidence import BASE_MATCHES
@@ -29,6 +29,10 @@ def unchanged_base(layout: Layout, base: Path | None) -> list[Finding]:
     if base is None or recorded is None or base.parent.name == "snapshots" or sha256_path(base) == recorded:
         return []
     if base == known_base(layout):
-        message = f"{shown(base)} is no longer the model that the run started from."
+        message = f"{display_path(base)} is no longer the model that the run started from."
         return [BASE_MATCHES.unverified(message, fix="Restore it, or name a true copy with --base.")]
-    return [BASE_MATCHES.warn(f"The files of {shown(base)} are not all those of the model that the run started from.")]
+    return [
+        BASE_MATCHES.warn(
+            f"The files of {display_path(base)} are not all those of the model that the run started from."
+        )
+    ]

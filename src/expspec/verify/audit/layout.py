@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from expspec.core.errors import ExpspecError, Refusal
-from expspec.core.text import listed, shown
+from expspec.core.errors import ExpspecError, RuleViolation
+from expspec.core.text import display_path, join_words
 from expspec.record.names import MODEL, RECORD
 from expspec.weights.folder import ADAPTER_CONFIG, CONFIG, INDEX, holds_weights, is_adapter, read_json
 
@@ -36,7 +36,7 @@ class Layout:
 def locate(path: Path) -> Layout:
     """The parts of a run folder, a model or adapter folder, a checkpoint, or a log file."""
     if not path.exists():
-        raise ExpspecError(f"There is no file or folder {shown(path)}.", fix="Check the path.")
+        raise ExpspecError(f"There is no file or folder {display_path(path)}.", fix="Check the path.")
     if not path.is_dir():
         if not (path.suffix in _WEIGHT_SUFFIXES or path.name in (RECORD, INDEX, CONFIG, ADAPTER_CONFIG)):
             return Layout(path.parent, log=path)
@@ -79,7 +79,7 @@ def known_base(layout: Layout) -> Path | None:
 
             return snapshot(name, revision, offline=True)
         return Path(name) if isinstance(name, str) and name and holds_weights(Path(name)) else None
-    except (Refusal, OSError, ValueError):
+    except (RuleViolation, OSError, ValueError):
         return None
 
 
@@ -111,7 +111,9 @@ def _checkpoints(run: Path) -> list[Path]:
     for pattern in ("checkpoint-*", "*/checkpoint-*"):
         found = [folder for folder in run.glob(pattern) if _step_of(folder) is not None and folder.is_dir()]
         if len(runs := sorted({folder.parent.name for folder in found})) > 1:
-            raise ExpspecError(f"{shown(run)} holds several runs: {listed(runs, 'and')}.", fix="Name one of them.")
+            raise ExpspecError(
+                f"{display_path(run)} holds several runs: {join_words(runs, 'and')}.", fix="Name one of them."
+            )
         if found:
             return sorted(found, key=lambda folder: _step_of(folder) or 0)
     return []

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.rules import Rule
-from expspec.core.text import LFS_POINTER, open_text, shown
+from expspec.core.text import LFS_POINTER, display_path, open_text
 from expspec.verify.audit.entries import Entry, Log, entry_of, number
 
 LOG_READABLE = Rule(
@@ -40,8 +40,8 @@ def read_log(path: Path, until: int | None = None) -> Log:
     return log
 
 
-def _unreadable(path: Path, fault: str, fix: str = LOG_READABLE.fix, line: int | None = None) -> Refusal:
-    return Refusal(LOG_READABLE.fail(f"{path.name} {fault}.", file=shown(path), line=line, fix=fix))
+def _unreadable(path: Path, fault: str, fix: str = LOG_READABLE.fix, line: int | None = None) -> RuleViolation:
+    return RuleViolation(LOG_READABLE.fail(f"{path.name} {fault}.", file=display_path(path), line=line, fix=fix))
 
 
 def _entries(file: TextIO, log: Log) -> Iterable[Entry]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Updates, verdict_of
-from expspec.core.text import count, listed, shown
+from expspec.core.text import display_path, join_words, pluralize
 from expspec.record.events import Begin, Checkpoint, Export, Stop
 from expspec.record.reader import Record
 from expspec.verify.audit.course import HAS_SIGNAL, RAN_THROUGH, Course, ending_findings, signal_findings
@@ -24,7 +24,10 @@ def judge_record(record: Record, until: int | None) -> Course:
     steps = [step for step in record.steps if until is None or step.step <= until]
     causes = Counter(Cause(step.cause or "no cause was recorded") for step in steps if not step.effective)
     signal = Signal(effective=len(steps) - causes.total(), causes=causes)
-    file, phrase = shown(record.path), f"{signal.effective:,} of {count(len(steps), 'step')} had an effective update"
+    file, phrase = (
+        display_path(record.path),
+        f"{signal.effective:,} of {pluralize(len(steps), 'step')} had an effective update",
+    )
     findings = [*signal_findings(signal, len(steps), phrase, file), *ending_findings(steps, True, file)]
     findings += loss_findings(steps)
     if gap := _gap(record, [step.step for step in steps], until):
@@ -35,7 +38,9 @@ def judge_record(record: Record, until: int | None) -> Course:
         if stop:
             findings.append(RAN_THROUGH.fail(f"The run was stopped: {stop.message}", file=file))
         elif record.has_plan:
-            message = f"The record ends after {count(len(steps), 'step')}, without an export: the run has not finished."
+            message = (
+                f"The record ends after {pluralize(len(steps), 'step')}, without an export: the run has not finished."
+            )
             findings.append(RAN_THROUGH.unverified(message, file=file))
         if not steps and (stop or record.has_plan or record.damaged):
             findings = [finding for finding in findings if finding.rule != HAS_SIGNAL.id]
@@ -58,20 +63,23 @@ def saved_hashes(record: Record, step: int | None) -> dict[str, str | None]:
 def launched_base(record: Record) -> Path | None:
     """The run's starting model, also where its project has moved: a true copy, or else an altered one."""
     from expspec.plan.plan import plan_from_json
-    from expspec.verify.case import Case
     from expspec.verify.checks.export import starting_model
+    from expspec.verify.context import RunContext
 
     try:
         plan = plan_from_json(record.segments[-1].start.plan, record.path)
     except ExpspecError:
         return None
-    true_copy, altered = starting_model(Case(plan.contract, plan, record))
+    true_copy, altered = starting_model(RunContext(plan.contract, plan, record))
     return true_copy or altered
 
 
 def _gap(record: Record, numbers: list[int], until: int | None) -> str | None:
     if record.damaged:
-        return f"{count(len(record.damaged), 'line')} of the record cannot be read: {listed(record.damaged, 'and')}."
+        return (
+            f"{pluralize(len(record.damaged), 'line')} of the record cannot be read: "
+            f"{join_words(record.damaged, 'and')}."
+        )
     # The callback may have been added to a script that then resumed.
     first = 1 if record.has_plan else 1 + min((s.resumed_from or 0 for s in record.segments), default=0)
     ends_early = bool(numbers) and record.has_plan and until not in (None, numbers[-1])

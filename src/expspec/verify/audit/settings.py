@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.verify.audit.entries import Log, number
 from expspec.verify.audit.layout import locate
 from expspec.verify.audit.logs import read_log, whole
@@ -26,10 +26,10 @@ def logged_settings(run_dir: Path) -> dict[str, Any]:
     layout = locate(run_dir)
     settings: dict[str, Any] = {}
     if layout.log:
-        with suppress(Refusal):
+        with suppress(RuleViolation):
             settings |= _from_log(read_log(layout.log, layout.step))
     if layout.weights and is_adapter(layout.weights):
-        with suppress(Refusal):
+        with suppress(RuleViolation):
             config = read_json(layout.weights / ADAPTER_CONFIG)
             settings |= {field: config.get(key) for key, field in _LORA_FIELDS.items()}
     return {field: value for field, value in settings.items() if value is not None}
@@ -37,7 +37,7 @@ def logged_settings(run_dir: Path) -> dict[str, Any]:
 
 def clipping_norm(log: Log) -> float | None:
     """The norm at which gradients were clipped. ms-swift writes its arguments beside the log."""
-    with suppress(Refusal):
+    with suppress(RuleViolation):
         if (norm := number(read_json(log.path.with_name("args.json")).get("max_grad_norm"))) is not None:
             return norm
     return USUAL_MAX_GRAD_NORM

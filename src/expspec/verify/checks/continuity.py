@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed
+from expspec.core.text import join_words, pluralize
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.steps import learning_rate
 from expspec.record.events import Begin, Checkpoint, Step
-from expspec.verify.case import Case, Result, check
+from expspec.verify.context import Result, RunContext, check
 
 SCHEDULE = Rule(
     "schedule-followed",
@@ -30,13 +30,13 @@ CHECKPOINTS = Rule(
 
 
 @check(order=40)
-def schedule_followed(case: Case) -> Iterator[Finding]:
+def schedule_followed(context: RunContext) -> Iterator[Finding]:
     """The schedule stands still on a step that a loss scaler skipped, except under DeepSpeed, so either is accepted."""
-    if case.begin is None:
+    if context.begin is None:
         return
-    spec, skipped = case.launched.spec, 0
-    for step in case.steps:
-        rates = [learning_rate(spec, step.step - behind, case.begin.steps) for behind in range(skipped + 1)]
+    spec, skipped = context.launched.spec, 0
+    for step in context.steps:
+        rates = [learning_rate(spec, step.step - behind, context.begin.steps) for behind in range(skipped + 1)]
         skipped += not step.applied
         if rates[0] is None or step.learning_rate is None:
             return
@@ -45,12 +45,12 @@ def schedule_followed(case: Case) -> Iterator[Finding]:
             message = f"Step {step.step} had learning rate {step.learning_rate:.6g}; the schedule gives {rates[0]:.6g}."
             yield SCHEDULE.fail(message, field="train.schedule", expected=rates[0], observed=step.learning_rate)
             return
-    yield SCHEDULE.ok(f"All {count(len(case.steps), 'step')} had the schedule's rate.", field="train.schedule")
+    yield SCHEDULE.ok(f"All {pluralize(len(context.steps), 'step')} had the schedule's rate.", field="train.schedule")
 
 
 @check(order=40)
-def segments_join(case: Case) -> Iterator[Result]:
-    trained = [segment for segment in case.record.segments if segment.resumed_from is not None]
+def segments_join(context: RunContext) -> Iterator[Result]:
+    trained = [segment for segment in context.record.segments if segment.resumed_from is not None]
     yield {"segments": [{"resumed_from": s.resumed_from, "steps": len(s.steps)} for s in trained]}
     if len({segment.start.plan and str(segment.start.plan.get("digest")) for segment in trained}) > 1:
         yield RESUMABLE.fail("The launches in this record belong to different experiments.")
@@ -73,15 +73,17 @@ def segments_join(case: Case) -> Iterator[Result]:
 
 
 @check(order=45)
-def checkpoints_on_interval(case: Case) -> Iterator[Finding]:
-    saved = {event.step for event in case.record.events(Checkpoint)}
-    kept = {step.step for step in case.steps[: None if case.record.finished else -1]}
+def checkpoints_on_interval(context: RunContext) -> Iterator[Finding]:
+    saved = {event.step for event in context.record.events(Checkpoint)}
+    kept = {step.step for step in context.steps[: None if context.record.finished else -1]}
     due: set[int] = set()
-    for segment in case.record.segments:
+    for segment in context.record.segments:
         every = begin.observed.get("train.save_every") if (begin := segment.last(Begin)) else None
         due -= {step.step for step in segment.steps}
         due |= {step.step for step in segment.steps if every and step.step % every == 0 and step.step in kept}
     if missing := sorted(due - saved):
-        yield CHECKPOINTS.fail(f"No checkpoint was saved at step {listed(missing, 'and')}.", field="train.save_every")
+        yield CHECKPOINTS.fail(
+            f"No checkpoint was saved at step {join_words(missing, 'and')}.", field="train.save_every"
+        )
     elif due:
-        yield CHECKPOINTS.ok(f"All {count(len(due), 'checkpoint')} were saved.", field="train.save_every")
+        yield CHECKPOINTS.ok(f"All {pluralize(len(due), 'checkpoint')} were saved.", field="train.save_every")

@@ -7,11 +7,11 @@ from typing import Any
 
 from expspec.core.findings import Finding, Table
 from expspec.core.jsonio import canonical
-from expspec.core.text import listed
+from expspec.core.text import join_words
 from expspec.plan.expectations import AS_ASKED, agrees, inside_missing_section, mismatch
 from expspec.record.events import Stop
 from expspec.spec.fields import Entry
-from expspec.verify.case import Case, Result, check
+from expspec.verify.context import Result, RunContext, check
 
 # Of the fields that say how a run is executed, these are promises about the run's result, and so cannot just warn.
 _BINDING = ("train.save_every", "stack.")
@@ -26,9 +26,9 @@ _ALWAYS_SHOWN = ("seed", "train.precision", "train.optimizer", "train.schedule",
 
 
 @check(order=30)
-def settings_took_effect(case: Case) -> Iterator[Result]:
-    asked, launched = case.contract.entries, case.launched.contract.entries
-    observed = case.begin.observed if case.begin else {}
+def settings_took_effect(context: RunContext) -> Iterator[Result]:
+    asked, launched = context.contract.entries, context.launched.contract.entries
+    observed = context.begin.observed if context.begin else {}
     findings, rows, unseen = [], [], []
     for path in dict.fromkeys([*asked, *launched]):
         entry = asked.get(path) or replace(launched[path], value=None, is_default=False)
@@ -36,10 +36,10 @@ def settings_took_effect(case: Case) -> Iterator[Result]:
             continue
         if path.split(".")[0] == "serve":  # it plays no part in training, and gate results are held to it instead
             continue
-        finding = _compare(case, path, entry, launched.get(path), observed)
+        finding = _compare(context, path, entry, launched.get(path), observed)
         if finding is None:
             continue
-        is_declared = finding.status == "pass" and _is_declared(case, path)
+        is_declared = finding.status == "pass" and _is_declared(context, path)
         if is_declared:
             finding = replace(finding, message=f"`{path}` is declared: no live object shows it.", observed=None)
         if finding.status == "unverified":
@@ -47,26 +47,28 @@ def settings_took_effect(case: Case) -> Iterator[Result]:
         else:
             findings.append(finding)
         is_notable = not entry.is_default or path in _ALWAYS_SHOWN or finding.observed in entry.alternatives
-        if finding.status in ("fail", "warn") or (case.begin and is_notable):
+        if finding.status in ("fail", "warn") or (context.begin and is_notable):
             rows.append(
                 (path, finding.expected, finding.observed, "declared" if is_declared else _MARKS[finding.status])
             )
-    stopped_for = {event.message for event in case.record.events(Stop)}
+    stopped_for = {event.message for event in context.record.events(Stop)}
     yield from (finding for finding in findings if finding.message not in stopped_for)
-    if unseen and (case.begin or not stopped_for):
-        message = f"The record says nothing of {listed(unseen, 'and')}."
+    if unseen and (context.begin or not stopped_for):
+        message = f"The record says nothing of {join_words(unseen, 'and')}."
         yield AS_ASKED.unverified(message, fix="Launch the run again.", field=unseen[0] if len(unseen) == 1 else None)
     if rows:
         rest = len(findings) + len(unseen) - len(rows)
         yield Table(f"Contract (and {rest} fields at their defaults)", ("field", "asked", "observed", ""), rows)
 
 
-def _is_declared(case: Case, path: str) -> bool:
-    declared = case.begin.declared if case.begin else []
+def _is_declared(context: RunContext, path: str) -> bool:
+    declared = context.begin.declared if context.begin else []
     return bool(_ECHOED.fullmatch(path)) if declared is None else path in declared
 
 
-def _compare(case: Case, path: str, entry: Entry, at_launch: Entry | None, observed: dict[str, Any]) -> Finding | None:
+def _compare(
+    context: RunContext, path: str, entry: Entry, at_launch: Entry | None, observed: dict[str, Any]
+) -> Finding | None:
     was = at_launch.value if at_launch else None
     if path in observed and at_launch and not agrees(at_launch, observed[path]):
         return mismatch(path, was, observed[path])
@@ -74,7 +76,7 @@ def _compare(case: Case, path: str, entry: Entry, at_launch: Entry | None, obser
         return _changed_since(path, entry, was, observed)
     if path in observed:
         return AS_ASKED.ok(f"`{path}` is as asked.", field=path, expected=entry.value, observed=observed[path])
-    newer_than_the_run = entry.is_default and case.begin is not None and path not in case.begin.fields
+    newer_than_the_run = entry.is_default and context.begin is not None and path not in context.begin.fields
     if entry.kind == "execution" or newer_than_the_run:
         return None
     return AS_ASKED.unverified("", expected=entry.value)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from expspec.core.findings import Table
 from expspec.plan.hardware.memory import gib
 from expspec.record.events import MemoryEstimate, MemoryPeak
-from expspec.verify.case import Case, Result, check
+from expspec.verify.context import Result, RunContext, check
 
 # Each measure, its label, and the figure of the estimate that it is compared with.
 _MEASURES = {
@@ -16,9 +16,9 @@ _MEASURES = {
 
 
 @check(order=80)
-def memory_as_estimated(case: Case) -> Iterator[Result]:
+def memory_as_estimated(context: RunContext) -> Iterator[Result]:
     """After a resume on another target, only the last launch's peak goes with its estimate."""
-    segment = next((segment for segment in reversed(case.record.segments) if segment.last(MemoryPeak)), None)
+    segment = next((segment for segment in reversed(context.record.segments) if segment.last(MemoryPeak)), None)
     if segment is None:
         return
     measured, estimate = dict(segment.events(MemoryPeak)[-1]), dict(segment.last(MemoryEstimate) or {})

@@ -3,20 +3,20 @@
 from collections.abc import Iterator
 from statistics import median
 
-from expspec.core.text import count
+from expspec.core.text import pluralize
 from expspec.plan.vllm import GAP_WINDOW, SAMPLER_AGREES, gaps, too_far_apart
-from expspec.verify.case import Case, Result, check
+from expspec.verify.context import Result, RunContext, check
 
 _FIELD = "target.vllm.max_logprob_gap"
 
 
 @check(order=18)
-def sampler_matches_trainer(case: Case) -> Iterator[Result]:
+def sampler_matches_trainer(context: RunContext) -> Iterator[Result]:
     """The bound is that of the spec which the run is held to or, where that has no vLLM, of the launch."""
-    launched = case.launched.spec.target.vllm
-    if launched is None or not case.steps:
+    launched = context.launched.spec.target.vllm
+    if launched is None or not context.steps:
         return
-    bound, measured = (case.spec.target.vllm or launched).max_logprob_gap, gaps(case.steps)
+    bound, measured = (context.spec.target.vllm or launched).max_logprob_gap, gaps(context.steps)
     if not measured:
         if bound is not None:
             message = "The record has no gap between the trainer's and vLLM's log-probabilities."
@@ -24,7 +24,7 @@ def sampler_matches_trainer(case: Case) -> Iterator[Result]:
         return
     typical, (worst_step, worst) = median(gap for _, gap in measured), max(measured, key=lambda item: item[1])
     yield {"logprob_gap": {"median": typical, "max": worst, "steps": len(measured)}}
-    if bound is None or (case.stop and case.stop.rule == SAMPLER_AGREES.id):
+    if bound is None or (context.stop and context.stop.rule == SAMPLER_AGREES.id):
         return
     windows = (measured[first : first + GAP_WINDOW] for first in range(max(1, len(measured) - GAP_WINDOW + 1)))
     details = {"field": _FIELD, "expected": bound}
@@ -34,5 +34,5 @@ def sampler_matches_trainer(case: Case) -> Iterator[Result]:
         message = f"At step {worst_step:,} the log-probabilities were {worst:.3g} apart; the median is {typical:.3g}."
         yield SAMPLER_AGREES.warn(message, observed=worst, **details)
     else:
-        message = f"Over {count(len(measured), 'step')} the log-probabilities were at most {worst:.3g} apart."
+        message = f"Over {pluralize(len(measured), 'step')} the log-probabilities were at most {worst:.3g} apart."
         yield SAMPLER_AGREES.ok(message, observed=worst, **details)

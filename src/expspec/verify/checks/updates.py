@@ -6,14 +6,14 @@ from itertools import takewhile
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count, duration, listed, shown
-from expspec.plan.expectations import EFFECTIVE, JOB_RUNS, NO_STALL, Watch, main_cause
+from expspec.core.text import display_path, duration, join_words, pluralize
+from expspec.plan.expectations import EFFECTIVE, JOB_RUNS, NO_STALL, EarlyStopping, main_cause
 from expspec.record.events import Export, Noted, Pause, Stop
 from expspec.record.stacks import whereabouts
 from expspec.record.writer import is_running
 from expspec.verify.audit import log_statistics, loss_findings
 from expspec.verify.audit.course import ending_findings
-from expspec.verify.case import Case, Result, check
+from expspec.verify.context import Result, RunContext, check
 from expspec.verify.weights.checksums import check_listed
 
 ENOUGH_EFFECTIVE = Rule(
@@ -29,60 +29,60 @@ RECORD_WHOLE = Rule(
 
 
 @check(order=0)
-def stops(case: Case) -> Iterator[Finding]:
+def stops(context: RunContext) -> Iterator[Finding]:
     """The cause for which the last launch was stopped. Several ranks may have written the same one."""
-    yield from {event.message: event.finding.restored() for event in case.record.segments[-1].events(Stop)}.values()
+    yield from {event.message: event.finding.restored() for event in context.record.segments[-1].events(Stop)}.values()
 
 
 @check(order=10)
-def updates_effective(case: Case) -> Iterator[Result]:
-    steps, expect = case.steps, case.spec.expect
-    stop = case.stop
+def updates_effective(context: RunContext) -> Iterator[Result]:
+    steps, expect = context.steps, context.spec.expect
+    stop = context.stop
     if not steps or (stop and stop.rule == EFFECTIVE.id):
         return
     effective = sum(step.effective for step in steps)
     cause = main_cause(step.cause for step in steps)
     counts = {"field": "expect.min_updates", "expected": expect.min_updates, "observed": effective}
-    of_steps = f"{effective:,} of {count(len(steps), 'step')} {'was' if effective == 1 else 'were'} effective"
+    of_steps = f"{effective:,} of {pluralize(len(steps), 'step')} {'was' if effective == 1 else 'were'} effective"
     if effective >= expect.min_updates:
         yield EFFECTIVE.ok(f"{of_steps}.", **counts)
-    elif case.record.finished and effective:
+    elif context.record.finished and effective:
         yield EFFECTIVE.fail(f"{of_steps}, and the contract asks for {expect.min_updates:,}.", **counts)
-    elif case.record.finished:
-        yield EFFECTIVE.fail(f"No update happened in {count(len(steps), 'step')}: {cause}.", **counts)
+    elif context.record.finished:
+        yield EFFECTIVE.fail(f"No update happened in {pluralize(len(steps), 'step')}: {cause}.", **counts)
     share, least = effective / len(steps), expect.min_effective_share
-    if case.record.finished and effective and least and share < least:
+    if context.record.finished and effective and least and share < least:
         message = f"{of_steps}, under the {least:.0%} that the contract asks for. In most others, {cause}."
         yield ENOUGH_EFFECTIVE.fail(message, field="expect.min_effective_share", expected=least, observed=share)
     elif 0 < share < 0.5:
         yield ENOUGH_EFFECTIVE.warn(f"Only {of_steps}. In most others, {cause}.", observed=share)
     if effective and not stop:
-        yield from _stalls(case)
+        yield from _stalls(context)
     if not stop:
-        yield from (f for f in ending_findings(steps, True, shown(case.record.path)) if f.status == "fail")
+        yield from (f for f in ending_findings(steps, True, display_path(context.record.path)) if f.status == "fail")
 
 
-def _stalls(case: Case) -> Iterator[Finding]:
+def _stalls(context: RunContext) -> Iterator[Finding]:
     """The contract's `max_stall` holds even where the run was launched without it."""
-    expect = case.spec.expect
-    watch = Watch(expect.model_copy(update={"patience": len(case.steps) + 1}))
-    if stalled := next(filter(None, map(watch.see, case.steps)), None):
+    expect = context.spec.expect
+    watch = EarlyStopping(expect.model_copy(update={"patience": len(context.steps) + 1}))
+    if stalled := next(filter(None, map(watch.see, context.steps)), None):
         yield stalled
         return
-    idle = list(takewhile(lambda step: not step.effective, reversed(case.steps)))
+    idle = list(takewhile(lambda step: not step.effective, reversed(context.steps)))
     if len(idle) >= expect.patience:
         message = f"No update happened after step {idle[-1].step - 1}: {main_cause(step.cause for step in idle)}."
         yield NO_STALL.warn(message, fix="Train for fewer steps, or set `expect.max_stall` to stop such a run.")
 
 
 @check(order=20)
-def job_completes(case: Case) -> Iterator[Finding]:
-    record, last = case.record, case.record.segments[-1]
-    done = case.steps[-1].step if case.steps else 0
-    planned = case.begin.steps if case.begin else case.launched.steps
+def job_completes(context: RunContext) -> Iterator[Finding]:
+    record, last = context.record, context.record.segments[-1]
+    done = context.steps[-1].step if context.steps else 0
+    planned = context.begin.steps if context.begin else context.launched.steps
     where = f"step {done:,} of {planned:,}" if planned else f"step {done:,}"
-    place, _ = whereabouts(case.run_dir, record.inputs.code)
-    resume = f"Continue it with `expspec run SPEC --run-dir {shown(case.run_dir)} --resume`."
+    place, _ = whereabouts(context.run_dir, record.inputs.code)
+    resume = f"Continue it with `expspec run SPEC --run-dir {display_path(context.run_dir)} --resume`."
     if export := record.last(Export):
         if export.step == done == planned:
             yield JOB_RUNS.ok(f"The model is that of the final step, {done:,}.", expected=planned, observed=done)
@@ -91,42 +91,44 @@ def job_completes(case: Case) -> Iterator[Finding]:
             yield JOB_RUNS.fail(message, fix="Launch the run again.", expected=planned, observed=export.step)
     elif last.last(Pause):
         yield JOB_RUNS.unverified(f"The run was asked to stop, and saved {where}.", fix=resume)
-    elif is_running(case.run_dir):
+    elif is_running(context.run_dir):
         age = duration(time.time() - record.path.stat().st_mtime)
         message = f"The run is still going, at {where}; its last progress was {age} ago. {place}"
         yield JOB_RUNS.unverified(message.strip(), fix="Verify it when it has ended.")
-    elif not case.stop and place:
+    elif not context.stop and place:
         message = f"The job hung after {where}, and ended without saving its model. {place}"
         yield JOB_RUNS.fail(message, fix=resume, expected=planned, observed=done)
-    elif not case.stop:
+    elif not context.stop:
         message = f"The job ended at {where} without saving its model, as when it is killed or runs out of memory."
         yield JOB_RUNS.fail(message, fix=resume, expected=planned, observed=done)
 
 
 @check(order=25)
-def record_whole(case: Case) -> Iterator[Finding]:
-    record, numbers = case.record, [step.step for step in case.steps]
+def record_whole(context: RunContext) -> Iterator[Finding]:
+    record, numbers = context.record, [step.step for step in context.steps]
     if record.damaged:
-        message = f"{count(len(record.damaged), 'line')} of the record cannot be read."
-        yield RECORD_WHOLE.unverified(message, file=shown(record.path), line=record.damaged[0])
+        message = f"{pluralize(len(record.damaged), 'line')} of the record cannot be read."
+        yield RECORD_WHOLE.unverified(message, file=display_path(record.path), line=record.damaged[0])
     elif numbers != list(range(1, len(numbers) + 1)):
         gaps = sorted(set(range(1, min(max(numbers), 2 * len(numbers) + 10))) - set(numbers))
-        fault = f"lacks step {listed(gaps, 'and')}" if gaps else "has steps twice or out of order"
-        yield RECORD_WHOLE.unverified(f"The record {fault}.", file=shown(record.path))
+        fault = f"lacks step {join_words(gaps, 'and')}" if gaps else "has steps twice or out of order"
+        yield RECORD_WHOLE.unverified(f"The record {fault}.", file=display_path(record.path))
     elif numbers and (seen := record.inputs.hashes.get("model", "")) != (
-        case.launched.spec.model.sha256 or seen or None
+        context.launched.spec.model.sha256 or seen or None
     ):
-        yield RECORD_WHOLE.unverified("The record lacks the hash of the starting model.", file=shown(record.path))
+        yield RECORD_WHOLE.unverified(
+            "The record lacks the hash of the starting model.", file=display_path(record.path)
+        )
     yield from check_listed(record.path)
 
 
 @check(order=60)
-def noted_by_the_job(case: Case) -> Iterator[Result]:
+def noted_by_the_job(context: RunContext) -> Iterator[Result]:
     yield from {
-        (f.rule, f.message): f for f in (event.finding.restored() for event in case.record.events(Noted))
+        (f.rule, f.message): f for f in (event.finding.restored() for event in context.record.events(Noted))
     }.values()
-    if case.steps:
-        yield from loss_findings(case.steps)
-        table, details = log_statistics(case.steps, case.launched.spec.train.max_grad_norm)
+    if context.steps:
+        yield from loss_findings(context.steps)
+        table, details = log_statistics(context.steps, context.launched.spec.train.max_grad_norm)
         yield table
         yield details

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.verify.weights.adapter import judge_adapter
 from expspec.verify.weights.checksums import check_export, check_sums
 from expspec.verify.weights.evidence import WeightEvidence, progress_bar
@@ -25,5 +25,5 @@ def judge_weights(
             if is_adapter(model):
                 return judge_adapter(model, base, start_adapter, bar)
             return judge_model(model, base, bar)
-    except Refusal as refusal:
-        return WeightEvidence(list(refusal.findings))
+    except RuleViolation as violation:
+        return WeightEvidence(list(violation.findings))

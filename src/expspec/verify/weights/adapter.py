@@ -5,11 +5,11 @@ from pathlib import Path
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count
+from expspec.core.text import pluralize
+from expspec.models.names import component, wrapper_in
 from expspec.verify.weights.evidence import CHANGED, Changes, WeightEvidence, evidence_of, finite_finding, read_base
 from expspec.weights.change import compare
 from expspec.weights.lora import Adapter, keeps_adapter_name, module_changes, read_adapter
-from expspec.weights.names import component, wrapper_in
 from expspec.weights.pairing import Tensors, counterparts, is_quantised, is_resized
 from expspec.weights.stream import Progress
 
@@ -85,7 +85,7 @@ def fit_finding(adapter: Adapter, base: Tensors) -> Finding:
     targets = counterparts((module.weight for module in modules), base)
     if lost := [module.name for module in modules if module.weight not in targets]:
         return FITS.fail(
-            f"Only {len(targets):,} of {count(len(modules), 'module')} are in the base; {lost[0]} is not.",
+            f"Only {len(targets):,} of {pluralize(len(modules), 'module')} are in the base; {lost[0]} is not.",
             expected=len(modules),
             observed=len(targets),
         )
@@ -101,12 +101,12 @@ def fit_finding(adapter: Adapter, base: Tensors) -> Finding:
             message = f"The adapter's {name} is {list(new.shape)}, and the base's is {list(old.shape)}."
             return FITS.fail(message, expected=old.shape, observed=new.shape)
     bare = len(adapter.modules) - len(modules)
-    unchecked = f" {count(bare, 'target')} among stacked experts cannot be checked by name." if bare else ""
-    return FITS.ok(f"All {count(len(modules), 'module')} match a weight of the base.{unchecked}")
+    unchecked = f" {pluralize(bare, 'target')} among stacked experts cannot be checked by name." if bare else ""
+    return FITS.ok(f"All {pluralize(len(modules), 'module')} match a weight of the base.{unchecked}")
 
 
 def _changed(adapter: Adapter, earlier: Adapter | None, changes: Changes, unjudged: list[str]) -> Finding:
-    modules = count(len(adapter.modules), "module")
+    modules = pluralize(len(adapter.modules), "module")
     moved = sum(changes[module.weight].updated > 0 for module in adapter.modules.values())
     if moved and (earlier or adapter.starts_at_zero):
         state = "differs from the starting adapter's" if earlier else "is not zero"
@@ -118,7 +118,7 @@ def _changed(adapter: Adapter, earlier: Adapter | None, changes: Changes, unjudg
         )
     state = f"B·A {'equals that of the starting adapter' if earlier else 'is zero'} in all {modules}"
     if whole := sum(changes[name].updated > 0 for name in adapter.whole):
-        return CHANGED.warn(f"{state}; only {count(whole, 'tensor')} saved in full changed.")
+        return CHANGED.warn(f"{state}; only {pluralize(whole, 'tensor')} saved in full changed.")
     if unjudged:
         message = f"{state}, and there is nothing to compare {unjudged[0]} with."
         return CHANGED.unverified(message, fix="Pass the model that the adapter was trained on as --base.")

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, sha256_file
 from expspec.core.rules import Rule
-from expspec.core.text import count, decode, listed, shown
+from expspec.core.text import decode, display_path, join_words, pluralize
 from expspec.weights.stream import in_threads
 
 UNCHANGED = Rule(
@@ -37,13 +37,17 @@ def check_export(
     Added weights always fail. With `is_whole_list`, so does any added file that a loader reads, and others warn.
     """
     if outside := [name for name in files if not _lies_inside(name)]:
-        return [UNCHANGED.fail(f"{outside[0]!r}, listed by {source}, is not a file of the folder.", file=shown(folder))]
+        return [
+            UNCHANGED.fail(
+                f"{outside[0]!r}, listed by {source}, is not a file of the folder.", file=display_path(folder)
+            )
+        ]
     present = [name for name in files if (folder / name).is_file()]
     hashed = [name for name in present if files[name] is not None]
     findings = [
         UNCHANGED.fail(
             f"{name} was changed after {source} recorded its hash.",
-            file=shown(folder / name),
+            file=display_path(folder / name),
             expected=files[name],
             observed=digest,
         )
@@ -52,24 +56,32 @@ def check_export(
     ]
     if missing := sorted(set(files) - set(present)):
         findings.append(
-            UNCHANGED.fail(f"Listed by {source} but missing: {listed(missing, 'and', 4)}.", file=shown(folder))
+            UNCHANGED.fail(
+                f"Listed by {source} but missing: {join_words(missing, 'and', 4)}.", file=display_path(folder)
+            )
         )
     weights = {file.name for pattern in _WEIGHTS for file in folder.glob(pattern) if not file.name.startswith(".")}
     if added := sorted(weights - set(files)):
         findings.append(
-            UNCHANGED.fail(f"Weights that {source} does not list: {listed(added, 'and', 4)}.", file=shown(folder))
+            UNCHANGED.fail(
+                f"Weights that {source} does not list: {join_words(added, 'and', 4)}.", file=display_path(folder)
+            )
         )
     if is_whole_list and folder.is_dir():
         added = [name for name in files_below(folder) if name not in {*files, *weights} and not _NOTES.fullmatch(name)]
         if loaded := [name for name in added if _LOADED.fullmatch(name)]:
-            message = f"Added after {source} saved the model, and read when it is loaded: {listed(loaded, 'and', 4)}."
-            findings.append(UNCHANGED.fail(message, file=shown(folder)))
+            message = (
+                f"Added after {source} saved the model, and read when it is loaded: {join_words(loaded, 'and', 4)}."
+            )
+            findings.append(UNCHANGED.fail(message, file=display_path(folder)))
         elif added:
             message = (
-                f"Added after {source} saved the model, and not covered by the verdict: {listed(added, 'and', 4)}."
+                f"Added after {source} saved the model, and not covered by the verdict: {join_words(added, 'and', 4)}."
             )
-            findings.append(UNCHANGED.warn(message, fix="Keep other files beside this folder.", file=shown(folder)))
-    return findings or [UNCHANGED.ok(f"{count(len(hashed), 'file')} match the hashes recorded by {source}.")]
+            findings.append(
+                UNCHANGED.warn(message, fix="Keep other files beside this folder.", file=display_path(folder))
+            )
+    return findings or [UNCHANGED.ok(f"{pluralize(len(hashed), 'file')} match the hashes recorded by {source}.")]
 
 
 def check_sums(folder: Path) -> list[Finding]:
@@ -80,14 +92,16 @@ def check_sums(folder: Path) -> list[Finding]:
     try:
         lines = decode(path.read_bytes()).split("\n")
     except UnicodeDecodeError:
-        return [UNCHANGED.fail(f"{SUMS} is not text.", file=shown(path))]
+        return [UNCHANGED.fail(f"{SUMS} is not text.", file=display_path(path))]
     files = {}
     for number, line in enumerate(lines, 1):
         if not line.strip() or line.startswith("#"):
             continue
         entry = _LINE.fullmatch(line.strip())
         if entry is None:
-            return [UNCHANGED.fail("The line is not a SHA-256 hash and a file name.", file=shown(path), line=number)]
+            return [
+                UNCHANGED.fail("The line is not a SHA-256 hash and a file name.", file=display_path(path), line=number)
+            ]
         name = str(PurePosixPath(entry["name"] or entry["bsd_name"]))
         if name != SUMS:
             files[name] = (entry["digest"] or entry["bsd_digest"]).lower()
@@ -100,7 +114,7 @@ def check_listed(file: Path) -> list[Finding]:
     lines = sums.read_text(errors="replace").splitlines() if sums.is_file() else []
     listed_as = [line[:64] for line in lines if line[64:] == f"  {file.name}"]
     if listed_as and listed_as != [sha256_file(file)]:
-        return [UNCHANGED.fail(f"{file.name} was changed after {SUMS} recorded its hash.", file=shown(file))]
+        return [UNCHANGED.fail(f"{file.name} was changed after {SUMS} recorded its hash.", file=display_path(file))]
     return []
 
 

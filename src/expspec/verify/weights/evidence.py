@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding, Table, WeightTotals
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed
+from expspec.core.text import join_words, pluralize
+from expspec.models.names import COMPONENTS, component
 from expspec.weights.change import Change, total
 from expspec.weights.folder import is_only_adapter, read_headers
 from expspec.weights.header import READABLE, TensorInfo
-from expspec.weights.names import COMPONENTS, component
 from expspec.weights.stream import Progress
 
 CHANGED = Rule(
@@ -54,21 +54,21 @@ def read_base(base: Path) -> tuple[dict[str, TensorInfo], list[Finding]]:
         if is_only_adapter(base):
             return {}, [BASE_MATCHES.unverified("The base is itself an adapter, not a full model.", file=str(base))]
         return read_headers(base, adapter=False), []
-    except Refusal as refusal:
+    except RuleViolation as violation:
         return {}, [
             replace(finding, status="unverified", message=f"The base cannot be read. {finding.message}")
-            for finding in refusal.findings
+            for finding in violation.findings
         ]
 
 
 def finite_finding(changes: Changes) -> Finding:
     broken = {name: fresh for name, change in changes.items() if (fresh := change.nonfinite - change.inherited)}
     if broken:
-        where = f"{count(len(broken), 'tensor')}: {listed(broken, 'and', 2)}"
+        where = f"{pluralize(len(broken), 'tensor')}: {join_words(broken, 'and', 2)}"
         number = sum(broken.values())
-        return FINITE.fail(f"NaN or infinity in {count(number, 'weight')} of {where}.", expected=0, observed=number)
+        return FINITE.fail(f"NaN or infinity in {pluralize(number, 'weight')} of {where}.", expected=0, observed=number)
     if inherited := [name for name, change in changes.items() if change.inherited]:
-        message = f"The base already holds NaN or infinity in {listed(inherited, 'and', 2)}."
+        message = f"The base already holds NaN or infinity in {join_words(inherited, 'and', 2)}."
         return FINITE.warn(message, fix="Check that the base is meant to hold them.")
     return FINITE.ok("Every weight is finite.")
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from expspec.core.errors import Refusal
+from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed
+from expspec.core.text import join_words, pluralize
+from expspec.models.names import head_of, token_embeddings_of
 from expspec.verify.weights.adapter import fit_finding
 from expspec.verify.weights.evidence import (
     BASE_MATCHES,
@@ -25,10 +26,9 @@ from expspec.weights.folder import ADAPTER, is_adapter, read_headers, ties_head
 from expspec.weights.header import TensorInfo
 from expspec.weights.lora import Adapter, is_lora_tensor, read_adapter
 from expspec.weights.merge import TOKENIZER_FILES, chat_template
-from expspec.weights.names import head_of, token_embeddings_of
+from expspec.weights.merge_check import count_wrong
+from expspec.weights.merge_plan import MERGEABLE, Recipe, recipes_of
 from expspec.weights.pairing import Pairing, Tensors, counterparts, pair_up
-from expspec.weights.proof import count_wrong
-from expspec.weights.recipe import MERGEABLE, Recipe, recipes_of
 from expspec.weights.stream import Progress, in_threads
 
 _AGAIN = "Merge again with `expspec merge`."
@@ -70,11 +70,11 @@ def read_parts(base: Path, adapter_folder: Path) -> Parts:
     """Raises `Refusal` unless both are whole, every module matches, and the adapter is of a kind that can be merged."""
     tensors, problems = read_base(base)
     if problems:
-        raise Refusal(*problems)
+        raise RuleViolation(*problems)
     adapter = read_adapter(adapter_folder)
     fit = fit_finding(adapter, tensors)
     if fit.status != "pass":
-        raise Refusal(fit)
+        raise RuleViolation(fit)
     says = ties_head(base)
     was_tied = head_of(tensors) is None if says is None else says
     recipes, tied = recipes_of(adapter, tensors, tied=was_tied)
@@ -86,10 +86,10 @@ def judge_merge(merged: Path, base: Path, adapter: Path, *, progress: bool = Fal
     try:
         with progress_bar("Proving the merge", progress) as bar:
             return _judge(merged, base, read_parts(base, adapter), bar)
-    except Refusal as refusal:
+    except RuleViolation as violation:
         # A kind of adapter that cannot be merged here may well have been merged rightly elsewhere.
         return WeightEvidence(
-            [replace(f, status="unverified") if f.rule == MERGEABLE.id else f for f in refusal.findings]
+            [replace(f, status="unverified") if f.rule == MERGEABLE.id else f for f in violation.findings]
         )
 
 
@@ -126,7 +126,7 @@ def _targets(parts: Parts, found: Tensors, changes: Changes, progress: Progress 
     verdicts = in_threads(is_wrong, targets, [recipe.source.elements for recipe in targets], progress)
     wrong = [recipe.name for recipe, verdict in zip(targets, verdicts, strict=True) if verdict]
     if not wrong:
-        return TARGETS.ok(f"All {count(len(targets), 'target')} equal base + scale·B·A within rounding.")
+        return TARGETS.ok(f"All {pluralize(len(targets), 'target')} equal base + scale·B·A within rounding.")
     right = len(targets) - len(wrong)
     if all(name in found and not changes[found[name].name].updated for name in wrong):
         cause = f"{len(wrong):,} still equal the base, as when the adapter's names match no module"
@@ -134,7 +134,7 @@ def _targets(parts: Parts, found: Tensors, changes: Changes, progress: Progress 
         cause = "the adapter changes the embeddings and the head differently, but they were merged as one"
     else:
         cause = f"{wrong[0]} is {'something else' if wrong[0] in found else 'missing'}"
-    message = f"The adapter is merged into {right:,} of {count(len(targets), 'target')}: {cause}."
+    message = f"The adapter is merged into {right:,} of {pluralize(len(targets), 'target')}: {cause}."
     return TARGETS.fail(message, expected=len(targets), observed=right)
 
 
@@ -147,22 +147,23 @@ def _rest(parts: Parts, found: Tensors, pairing: Pairing, changes: Changes) -> F
     differing += [new.name for new, old in pairing.pairs if new not in targets and new.shape != old.shape]
     differing += [new.name for new, _ in pairing.quantised]
     if differing:
-        names = listed(dict.fromkeys(differing), "and", 2)
-        return REST.fail(f"{count(len(set(differing)), 'tensor')} outside the adapter's targets changed: {names}.")
-    return REST.ok(f"The other {count(len(rest), 'tensor')} equal the base.")
+        names = join_words(dict.fromkeys(differing), "and", 2)
+        return REST.fail(f"{pluralize(len(set(differing)), 'tensor')} outside the adapter's targets changed: {names}.")
+    return REST.ok(f"The other {pluralize(len(rest), 'tensor')} equal the base.")
 
 
 def _kept(parts: Parts, pairing: Pairing) -> Finding:
     if missing := pairing.missing:
         return TENSORS_KEPT.fail(
-            f"The merge dropped {len(missing):,} of the base's {count(len(parts.base), 'tensor')} "
-            f"({by_component(missing)}): {listed((tensor.name for tensor in missing), 'and', 2)}.",
+            f"The merge dropped {len(missing):,} of the base's {pluralize(len(parts.base), 'tensor')} "
+            f"({by_component(missing)}): {join_words((tensor.name for tensor in missing), 'and', 2)}.",
             fix=_AGAIN,
         )
     expected = counterparts((new.name for new in pairing.extra), {n: r.source for n, r in parts.recipes.items()})
     if extra := [new.name for new in pairing.extra if new.name not in expected and not is_lora_tensor(new.name)]:
         message = (
-            f"The merge has {count(len(extra), 'tensor')} from neither base nor adapter: {listed(extra, 'and', 2)}."
+            f"The merge has {pluralize(len(extra), 'tensor')} from neither base nor adapter: "
+            f"{join_words(extra, 'and', 2)}."
         )
         return TENSORS_KEPT.fail(message, fix=_AGAIN)
     return TENSORS_KEPT.ok("The merge has every tensor of the base.")
@@ -170,7 +171,7 @@ def _kept(parts: Parts, pairing: Pairing) -> Finding:
 
 def _no_lora(merged: Path, saved: Tensors) -> Iterator[Finding]:
     if left := [name for name in saved if is_lora_tensor(name) or ".base_layer." in name]:
-        yield NO_LORA.fail(f"The model still has {count(len(left), 'tensor')} of LoRA layers, such as {left[0]}.")
+        yield NO_LORA.fail(f"The model still has {pluralize(len(left), 'tensor')} of LoRA layers, such as {left[0]}.")
     elif is_adapter(merged):
         message = f"{ADAPTER} lies beside the merged weights, so transformers would load the folder as an adapter."
         yield NO_LORA.fail(message, fix="Keep the merged model in a folder of its own.")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import count, listed
+from expspec.core.text import join_words, pluralize
+from expspec.models.names import component, wrapper_in
 from expspec.verify.weights.evidence import (
     BASE_MATCHES,
     CHANGED,
@@ -21,7 +22,6 @@ from expspec.weights.change import compare, total
 from expspec.weights.dtypes import HALVES, NAMES
 from expspec.weights.folder import read_headers, ties_head
 from expspec.weights.lora import is_lora_tensor
-from expspec.weights.names import component, wrapper_in
 from expspec.weights.pairing import Pairing, Tensors, pair_up, refuse_zeroed_tails
 from expspec.weights.stream import Progress
 
@@ -81,14 +81,14 @@ def mismatches(saved: Tensors, pairing: Pairing) -> Iterator[Finding]:
             )
         else:
             yield BASE_MATCHES.fail(
-                f"This is not the model's base: the shapes of {count(len(pairing.misshapen), 'tensor')} differ. "
+                f"This is not the model's base: the shapes of {pluralize(len(pairing.misshapen), 'tensor')} differ. "
                 f"{new.name} is {list(new.shape)}, and {list(old.shape)} in the base.",
                 expected=old.shape,
                 observed=new.shape,
             )
     elif not pairing.pairs and not pairing.quantised:
         yield BASE_MATCHES.fail(
-            f"None of the model's {count(len(saved), 'tensor')} is in the base under any known name."
+            f"None of the model's {pluralize(len(saved), 'tensor')} is in the base under any known name."
         )
     elif resized := [(new, old) for new, old in pairing.pairs if new.shape != old.shape]:
         new, old = resized[0]
@@ -97,7 +97,7 @@ def mismatches(saved: Tensors, pairing: Pairing) -> Iterator[Finding]:
         )
         yield BASE_MATCHES.warn(message, fix="This is as it should be if tokens were added.")
     else:
-        yield BASE_MATCHES.ok(f"{count(len(pairing.pairs), 'tensor')} match the base by name and shape.")
+        yield BASE_MATCHES.ok(f"{pluralize(len(pairing.pairs), 'tensor')} match the base by name and shape.")
 
 
 def rounding(pairing: Pairing, changes: Changes) -> Iterator[Finding]:
@@ -121,22 +121,22 @@ def _changed(pairing: Pairing, changes: Changes) -> Finding:
     compared = [changes[new.name] for new, _ in pairing.pairs if new.is_float]
     summed = total(compared)
     if summed.updated:
-        tensors = f"{sum(change.updated > 0 for change in compared):,} of {count(len(compared), 'tensor')}"
+        tensors = f"{sum(change.updated > 0 for change in compared):,} of {pluralize(len(compared), 'tensor')}"
         return CHANGED.ok(f"{tensors} differ from the base.", observed=summed.changed)
     if pairing.quantised:
         return CHANGED.unverified(
-            f"{count(len(pairing.quantised), 'tensor')} cannot be compared, being quantised on one side only.",
+            f"{pluralize(len(pairing.quantised), 'tensor')} cannot be compared, being quantised on one side only.",
             fix="Audit the weights from before quantisation, against a base that is not quantised.",
         )
     codes = [new for new, _ in pairing.pairs if not new.is_float and changes[new.name].changed]
     if others := [new.name for new in (*codes, *pairing.extra) if new.is_float or new.name.endswith("weight")]:
         return CHANGED.unverified(
-            f"Every tensor that can be compared equals the base; only {listed(others, 'and', 2)} may have trained.",
+            f"Every tensor that can be compared equals the base; only {join_words(others, 'and', 2)} may have trained.",
             fix="Audit the adapter that PEFT saved."
             if any(map(is_lora_tensor, others))
             else "Compare with a save of the model from before its first step.",
         )
-    what = f"All {count(len(compared), 'tensor')} ({count(summed.elements, 'element')})"
+    what = f"All {pluralize(len(compared), 'tensor')} ({pluralize(summed.elements, 'element')})"
     if summed.changed:
         return CHANGED.fail(f"{what} equal the base, apart from rounding to another precision.", observed=0)
     return CHANGED.fail(f"{what} equal the base.", observed=0)
@@ -149,12 +149,13 @@ def _kept(saved: Tensors, base: Tensors, pairing: Pairing) -> Iterator[Finding]:
     extra = [tensor.name for tensor in pairing.extra if not tensor.name.startswith(companions)]
     if missing:
         yield TENSORS_KEPT.warn(
-            f"The model dropped {len(missing):,} of the base's {count(len(base), 'tensor')} ({by_component(missing)}): "
-            f"{listed((tensor.name for tensor in missing), 'and', 2)}."
+            f"The model dropped {len(missing):,} of the base's {pluralize(len(base), 'tensor')} "
+            f"({by_component(missing)}): "
+            f"{join_words((tensor.name for tensor in missing), 'and', 2)}."
         )
     if extra:
         yield TENSORS_KEPT.warn(
-            f"The model has {count(len(extra), 'tensor')} that the base lacks: {listed(extra, 'and', 2)}.",
+            f"The model has {pluralize(len(extra), 'tensor')} that the base lacks: {join_words(extra, 'and', 2)}.",
             fix="This is as it should be for a new head. LoRA tensors belong in an adapter, or merged.",
         )
     if wrapped := next((name for name in saved if wrapper_in(name)), None):

@@ -1,0 +1,1 @@
+"""Bundles: rendering a plan into files, reading them back, and launching them."""

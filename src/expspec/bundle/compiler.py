@@ -1,0 +1,98 @@
+"""Compiling a contract: the files of its bundle, and writing or checking them."""
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from expspec.bundle.launchers.kubernetes import kubernetes_file
+from expspec.bundle.launchers.local import how_to_start, launcher_files
+from expspec.bundle.launchers.skypilot import skypilot_file
+from expspec.bundle.storage import with_plan, write_bundle
+from expspec.bundle.templating import render, slug
+from expspec.bundle.wheel import WHEEL, own_wheel
+from expspec.core.errors import ExpspecError
+from expspec.core.findings import Finding, Report
+from expspec.core.hashing import files_below
+from expspec.core.rules import Rule
+from expspec.core.text import display_path
+from expspec.features.serving.script import serve_files
+from expspec.plan.bundled_files import gather
+from expspec.plan.context import ValidationContext
+from expspec.plan.plan import make_plan, read_plan
+from expspec.plan.stack import ATTENTION_BUILDS
+from expspec.plan.validation import describe, validate
+from expspec.spec.loader import Contract
+
+BUNDLE_CURRENT = Rule(
+    "bundle-current",
+    reason="A committed bundle that no longer follows from its spec would launch another experiment than it seems to.",
+    fix="Run `expspec compile` on the spec, without `--check`.",
+)
+INSTALLABLE = Rule(
+    "job-can-install-expspec",
+    reason="A pod or a cloud machine starts without expspec, which is not on PyPI.",
+    fix="Compile with `--wheel`, or set `target.install`, or a `target.image` that has expspec.",
+)
+
+
+def compile_bundle(
+    contract: Contract, out: Path | None = None, *, offline: bool = False, check: bool = False, wheel: bool = False
+) -> Report:
+    """Validate, then write the bundle or, with `check`, compare it with what is there."""
+    context, report = validate(contract, offline=offline)
+    if report.verdict == "fail":
+        return report
+    folder, target = out or Path("generated", slug(contract.spec.name)), contract.spec.target
+    files = bundle_files(context, folder, wheel=wheel, check=check)
+    findings = differences(folder, files) if check else []
+    if check:
+        summary = f"{display_path(folder)} is {'out of date' if findings else 'up to date'}."
+    else:
+        write_bundle(folder, files)
+        summary = " ".join(
+            filter(None, [f"Wrote {display_path(folder)}: {describe(context)}.", how_to_start(contract.spec)])
+        )
+    if target.launcher in ("kubernetes", "skypilot") and not (wheel or target.install or target.image):
+        findings += contract.located([INSTALLABLE.warn("The job has nowhere to get expspec.", field="target.launcher")])
+    details = {**report.details, "bundle": str(folder), "files": sorted(files)}
+    return replace(report, findings=[*report.findings, *findings], summary=summary, details=details)
+
+
+def bundle_files(
+    context: ValidationContext, folder: Path, *, wheel: bool = False, check: bool = False
+) -> dict[str, bytes]:
+    """The bundle of a valid draft, for the place `folder`. One spec, place and environment give the same bytes.
+
+    With `check`, package versions are those of the bundle in `folder`, so that any machine can compare it.
+    """
+    carried, originals = gather(context.inputs)
+    earlier = None
+    with contextlib.suppress(ExpspecError):
+        earlier = read_plan(folder).requirements if check else None
+    plan = make_plan(context, carried, earlier)
+    build = ATTENTION_BUILDS.get(plan.spec.target.attention)
+    files = {
+        "train.py": render("train.py"),
+        "requirements.txt": render(
+            "requirements.txt", version=plan.version, requirements=plan.requirements, build=build
+        ),
+        **launcher_files(plan),
+        **serve_files(plan),
+        **{name: original.read_bytes() for name, original in originals.items()},
+        **({WHEEL: own_wheel()} if wheel else {}),
+    }
+    if plan.spec.target.launcher == "kubernetes":
+        files["kubernetes.yaml"] = kubernetes_file(plan, with_plan(plan, plan.contract.root, files))
+    elif plan.spec.target.launcher == "skypilot":
+        files["skypilot.yaml"] = skypilot_file(plan, files, context.inputs, folder)
+    return with_plan(plan, folder, files)
+
+
+def differences(folder: Path, files: dict[str, bytes]) -> list[Finding]:
+    if not folder.is_dir():
+        return [BUNDLE_CURRENT.fail(f"{display_path(folder)} does not exist.")]
+    present = set(files_below(folder))
+    states = dict.fromkeys(files.keys() - present, "is missing")
+    states |= dict.fromkeys(present - files.keys(), "is no part of the bundle")
+    states |= {n: "differs" for n in present & files.keys() if (folder / n).read_bytes() != files[n]}
+    return [BUNDLE_CURRENT.fail(f"{name} {states[name]}.", file=display_path(folder / name)) for name in sorted(states)]

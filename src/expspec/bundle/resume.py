@@ -1,0 +1,159 @@
+"""Whether a run may be continued, and from which checkpoint."""
+
+import contextlib
+import fcntl
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from expspec.bundle.claim import CLAIM
+from expspec.bundle.storage import require_ours
+from expspec.core.errors import ExpspecError, RuleViolation
+from expspec.core.findings import Finding
+from expspec.core.hashing import files_below, hash_files, sha256_file
+from expspec.core.jsonio import canonical
+from expspec.core.secrets import redact
+from expspec.core.staging import is_scratch_of
+from expspec.core.text import display_path, join_words
+from expspec.plan.batch import Batch
+from expspec.plan.expectations import RESUMABLE
+from expspec.plan.plan import PLAN, plan_from_json
+from expspec.record.events import Checkpoint, SavedFile
+from expspec.record.names import BUNDLE, RECORD, checkpoint_name
+from expspec.record.reader import Record, read_record
+from expspec.record.writer import is_running
+from expspec.spec.credentials import stored_secrets
+from expspec.spec.loader import Contract
+
+HASHED_UP_TO = 1 << 30
+SLURM_LOG, SLURM_JOB, REFUSAL = "slurm.log", "slurm.job", "refusal.json"
+# `expspec run` names a file for the findings of a refused job, and a pipe that closes when the command is killed.
+REFUSAL_VARIABLE, LIFELINE = "EXPSPEC_REFUSAL", "EXPSPEC_LIFELINE"
+_BEFORE_THE_RECORD = (BUNDLE, CLAIM, SLURM_LOG, SLURM_JOB, REFUSAL)
+
+
+def holds_no_run(run_dir: Path, also: Collection[str] = (BUNDLE, CLAIM)) -> bool:
+    """Whether a folder has nothing but `also`, and what a launch leaves if it is killed before its first event."""
+
+    def is_leftover(entry: Path) -> bool:
+        is_torn = entry.name == RECORD and b"\n" not in entry.read_bytes()
+        return entry.name in also or is_torn or is_scratch_of(entry, BUNDLE)
+
+    return not run_dir.exists() or (run_dir.is_dir() and all(map(is_leftover, run_dir.iterdir())))
+
+
+def earlier_launches(run_dir: Path, resume: bool) -> Record | None:
+    """The record to continue, or None for a folder that is free. Raises ExpspecError for one that is neither."""
+    if run_dir.exists() and not run_dir.is_dir():
+        raise ExpspecError(f"{display_path(run_dir)} is a file.", fix="Choose another run folder.")
+    if holds_no_run(run_dir, _BEFORE_THE_RECORD):
+        require_ours(run_dir / BUNDLE)
+        return None
+    if (record := read_record(run_dir)) is None:
+        what = f"has no {RECORD} to resume from" if resume else "is not empty"
+        raise ExpspecError(f"{display_path(run_dir)} {what}.", fix="Choose a new run folder.")
+    if not resume:
+        raise ExpspecError(
+            f"{display_path(run_dir)} already holds a run.", fix="Choose a new run folder, or pass `--resume`."
+        )
+    if is_running(run_dir) or _is_launching(run_dir):
+        raise ExpspecError(f"The run in {display_path(run_dir)} is still going.", fix="Wait for it, or stop it first.")
+    return record
+
+
+@contextlib.contextmanager
+def launching(run_dir: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """Hold a prepared run, also through the minutes before its first rank locks the record."""
+    with (run_dir / BUNDLE / PLAN).open("r+b" if kind == fcntl.LOCK_EX else "rb") as file:
+        try:
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ExpspecError(
+                f"Another launch has {display_path(run_dir)}.", fix="Wait for it, or stop it first."
+            ) from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+
+
+def _is_launching(run_dir: Path) -> bool:
+    try:
+        with contextlib.suppress(OSError), launching(run_dir, fcntl.LOCK_SH):
+            pass
+    except ExpspecError:
+        return True
+    return False
+
+
+def require_same(record: Record, contract: Contract, batch: Batch) -> None:
+    """Raises Refusal unless the launch would go on with the same experiment, split in the same way."""
+    if not record.segments:
+        return
+    if not record.has_plan:
+        raise ExpspecError(
+            f"{display_path(record.path.parent)} was not launched from a spec.", fix="Resume it as it was started."
+        )
+    before = plan_from_json(record.segments[-1].start.plan, record.path)
+    old, new = before.contract.entries, contract.entries
+    changed = []
+    for path in dict.fromkeys([*new, *old]):
+        was, now = (table[path].value if path in table else None for table in (old, new))
+        if (old.get(path) or new[path]).kind == "experiment" and canonical(was) != canonical(now):
+            message = f"The run was launched with `{path}` {canonical(was)}, and it is now {canonical(now)}."
+            changed.append(RESUMABLE.fail(message, field=path, expected=was, observed=now))
+    same_split = before.batch == batch and before.spec.target.strategy == contract.spec.target.strategy
+    if not changed and not same_split and record.events(Checkpoint) and not record.finished:
+        message = (
+            f"The checkpoints hold the state of {before.batch.replicas} × {before.batch.micro} sequences under "
+            f"{before.spec.target.strategy}; another split would take other data and random numbers."
+        )
+        changed.append(RESUMABLE.fail(message, fix="Resume on the same devices and micro-batch.", field="target"))
+    if changed:
+        hidden = stored_secrets(before.spec, contract.spec)
+        raise RuleViolation(*contract.located(redact(changed, hidden) if hidden else changed))
+
+
+def manifest(folder: Path) -> dict[str, SavedFile]:
+    """Each file's size, and its hash unless it is so large that hashing would hold up training."""
+    sizes = {name: (folder / name).stat().st_size for name in files_below(folder)}
+    hashes = hash_files(folder, [name for name, size in sizes.items() if size <= HASHED_UP_TO])
+    return {name: SavedFile(bytes=size, sha256=hashes.get(name)) for name, size in sizes.items()}
+
+
+def altered(folder: Path, files: Mapping[str, SavedFile]) -> list[str]:
+    """The files of a manifest that are missing or no longer the same."""
+
+    def holds(path: Path, entry: SavedFile) -> bool:
+        same_size = path.is_file() and path.stat().st_size == entry.bytes
+        return same_size and (entry.sha256 is None or entry.sha256 == sha256_file(path))
+
+    return [name for name, entry in files.items() if not holds(folder / name, entry)]
+
+
+def last_whole_checkpoint(record: Record) -> tuple[int, list[Finding]]:
+    """The step to continue after (0: from the start), and a warning for each newer checkpoint that is damaged."""
+    warnings: list[Finding] = []
+    for event in reversed(record.events(Checkpoint)):
+        folder = record.path.parent / checkpoint_name(event.step)
+        if not folder.is_dir():
+            continue
+        damaged = altered(folder, event.files)
+        lost_state = damaged and all(_is_state(name) and not (folder / name).exists() for name in damaged)
+        if lost_state or not any(map(_is_state, event.files)):
+            message = (
+                f"{display_path(folder)} lacks {join_words(damaged, 'and') or 'the optimizer state'}, so Adam would "
+                "start anew."
+            )
+            fix = "Restore the file, or delete this checkpoint to continue from the one before it."
+            raise RuleViolation(RESUMABLE.fail(message, fix=fix))
+        if not damaged:
+            return event.step, warnings
+        message = (
+            f"{display_path(folder)} is passed over: {join_words(damaged, 'and')} changed or went missing after the "
+            "save."
+        )
+        warnings.append(RESUMABLE.warn(message, fix="Its steps are trained again."))
+    return 0, warnings
+
+
+def _is_state(name: str) -> bool:
+    return any(word in name for word in ("optim", "scheduler", "rng_state", "scaler"))

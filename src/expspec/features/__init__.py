@@ -1,0 +1,57 @@
+"""Optional features. Each is a package that is imported only for a spec that uses it.
+
+`rules.py` validates a spec and `checks.py` checks a finished run, both without torch. `runtime` runs inside the job.
+"""
+
+import importlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import ModuleType
+
+from expspec.spec.model import Spec
+
+
+@dataclass(frozen=True)
+class FeaturePackage:
+    """A package below `expspec.features`, and when to load it."""
+
+    name: str
+    used_by: Callable[[Spec], object]
+    checks_every_run: bool = False
+    """Its results can be added to any finished run, so `verify` looks for them whatever the spec says."""
+
+
+def _evaluates(spec: Spec) -> object:
+    expect = spec.expect
+    has_threshold = any(value is not None for value in (expect.min_score, expect.max_score, expect.min_gain))
+    return spec.eval or spec.data.eval or has_threshold or expect.gain_resolved
+
+
+def _mixes(spec: Spec) -> bool:
+    first, *others = spec.data.train
+    return bool(others) or first.weight is not None or first.fraction < 1
+
+
+FEATURES = (
+    FeaturePackage("agents", lambda spec: spec.grpo and (spec.grpo.environment or spec.grpo.shaping)),
+    FeaturePackage("dapo", lambda spec: spec.grpo and (spec.grpo.overlong or spec.grpo.dynamic_sampling)),
+    FeaturePackage("distillation", lambda spec: spec.grpo and (spec.grpo.teachers or spec.grpo.routing)),
+    FeaturePackage("evaluation", _evaluates, checks_every_run=True),
+    FeaturePackage("lineage", lambda spec: True),  # any model folder can carry a lineage
+    FeaturePackage("mixture", _mixes),
+    FeaturePackage("serving", lambda spec: spec.serve, checks_every_run=True),
+    FeaturePackage("task_sampling", lambda spec: spec.data.sampling),
+    FeaturePackage("vision", lambda spec: spec.vision),
+)
+
+
+def used_features(spec: Spec, *, images: bool = False) -> set[str]:
+    """The names of the features that a spec uses. Data with `images` uses `vision` without a section for it."""
+    names = {feature.name for feature in FEATURES if feature.used_by(spec)}
+    return names | {"vision"} if images else names
+
+
+def import_used(modules: Iterable[str], used: set[str]) -> list[ModuleType]:
+    """Import modules, given by their names below `expspec`, and skip those of features that are not `used`."""
+    wanted = [name for name in modules if not name.startswith("features.") or name.split(".")[1] in used]
+    return [importlib.import_module(f"expspec.{name}") for name in wanted]

@@ -1,0 +1,1 @@
+"""Rolling out episodes in an environment, and training on them with TRL's GRPO loss."""

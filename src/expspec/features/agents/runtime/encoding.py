@@ -1,0 +1,102 @@
+"""Conversations as a model's inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from trl.trainer.utils import pad
+
+from expspec.features.agents.runtime.episode import Message, images_of, parts_of
+
+_PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Unpadded tokens, each one's images, and what else the processor made of them, as TRL's sampler takes these."""
+
+    ids: list[list[int]]
+    images: list[Any] | None
+    fields: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """`options` are keywords of the chat template."""
+
+    processor: Any
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
+
+    @property
+    def sees_images(self) -> bool:
+        return self.tokenizer is not self.processor
+
+    def encode(self, conversations: Sequence[list[Message]]) -> Prompts:
+        if self.sees_images:
+            conversations = [[self._in_parts(message) for message in messages] for messages in conversations]
+        encoded = self.processor.apply_chat_template(
+            list(conversations), add_generation_prompt=True, tokenize=True, return_dict=True, **self.options
+        )
+        images = [images_of(messages) or None for messages in conversations]
+        skipped = ("input_ids", "attention_mask")
+        fields = {name: value for name, value in encoded.items() if self.sees_images and name not in skipped}
+        return Prompts([list(map(int, ids)) for ids in encoded["input_ids"]], images if any(images) else None, fields)
+
+    def tensors(
+        self, prompts: Prompts, sequences: Sequence[list[int]], side: Literal["left", "right"], device: Any
+    ) -> dict[str, torch.Tensor]:
+        """The keywords of a forward pass over `sequences`, each of which starts with its prompt."""
+
+        def padded(rows: Sequence[Sequence[int]], value: int = 0) -> torch.Tensor:
+            return pad([torch.tensor(row) for row in rows], padding_value=value, padding_side=side)
+
+        inputs = {
+            "input_ids": padded(sequences, self.tokenizer.pad_token_id or 0),
+            "attention_mask": padded([[1] * len(ids) for ids in sequences]),
+        }
+        for name, value in prompts.fields.items():
+            if name in _PER_TOKEN:
+                rows = zip(value, sequences, strict=True)
+                inputs[name] = padded([[*map(int, row), *[0] * (len(ids) - len(row))] for row, ids in rows])
+            else:
+                inputs[name] = value if isinstance(value, torch.Tensor) else torch.as_tensor(np.asarray(value))
+        return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+    def _in_parts(self, message: Message) -> Message:
+        parts = [
+            {**part, "text": self._inert(part["text"])} if part["type"] == "text" else part
+            for part in parts_of(message)
+        ]
+        return {**message, "content": parts}
+
+    def _inert(self, text: str) -> str:
+        """A screen or an action may spell out the image token, which the processor would take for a lost image."""
+        for name in ("image_token", "video_token"):
+            if token := str(getattr(self.processor, name, None) or ""):
+                text = text.replace(token, f"{token[0]} {token[1:]}")
+        return text
+
+
+def filler(with_image: bool) -> list[Message]:
+    """A conversation for a rank that has none, or none with an image, while another rank has.
+
+    A sharded model gathers each layer that it runs, so all ranks must run the same layers equally often.
+    """
+    if not with_image:
+        return [{"role": "user", "content": "."}]
+    from PIL import Image
+
+    return [{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (64, 64), "white")}]}]
+
+
+def in_step(conversations: Sequence[list[Message]], gather: Any) -> list[list[Message]]:
+    """The conversations, with a filler after them where this rank needs one. Empty once every rank's are."""
+    own = (bool(conversations), any(images_of(messages) for messages in conversations))
+    anything, any_image = map(any, zip(*gather([own]), strict=True))
+    return [*conversations, filler(any_image)] if own != (anything, any_image) else list(conversations)

@@ -1,0 +1,175 @@
+"""`grpo.environment` and `grpo.shaping`."""
+
+import atexit
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from accelerate.utils import gather_object
+from datasets import concatenate_datasets
+
+from expspec.core.errors import RuleViolation
+from expspec.features.agents.rules import FIELD, FOLLOWS_PROTOCOL, Methods, protocol_findings
+from expspec.features.agents.runtime import trainer as episodic
+from expspec.features.agents.runtime.environments import Environments, factory_of
+from expspec.features.agents.runtime.episode import opening_of
+from expspec.features.agents.runtime.heldout import Result, play_share, player_of
+from expspec.features.agents.runtime.pool import invalid_tasks, report_pool
+from expspec.features.agents.runtime.rollout import Player, room_of
+from expspec.features.agents.runtime.stats import Tally
+from expspec.features.agents.runtime.tools import count_calls
+from expspec.features.evaluation.runtime.generation import Answerer, undisturbed
+from expspec.features.evaluation.settings import Scoring
+from expspec.plan.steps import training_fields
+from expspec.runtime.job import Build, Declared, Feature, Job
+from expspec.runtime.setup.data import as_dataset, with_system_prompt
+from expspec.sources.rows import Row
+
+
+class Episodes(Feature):
+    """After the rewards, which it adds to, and before whatever draws or filters rollouts."""
+
+    order = 35
+
+    def applies(self) -> bool:
+        return self.spec.grpo is not None and self.spec.grpo.environment is not None
+
+    def configure(self, build: Build) -> None:
+        grpo, job = self.spec.grpo, self.job
+        assert grpo is not None and grpo.environment is not None
+        self.section, self.shaping = grpo.environment, grpo.shaping
+        self.system = job.pinned.text("prompt") if self.spec.prompt else None
+        target = job.function(FIELD)
+        self.factory = factory_of(target, self.section, {name: _rows(job, name) for name in self.section.data})
+        self.environments = Environments(self.factory, self.section, sees_images=True)
+        atexit.register(self.environments.close)  # also after a stop or a crash
+        if inspect.isclass(target):
+            methods = _methods(target)
+        else:  # a function that makes instances
+            methods = {**_methods(type(self.environments.instance(0))), "__init__": None}
+        job.journal.report(*protocol_findings(grpo, methods))
+        self.environments.instance(0)  # one that cannot be made ends the job here, with its traceback
+
+        if self.section.protocol == "tools":
+            build.keywords["environment_factory"] = self.factory
+            build.arguments["max_tool_calling_iterations"] = self.section.max_steps
+        else:
+            weights = {episodic.environment: self.section.weight}
+            weights |= {episodic.shaping: self.shaping.weight} if self.shaping else {}
+            build.keywords["reward_funcs"] = [*build.keywords["reward_funcs"], *weights]
+            build.arguments["reward_weights"] = [*build.arguments["reward_weights"], *weights.values()]
+            build.trainer_class = episodic.over_episodes(build.trainer_class)
+        feature = self
+
+        class Pooled(build.trainer_class):  # type: ignore[name-defined]
+            def __init__(self, *, args: Any, train_dataset: Any, **keywords: Any) -> None:
+                """The config has joined the ranks, and no sampler has seen the rows yet."""
+                super().__init__(args=args, train_dataset=feature.valid_tasks(train_dataset, args), **keywords)
+
+            def play_held_out(self, rows: list[Row]) -> list[Result]:
+                """Every rank calls this with the same rows, and gets every row's result."""
+                return feature.play_held_out(self, rows)
+
+        build.trainer_class = Pooled
+
+    def valid_tasks(self, dataset: Any, args: Any) -> Any:
+        has_prompts = "prompt" in dataset.column_names
+        prompts = dataset["prompt"][:] if has_prompts else [None] * len(dataset)
+        opened = as_dataset([self._opened({"prompt": prompt}) for prompt in prompts])
+        rest = dataset.remove_columns("prompt") if has_prompts else dataset
+        dataset = concatenate_datasets([rest, opened], axis=1) if rest.column_names else opened
+        if not self.job.record.has_plan:  # `expspec eval` builds the trainer, and launches no training
+            return dataset
+        at_once = args.generation_batch_size // args.world_size
+        invalid = invalid_tasks(self.environments, dataset, args.distributed_state, at_once)
+        report_pool(self.job, len(dataset), invalid)
+        return dataset.select([index for index in range(len(dataset)) if index not in invalid])
+
+    def attach(self, trainer: Any) -> None:
+        self.environments.sees_images = trainer._is_vlm
+        tally = Tally(self.job, trainer)
+        trainer.expspec_recorder.listeners.append(tally.stop_if_dead)
+        if self.section.protocol == "steps":
+            trainer.player = self._player(trainer, trainer.max_completion_length)
+            trainer.shaping, trainer.on_rollout = self.shaping, tally.episodes
+            return
+        count_calls(trainer, tally.calls)
+        if (column := self._reward_column(trainer)) is not None:
+            trainer.reward_weights[column] = self.section.weight
+        elif self.spec.data.eval and not hasattr(self.environments.instance(0), "success"):
+            message = f"`{self.section.symbol}` has neither `get_reward` nor `success` to score held-out tasks by."
+            raise RuleViolation(FOLLOWS_PROTOCOL.fail(message, field="data.eval"))
+
+    def observe(self, trainer: Any) -> Mapping[str, Any]:
+        """What each episode was shown and paid is in the record too, and `verify` holds that to the contract."""
+        stepped, live, column = self.section.protocol == "steps", self.section, self._reward_column(trainer)
+        tasks = sum(self.job.inputs.rows[field] for field in training_fields(self.spec))
+        observed = {
+            "protocol": "tools" if trainer.environment_factories else "steps",
+            "weight": 1.0 if column is None else _weight(trainer, column, live.weight),
+            "max_steps": Declared(live.max_steps) if stepped else trainer.max_tool_calling_iterations,
+            **{n: Declared(getattr(live, n)) for n in ("args", "prompt_profile", "history", "order", "coordinates")},
+            "pool.requested": live.pool.requested and tasks,
+            "pool.min_valid": live.pool.min_valid and min(live.pool.min_valid, len(trainer.train_dataset)),
+        }
+        observed = {f"{FIELD}.{name}": value for name, value in observed.items()}
+        if stepped and trainer.shaping:
+            weight = _weight(trainer, trainer.reward_funcs.index(episodic.shaping), trainer.shaping.weight)
+            observed |= {f"grpo.shaping.{name}": Declared(value) for name, value in trainer.shaping}
+            observed |= {"grpo.shaping": True, "grpo.shaping.weight": weight}
+        return observed
+
+    def play_held_out(self, trainer: Any, rows: list[Row]) -> list[Result]:
+        scoring = Scoring.of(self.job.plan.contract)
+        rank, ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
+        answerer = Answerer(trainer, scoring.max_tokens, scoring.settings.temperature)
+        player = self._player(trainer, scoring.max_tokens)
+        own = [self._opened(row) for row in as_dataset(rows).select(range(rank, len(rows), ranks))]
+        size = scoring.settings.batch_size or trainer.args.generation_batch_size // ranks
+        with (
+            undisturbed(trainer, self.spec.seed),
+            answerer.model() as (model, in_step),
+            trainer.accelerator.autocast(),
+        ):
+            results = play_share(player, model, answerer.config, own, size, synced_gpus=in_step)
+        shares = gather_object([results])
+        return [shares[index % ranks][index // ranks] for index in range(len(rows))]
+
+    def _player(self, trainer: Any, max_tokens: int) -> Player:
+        options = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
+        room = room_of(trainer.model, max_tokens)
+        if trainer.use_vllm and (limit := trainer.args.vllm_max_model_length):
+            room = min(room or limit, limit - max_tokens)
+        return player_of(self.environments, trainer.processing_class, options, room, gather_object)
+
+    def _opened(self, row: Row) -> Row:
+        """The row with a conversation for a prompt, whether it had one, a text or none."""
+        row = row | {"prompt": opening_of(row)}
+        lacks_system = self.system is not None and row["prompt"][0]["role"] != "system"
+        return with_system_prompt(row, self.system or "", "grpo") if lacks_system else row
+
+    def _reward_column(self, trainer: Any) -> int | None:
+        if self.section.protocol == "steps":
+            return int(trainer.reward_funcs.index(episodic.environment))
+        return len(trainer.reward_funcs) - 1 if hasattr(self.environments.instance(0), "get_reward") else None
+
+
+def _rows(job: Job, name: str) -> list[Row]:
+    """As the file has them: these rows are the environment's, and get no system prompt."""
+    return [row for _, _, row in job.pinned.rows(f"{FIELD}.data.{name}")]
+
+
+def _methods(kind: type) -> Methods:
+    methods: dict[str, frozenset[str] | None] = {}
+    for name, method in inspect.getmembers(kind, inspect.isfunction):
+        parameters = inspect.signature(method).parameters
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        methods[name] = None if open_ended else frozenset(parameters)
+    return methods
+
+
+def _weight(trainer: Any, column: int, asked: float) -> float:
+    """The trainer holds its weights in fp32."""
+    weight = float(trainer.reward_weights[column])
+    return asked if math.isclose(weight, asked, rel_tol=1e-6) else weight

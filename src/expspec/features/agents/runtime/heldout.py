@@ -1,0 +1,72 @@
+"""Playing held-out tasks."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import GenerationConfig
+
+from expspec.features.agents.runtime.encoding import Encoder, Prompts
+from expspec.features.agents.runtime.environments import Environments
+from expspec.features.agents.runtime.episode import Episode, fingerprint
+from expspec.features.agents.runtime.rollout import Player
+from expspec.features.agents.runtime.tools import ToolPlayer, tools_of
+from expspec.sources.rows import Row
+
+Result = dict[str, Any]
+
+
+def player_of(
+    environments: Environments,
+    processor: Any,
+    options: Mapping[str, Any],
+    room: int | None,
+    gather: Callable[[list[Any]], list[Any]] = list,
+) -> Player:
+    if environments.section.protocol == "steps":
+        return Player(environments, Encoder(processor, options), room, gather)
+    tools = list(tools_of(environments.instance(0)).values())
+    return ToolPlayer(environments, Encoder(processor, {**options, "tools": tools}), room, gather)
+
+
+def play_share(
+    player: Player, model: Any, config: GenerationConfig, rows: Sequence[Row], batch_size: int, **generating: Any
+) -> list[Result]:
+    """Play this rank's rows. A row's seed comes from its content, so every evaluation meets the same episodes."""
+    ends = set(np.atleast_1d(config.eos_token_id).tolist())
+    if player.encoder.sees_images:  # as in training: one in an action would stand for no image
+        config = copy.deepcopy(config)
+        config.suppress_tokens = [model.config.image_token_id]
+
+    def sample(prompts: Prompts) -> tuple[list[list[int]], None]:
+        inputs = player.encoder.tensors(prompts, prompts.ids, "left", model.device)
+        with torch.no_grad():
+            output = model.generate(**inputs, generation_config=config, **generating)
+        answers = output[:, inputs["input_ids"].size(1) :].tolist()
+        return [ids[: next((i + 1 for i, token in enumerate(ids) if token in ends), None)] for ids in answers], None
+
+    results: list[Result] = []
+    for start in range(0, max(player.gather([len(rows)])), batch_size):
+        episodes = [Episode(row, fingerprint(_given(row))) for row in rows[start : start + batch_size]]
+        player.play(episodes, sample)
+        results += map(_result, episodes)
+    return results
+
+
+def _given(row: Row) -> Row:
+    return {name: value for name, value in row.items() if name != "prompt" and value is not None}
+
+
+def _result(episode: Episode) -> Result:
+    """An episode that the environment broke has no score, since it says nothing of the policy."""
+    actions = [turn.action for turn in episode.turns]
+    if episode.error:
+        completion = "\n".join([*actions, f"[environment error] {episode.error}"])
+        return {"score": None, "extra": {"environment_errors": 1.0}, "completion": completion}
+    extra = {name: float(value) for name, value in episode.info.items() if isinstance(value, Real)}
+    extra = {name: value for name, value in extra.items() if name not in ("success", "score_only")}
+    extra |= {"turns": float(len(actions)), "return": sum(episode.rewards), "environment_errors": 0.0}
+    return {"score": int(episode.success), "extra": extra, "completion": "\n".join(actions)}

@@ -1,0 +1,129 @@
+"""The log-probabilities of an episode's actions, each under exactly the prompt that it was sampled from.
+
+To TRL's loss an episode is one sequence, its actions end to end. The model never sees that sequence.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+
+from expspec.core.errors import RuleViolation
+from expspec.features.agents.rules import SEEN_AS_TRAINED
+from expspec.features.agents.runtime.encoding import Encoder, filler, in_step
+from expspec.features.agents.runtime.episode import Episode, Message, Turn, images_of
+
+KEPT_BYTES = 2**30
+
+Scores = tuple[torch.Tensor, ...]
+"""Log-probabilities and entropies, a row for each episode and a column for each token, and the router's loss."""
+
+
+@dataclass
+class Stretch:
+    """Turns that one forward pass can score, because the `last` one's prompt holds the others, token for token.
+
+    `positions` are those of the actions' tokens in it, and `columns` their places in the episode's `row`.
+    """
+
+    row: int
+    last: Turn
+    positions: list[int] = field(default_factory=list)
+    columns: list[int] = field(default_factory=list)
+
+    @property
+    def ids(self) -> list[int]:
+        return self.last.prompt + self.last.completion
+
+    def continues_in(self, turn: Turn) -> bool:
+        ids, images = self.ids, images_of(self.last.conversation)
+        same_images = list(map(id, images_of(turn.conversation)[: len(images)])) == list(map(id, images))
+        return same_images and turn.prompt[: len(ids)] == ids
+
+
+def stretches_of(episodes: Sequence[Episode]) -> list[Stretch]:
+    """A new stretch begins where the window slid, or the history was tokenized otherwise than it was sampled."""
+    stretches: list[Stretch] = []
+    for row, episode in enumerate(episodes):
+        column = 0
+        for turn in episode.trained:
+            if not (column and stretches[-1].continues_in(turn)):
+                stretches.append(Stretch(row, turn))
+            stretch, length = stretches[-1], len(turn.completion)
+            stretch.last = turn
+            stretch.positions += range(len(turn.prompt), len(turn.prompt) + length)
+            stretch.columns += range(column, column + length)
+            column += length
+    return stretches
+
+
+@dataclass
+class Pass:
+    """One forward pass. `conversations` are those of its stretches, and then any filler.
+
+    Its inputs are kept for a second run only while they fit in `allowance` bytes, since screenshots are large.
+    """
+
+    encoder: Encoder
+    stretches: list[Stretch]
+    conversations: list[list[Message]]
+    allowance: int
+    _kept: dict[str, torch.Tensor] | None = None
+
+    def score(self, trainer: Any, model: Any, shape: tuple[int, int]) -> Scores:
+        """The scores are 0 wherever the stretches have no token."""
+        device = trainer.accelerator.device
+        inputs = {name: tensor.to(device) for name, tensor in (self._kept or self._inputs()).items()}
+        options = {"output_router_logits": True} if trainer.aux_loss_enabled else {}
+        with trainer.accelerator.autocast():
+            outputs = model(**inputs, **options, fused_lm_head=True, use_cache=False)
+
+        rows = [stretch.row for stretch in self.stretches for _ in stretch.columns]
+        columns = [column for stretch in self.stretches for column in stretch.columns]
+        places = tuple(torch.tensor(index, dtype=torch.long, device=device) for index in (rows, columns))
+        scored = inputs["labels"][:, 1:] != -100
+
+        def placed(values: torch.Tensor | None) -> torch.Tensor:
+            blank = torch.zeros(shape, device=device)
+            if values is None:  # the reference model reports no entropy
+                return blank
+            return blank.index_put(places, values[:, -scored.size(1) :][scored][: len(rows)].float())
+
+        router = outputs.aux_loss * bool(rows) if options else torch.zeros((), device=device)
+        return placed(outputs.log_probs), placed(getattr(outputs, "entropy", None)), router
+
+    def _inputs(self) -> dict[str, torch.Tensor]:
+        stretches, prompts = self.stretches, self.encoder.encode(self.conversations)
+        if any(stretch.last.prompt != ids for stretch, ids in zip(stretches, prompts.ids, strict=False)):
+            raise RuleViolation(
+                SEEN_AS_TRAINED.fail("A turn's prompt came out as other tokens than it was sampled from.")
+            )
+        fillers = [[*ids, self.encoder.tokenizer.eos_token_id] for ids in prompts.ids[len(stretches) :]]
+        sequences = [*(stretch.ids for stretch in stretches), *fillers]
+        inputs = self.encoder.tensors(prompts, sequences, "right", "cpu")
+        inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
+        for index, ids in enumerate(sequences):
+            positions = stretches[index].positions if index < len(stretches) else [len(ids) - 1]
+            inputs["labels"][index, positions] = inputs["input_ids"][index, positions]
+        if sum(tensor.nbytes for tensor in inputs.values()) <= self.allowance:
+            self._kept = inputs
+        return inputs
+
+
+def passes_of(episodes: Sequence[Episode], encoder: Encoder, size: int) -> list[Pass]:
+    """At most `size` stretches a pass, of like length. All ranks get equally many passes, and at least one."""
+    stretches = sorted(stretches_of(episodes), key=lambda stretch: -len(stretch.ids))
+    number = max(1, *gather_object([-(-len(stretches) // size)]))
+    passes = []
+    for own in (stretches[index * size : (index + 1) * size] for index in range(number)):
+        conversations = in_step([stretch.last.conversation for stretch in own], gather_object)
+        passes.append(Pass(encoder, own, conversations or [filler(with_image=False)], KEPT_BYTES // number))
+    return passes
+
+
+def score_all(passes: Sequence[Pass], trainer: Any, model: Any, shape: tuple[int, int]) -> Scores:
+    parts = [one.score(trainer, model, shape) for one in passes]
+    logps, entropies, router = (torch.stack(tensors).sum(dim=0) for tensors in zip(*parts, strict=True))
+    return logps, entropies, router / len(parts)

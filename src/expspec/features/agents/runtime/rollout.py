@@ -1,0 +1,72 @@
+"""The loop of an episode: show the window, sample an action, step the environment."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from expspec.features.agents.runtime.encoding import Encoder, Prompts, in_step
+from expspec.features.agents.runtime.environments import Environments
+from expspec.features.agents.runtime.episode import Episode, Message, Turn, conversation_of
+
+Sample = Callable[[Prompts], tuple[list[list[int]], Any]]
+"""From prompts to each one's completion, and its log-probabilities where the sampler reports them."""
+
+
+@dataclass(frozen=True)
+class Player:
+    """`room` is the longest prompt that leaves a whole completion its positions. `gather` joins all ranks' lists."""
+
+    environments: Environments
+    encoder: Encoder
+    room: int | None = None
+    gather: Callable[[list[Any]], list[Any]] = list
+
+    def play(self, episodes: Sequence[Episode], sample: Sample) -> None:
+        """Play all to their end, a turn of each at a time. Every rank samples as often as the slowest."""
+        self.start(dict(enumerate(episodes)))
+        while True:
+            running = {slot: episode for slot, episode in enumerate(episodes) if episode.ending is None}
+            shown, prompts = self._prompts(running)
+            batch = in_step(list(shown.values()), self.gather)
+            if not batch:
+                return
+            if prompts is None or len(batch) > len(shown):
+                prompts = self.encoder.encode(batch)
+            completions, logprobs = sample(prompts)
+            for index, (slot, conversation) in enumerate(shown.items()):
+                ids = list(completions[index])
+                action = self.encoder.tokenizer.decode(ids, skip_special_tokens=True)
+                turn = Turn(conversation, prompts.ids[index], ids, action, logprobs[index] if logprobs else None)
+                running[slot].turns.append(turn)
+            self.act({slot: running[slot] for slot in shown})
+
+    def start(self, episodes: dict[int, Episode]) -> None:
+        self.environments.reset(episodes)
+
+    def view(self, episode: Episode) -> list[Message]:
+        section = self.environments.section
+        return conversation_of(episode, section.history, section.order)
+
+    def act(self, episodes: dict[int, Episode]) -> None:
+        self.environments.step(episodes)
+
+    def _prompts(self, running: dict[int, Episode]) -> tuple[dict[int, list[Message]], Prompts | None]:
+        """What each episode shows next. One that has outgrown the model ends; the rest must then be encoded again."""
+        shown = {slot: self.view(episode) for slot, episode in running.items()}
+        if not shown:
+            return shown, None
+        prompts = self.encoder.encode(list(shown.values()))
+        for slot, ids in zip(list(shown), prompts.ids, strict=True):
+            if self.room is not None and len(ids) > self.room:
+                del shown[slot]
+                running[slot].ending = "context"
+                if not running[slot].turns:
+                    running[slot].fail(
+                        f"the first prompt has {len(ids):,} tokens, and only {self.room:,} fit the model"
+                    )
+        return shown, prompts if len(shown) == len(running) else None
+
+
+def room_of(model: Any, max_tokens: int) -> int | None:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return positions and max(0, positions - max_tokens)

@@ -1,0 +1,124 @@
+"""TRL's own environments, whose methods are tools. TRL trains on them unchanged; this counts what they raise."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from accelerate.utils import gather_object
+from trl.chat_template_utils import parse_response
+
+from expspec.features.agents.runtime.environments import described, finite, result_of
+from expspec.features.agents.runtime.episode import Episode, Message, opening_of, parts_of
+from expspec.features.agents.runtime.rollout import Player
+from expspec.runtime.wrapping import listen
+
+
+def tools_of(environment: Any) -> dict[str, Callable[..., Any]]:
+    names = (name for name, _ in inspect.getmembers(type(environment), inspect.isfunction))
+    return {
+        name: getattr(environment, name) for name in names if name not in ("reset", "get_reward") and name[0] != "_"
+    }
+
+
+def count_calls(trainer: Any, report: Callable[[list[str | None]], None]) -> None:
+    """After each rollout, report the calls of all ranks: None for one that returned, else what it raised.
+
+    A call of no tool, or with arguments that do not fit, is the policy's fault and never reaches the environment.
+    """
+    calls: list[str | None] = []
+    loop = trainer._tool_call_loop
+
+    def counted_loop(*arguments: Any, **keywords: Any) -> Any:
+        for tools in (*trainer._sync_tool_dicts, *trainer._async_tool_dicts):
+            tools.update({name: _counted(tool, calls) for name, tool in tools.items()})
+        return loop(*arguments, **keywords)
+
+    def on_rollout(*_: Any) -> None:
+        everyone = gather_object(list(calls))
+        calls.clear()
+        if trainer.model.training:
+            report(everyone)
+
+    trainer._tool_call_loop = counted_loop
+    listen(trainer, "_generate", on_rollout)
+
+
+def _counted(tool: Callable[..., Any], calls: list[str | None]) -> Callable[..., Any]:
+    def call(**arguments: Any) -> Any:
+        inspect.signature(tool).bind(**arguments)
+        try:
+            result = tool(**arguments)
+        except Exception as error:
+            calls.append(described(error))
+            raise
+        if inspect.isawaitable(result):
+            return awaited(result)
+        calls.append(None)
+        return result
+
+    async def awaited(pending: Any) -> Any:
+        try:
+            result = await pending
+        except Exception as error:
+            calls.append(described(error))
+            raise
+        calls.append(None)
+        return result
+
+    return functools.wraps(tool)(call)
+
+
+@dataclass(frozen=True)
+class ToolPlayer(Player):
+    """Plays held-out tasks: tool calls until the policy answers without one, or has had `max_steps` rounds."""
+
+    messages: dict[int, list[Message]] = field(default_factory=dict)
+
+    def start(self, episodes: dict[int, Episode]) -> None:
+        self.messages.clear()
+        self.environments.run(self._reset, episodes)
+
+    def view(self, episode: Episode) -> list[Message]:
+        return list(self.messages[id(episode)])
+
+    def act(self, episodes: dict[int, Episode]) -> None:
+        self.environments.run(self._call, episodes)
+
+    async def _reset(self, environment: Any, episode: Episode) -> None:
+        *earlier, asked = opening_of(episode.task)
+        seen = environment.reset(**episode.task) or ""
+        content: str | list[dict[str, Any]]
+        if isinstance(seen, str) and isinstance(asked["content"], str):
+            content = asked["content"] + seen
+        else:
+            content = parts_of(asked) + parts_of({"content": seen})
+        self.messages[id(episode)] = [*earlier, {**asked, "content": content}]
+
+    async def _call(self, environment: Any, episode: Episode) -> None:
+        tools, turn, messages = tools_of(environment), episode.turns[-1], self.messages[id(episode)]
+        answer = parse_response(self.encoder.tokenizer, turn.completion, prefix=turn.prompt, tools=list(tools.values()))
+        messages.append(answer)
+        if answer.get("tool_calls") and len(episode.turns) <= self.environments.section.max_steps:
+            for call in (call["function"] for call in answer["tool_calls"]):
+                result = await _result(tools, call, episode)
+                content = result if isinstance(result, list) else str(result)
+                messages.append({"role": "tool", "name": call["name"], "content": content})
+            return
+        has_reward = hasattr(environment, "get_reward")
+        episode.rewards.append(finite(await result_of(environment.get_reward()), "the reward") if has_reward else 0.0)
+        episode.info["success"] = getattr(environment, "success", episode.rewards[-1] > 0)
+        episode.ending = "max_steps" if answer.get("tool_calls") else "terminated"
+
+
+async def _result(tools: dict[str, Callable[..., Any]], call: dict[str, Any], episode: Episode) -> Any:
+    """As in training, the policy reads an exception as the tool's answer."""
+    episode.info.setdefault("tool_errors", 0)
+    try:
+        if call["name"] not in tools:
+            raise ValueError(f"Tool {call['name']} not found.")
+        return await result_of(tools[call["name"]](**call["arguments"]))
+    except Exception as error:
+        episode.info["tool_errors"] += 1
+        return {"error": str(error)}

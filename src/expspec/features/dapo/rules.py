@@ -1,0 +1,56 @@
+"""Validation of the overlong penalty and of dynamic sampling."""
+
+from collections.abc import Iterator
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.plan.conflicts import MULTI_TURN, conflicts
+from expspec.plan.context import ValidationContext, check
+
+PENALTY_APPLIES = Rule(
+    "overlong-penalty-applies",
+    reason="The penalty is 0 up to `max_completion_tokens` less `buffer_tokens`, and reaches −1 at the limit.",
+    fix="Make `buffer_tokens` a part of `max_completion_tokens`; DAPO uses a fifth.",
+)
+
+RETRIES_FILL = Rule(
+    "rollouts-filled",
+    reason="Dynamic sampling fills each rollout with groups whose rewards differ, within a bound on its retries.",
+    fix="Raise `grpo.dynamic_sampling.max_retries`, or use prompts on which rewards differ more often.",
+)
+
+
+@check
+def options_compose(context: ValidationContext) -> Iterator[Finding]:
+    spec, grpo = context.spec, context.spec.grpo
+    if grpo and grpo.overlong:
+        repeated = any(reward.builtin == "get_soft_overlong_punishment" for reward in grpo.rewards)
+        reasons = {
+            MULTI_TURN: grpo.environment is not None,
+            "`get_soft_overlong_punishment` in `grpo.rewards` is the same penalty": repeated,
+        }
+        yield from conflicts("grpo.overlong", reasons)
+    if grpo and grpo.dynamic_sampling:
+        reasons = {
+            MULTI_TURN: grpo.environment is not None,
+            "`data.sampling` draws tasks to a prior, which replacing some would undo": spec.data.sampling is not None,
+        }
+        yield from conflicts("grpo.dynamic_sampling", reasons)
+
+
+@check
+def penalty_applies(context: ValidationContext) -> Iterator[Finding]:
+    if (grpo := context.spec.grpo) is None or grpo.overlong is None:
+        return
+    buffer, limit, field = grpo.overlong.buffer_tokens, grpo.max_completion_tokens, "grpo.overlong.buffer_tokens"
+    if buffer > limit:
+        message = f"A buffer of {buffer:,} tokens is longer than the longest completion, {limit:,}."
+        yield PENALTY_APPLIES.fail(message, field=field, expected=limit, observed=buffer)
+
+
+@check
+def something_to_resample_by(context: ValidationContext) -> Iterator[Finding]:
+    grpo = context.spec.grpo
+    if grpo and grpo.dynamic_sampling and not grpo.environment and not any(reward.weight for reward in grpo.rewards):
+        message = "Dynamic sampling judges groups by their rewards, and there is none with a weight."
+        yield RETRIES_FILL.fail(message, fix="Add a reward, or remove it.", field="grpo.dynamic_sampling")

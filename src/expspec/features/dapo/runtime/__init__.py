@@ -1,0 +1,1 @@
+"""The overlong penalty and dynamic sampling, inside the job."""

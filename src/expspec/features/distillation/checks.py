@@ -1,0 +1,79 @@
+"""Checks that each row was scored by the teacher that it is routed to."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from expspec.core.findings import Table
+from expspec.core.text import display_path, pluralize
+from expspec.features.distillation.teachers import ROUTED, TEACHES, field_of, routes
+from expspec.plan.batch import rollout_size
+from expspec.record.events import InputsFound, TeacherRows, TeacherScores
+from expspec.verify.context import Result, RunContext, check
+from expspec.verify.rollouts import missing_rollouts, rollout_events
+
+
+@check(order=36)
+def rows_met_their_teachers(context: RunContext) -> Iterator[Result]:
+    grpo = context.launched.spec.grpo
+    if grpo is None or not grpo.teachers or not context.steps:
+        return
+    events, owners, size = rollout_events(context, TeacherScores), routes(grpo), rollout_size(context.launched.spec)
+    problems = list(missing_rollouts(context, events, ROUTED, "grpo.teachers"))
+    meetings: dict[str, list[TeacherRows]] = {name: [] for name in grpo.teachers}
+    for step, event in events.items():
+        folders = _folders_at(context, event)
+        if (rows := sum(met.rows for met in event.met)) != size:
+            message = f"Teachers scored {rows:,} of the {size:,} rows of step {step}."
+            problems.append(ROUTED.fail(message, fix="Launch the run again.", field="grpo.teachers"))
+        for met in event.met:
+            owner = owners.get(met.value)
+            if owner is not None and met.scorer == folders.get(field_of(owner)):
+                meetings[owner].append(met)
+                continue
+            names = (f"`{name}`" for name in grpo.teachers if folders.get(field_of(name)) == met.scorer)
+            scorer = next(names, display_path(met.scorer) if met.scorer else "no model")
+            whose = f"that belong to `{owner}`" if owner else f"with the routing value {met.value!r}"
+            message = f"At step {step}, {scorer} scored {pluralize(met.rows, 'row')} {whose}."
+            problems.append(ROUTED.fail(message, fix="Launch the run again.", field="grpo.teachers"))
+    totals = {name: _totals(mets) for name, mets in meetings.items()}
+    scored = sum(total["rows"] for total in totals.values())
+    yield from problems[:3] or [ROUTED.ok(f"Each of {pluralize(scored, 'row')} was scored by its own teacher.")]
+    for name, total in totals.items() if context.record.finished and not problems else ():
+        if not total["rows"]:
+            message = f"The run ended before it reached a row for `{name}`."
+            yield ROUTED.warn(message, fix="Train for longer, or on more of its rows.", field=field_of(name))
+        elif not total["taught_tokens"]:
+            yield TEACHES.warn(f"No token that `{name}` scored was signal.", field=field_of(name))
+    yield {"teachers": totals}
+    yield Table(
+        "Teachers (KL per token, from the student)",
+        ("teacher", "rows", "tokens", "taught", "KL at first", "KL at last"),
+        [(name, *(f"{v:,}" if isinstance(v, int) else _figure(v) for v in t.values())) for name, t in totals.items()],
+    )
+
+
+def _totals(meetings: list[TeacherRows]) -> dict[str, Any]:
+    """The first and the last fifth of a teacher's meetings show whether the student came nearer to it."""
+
+    def kl(part: list[TeacherRows]) -> float | None:
+        tokens = sum(met.tokens for met in part)
+        return sum(float(met.kl) for met in part) / tokens if tokens else None
+
+    fifth = max(1, len(meetings) // 5)
+    return {
+        "rows": sum(met.rows for met in meetings),
+        "tokens": sum(met.tokens for met in meetings),
+        "taught_tokens": sum(met.taught for met in meetings),
+        "first_kl": kl(meetings[:fifth]),
+        "last_kl": kl(meetings[-fifth:]),
+    }
+
+
+def _figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}"
+
+
+def _folders_at(context: RunContext, event: TeacherScores) -> dict[str, str]:
+    """Where the launch that wrote an event had found its pinned models. A resume may find them elsewhere."""
+    segment = next(s for s in context.record.segments if any(own is event for own in s.others))
+    return inputs.paths if (inputs := segment.last(InputsFound)) else {}

@@ -1,0 +1,25 @@
+"""Options that cannot be combined with teachers."""
+
+from collections.abc import Iterator
+
+from expspec.core.findings import Finding
+from expspec.plan.conflicts import MULTI_TURN, conflicts
+from expspec.plan.context import ValidationContext, check
+
+_BY_SEQUENCE = "weighs whole sequences, and a teacher gives each token an advantage of its own"
+
+
+@check
+def options_compose(context: ValidationContext) -> Iterator[Finding]:
+    grpo, trl = context.spec.grpo, context.spec.trl
+    if grpo and grpo.teachers:
+        reasons = {
+            MULTI_TURN: grpo.environment is not None,
+            f"`loss_type: {grpo.loss_type}` {_BY_SEQUENCE}": grpo.loss_type in ("luspo", "vespo"),
+            f"`trl.importance_sampling_level` {_BY_SEQUENCE}": trl.get("importance_sampling_level") == "sequence",
+            f"`trl.off_policy_mask_threshold` {_BY_SEQUENCE}": trl.get("off_policy_mask_threshold") is not None,
+        }
+        yield from conflicts("grpo.teachers", reasons)
+    if grpo and grpo.routing:
+        dropped = "`trl.remove_unused_columns` drops the routing column"
+        yield from conflicts("grpo.routing", {dropped: trl.get("remove_unused_columns")})

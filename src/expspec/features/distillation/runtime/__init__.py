@@ -1,0 +1,1 @@
+"""Scoring the student's completions with teachers, inside the job."""

@@ -1,0 +1,1 @@
+"""`data.eval`, the `eval` section and `expspec eval`: scores on held-out data."""

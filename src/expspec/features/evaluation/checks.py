@@ -1,0 +1,141 @@
+"""Held-out results: that they were taken, that they can tell anything, and that they meet `expect`."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from expspec.core.findings import Finding, Status
+from expspec.core.rules import Rule
+from expspec.core.text import join_words, pluralize
+from expspec.features.evaluation.scores import read_evaluations
+from expspec.features.evaluation.settings import EVALUATED, OUTSIDE, Scoring, scored_in_job
+from expspec.features.evaluation.summaries import Summary, summarise, tables_of
+from expspec.record.events import Begin, Export
+from expspec.spec.expect import Expect
+from expspec.verify.context import Result, RunContext, check
+
+SCORE_MET = Rule(
+    "score-as-expected",
+    reason="Updated does not mean improved. `expect` can demand a held-out score, or a gain over the starting model.",
+    fix="Train differently, or do not claim the result.",
+)
+SCORE_MOVES = Rule(
+    "score-moves",
+    reason="A held-out score that is the same at every evaluation comes from weights that stood still, or from a "
+    "scorer that cannot see them change.",
+    fix="Check the update counts, then the answers in the run's evaluations folder.",
+)
+SCORES_COVER = Rule(
+    "scores-cover-held-out",
+    reason="A mean over only some of the held-out rows, or over a line of totals as well, is not the held-out score.",
+    fix="Give one row for each held-out row, named by `eval.id` or by its number. Leave a missing score empty.",
+)
+JUDGED = Rule(
+    "items-judged",
+    reason="An empty judgement is left out, not scored 0. The mean is then over the other items, which may be easier.",
+    fix="Judge those items again, or report the count beside the score.",
+)
+
+
+@check(order=59)
+def held_out_results(context: RunContext) -> Iterator[Result]:
+    evaluations, stale = read_evaluations(context.record)
+    every_series = summarise(evaluations)
+    yield from stale
+    if every_series:
+        yield {"evaluations": [summary.to_json() for series in every_series for summary in series]}
+    for series in every_series:
+        yield from tables_of(series)
+        yield from series_findings(series)
+    yield from _on_interval(context, every_series)
+    if export := context.record.last(Export):
+        scoring = Scoring.of(context.contract)
+        own = [series for series in every_series if scoring.accepts(series[0].setup)]
+        finals = [series[-1] for series in own if series[-1].step == export.step]
+        if scoring.kind == OUTSIDE and context.spec.data.eval and context.spec.data.eval.rows:
+            finals = [final for final in finals if len(final.items) == context.spec.data.eval.rows]
+        for final in finals:
+            yield from demands(context.spec.expect, final)
+        if not finals:
+            yield from demands(context.spec.expect, None)
+
+
+def series_findings(series: Sequence[Summary]) -> Iterator[Finding]:
+    last = series[-1]
+    if worst := max(series, key=lambda s: (s.pooled.left_out, s.step), default=None):
+        empty, total = worst.pooled.left_out, len(worst.items)
+        if empty:
+            message = f"{empty:,} of {pluralize(total, 'item')} got no `{last.scorer}` score at step {worst.step}."
+            yield JUDGED.warn(message, field="eval.scorer", expected=total, observed=total - empty)
+    means = [summary.pooled.mean for summary in series if summary.pooled.mean is not None]
+    if len(means) > 1 and all(math.isclose(mean, means[0], rel_tol=1e-9) for mean in means):
+        message = f"Held-out `{last.scorer}` was {means[0]:.4g} at all {len(means)} evaluations."
+        yield SCORE_MOVES.warn(message, field="data.eval", observed=means[0])
+    elif len(means) > 1:
+        yield SCORE_MOVES.ok(f"Held-out `{last.scorer}` went from {means[0]:.4g} to {means[-1]:.4g}.")
+
+
+def demands(expect: Expect, final: Summary | None) -> Iterator[Finding]:
+    """What `expect` asks of the last step's scores."""
+    score, gain = final and final.pooled, final and final.gain
+    for name, bound, value in (
+        ("min_score", expect.min_score, score),
+        ("max_score", expect.max_score, score),
+        ("min_gain", expect.min_gain, gain),
+    ):
+        if bound is None:
+            continue
+        field, noun = f"expect.{name}", name[4:]
+        if not value or value.mean is None:
+            yield _no_scores(field, needs_base=noun == "gain")
+            continue
+        side, margin = ("least", value.mean - bound) if name.startswith("min") else ("most", bound - value.mean)
+        message = f"The held-out {noun} is {value.text(noun == 'gain')}, and the contract asks for at {side} {bound:g}."
+        status: Status = "pass" if margin >= -1e-12 else "fail"
+        if status == "pass" and final and final.scorer == OUTSIDE and _rests_on_blanks(final, name, bound):
+            message += f" It would not hold if the {pluralize(value.left_out, 'item')} without a score did badly."
+            yield SCORE_MET.unverified(message, fix="Score those items too.", field=field, expected=bound)
+            continue
+        yield SCORE_MET.finding(status, message, field=field, expected=bound, observed=value.mean)
+    if expect.gain_resolved and (not gain or gain.mean is None):
+        yield _no_scores("expect.gain_resolved", needs_base=True)
+    elif expect.gain_resolved and gain:
+        said = "lies above 0" if gain.sign > 0 else "does not lie above 0"
+        message = f"The held-out gain is {gain.text(signed=True)}, an interval that {said}."
+        report = SCORE_MET.ok if gain.sign > 0 else SCORE_MET.fail
+        yield report(message, field="expect.gain_resolved", expected=True, observed=gain.sign > 0)
+
+
+def _rests_on_blanks(final: Summary, name: str, bound: float) -> bool:
+    """Whether a demand is met only because items are empty. Each is given the worst score in sight, or else 0 or 1."""
+    value = final.gain if name == "min_gain" else final.pooled
+    if value is None or value.mean is None or not value.left_out:
+        return False
+    scores = [item.score for item in final.items if item.score is not None]
+    worst = {"min_score": min(0, *scores), "max_score": max(1, *scores), "min_gain": min(0, value.mean)}[name]
+    mean = (value.mean * value.items + worst * value.left_out) / (value.items + value.left_out)
+    return mean > bound if name == "max_score" else mean < bound
+
+
+def _no_scores(field: str, needs_base: bool) -> Finding:
+    steps = "step 0 and the last step" if needs_base else "the last step"
+    message = f"`{field}` needs scores for {steps} from the contract's scorer and judge, and the run lacks them."
+    return SCORE_MET.unverified(message, fix="Add them with `expspec eval`.", field=field)
+
+
+def _on_interval(context: RunContext, every_series: Sequence[Sequence[Summary]]) -> Iterator[Finding]:
+    """Each launch is held to its own interval. Only a contract with an `eval` section depends on the outcome."""
+    scoring = Scoring.of(context.launched.contract)
+    if not context.record.finished or context.begin is None or not scored_in_job(scoring, context.record):
+        return
+    due = {0, context.begin.steps}
+    for segment in context.record.segments:
+        every = begin.observed.get("eval.every") if (begin := segment.last(Begin)) else None
+        steps = {step.step for step in segment.steps}
+        due = due - (steps - {context.begin.steps}) | {step for step in steps if every and step % every == 0}
+    taken = {summary.step for series in every_series if scoring.accepts(series[0].setup) for summary in series}
+    if missing := sorted(due - taken):
+        ends = {0, context.begin.steps}.intersection(missing)
+        report = EVALUATED.unverified if ends and context.launched.spec.eval else EVALUATED.warn
+        yield report(f"The run has no held-out scores for step {join_words(missing, 'and')}.", field="data.eval")
+    else:
+        yield EVALUATED.ok(f"All {len(due)} held-out evaluations were made.", field="data.eval")

@@ -1,0 +1,57 @@
+"""Whether another program's scores are those of the held-out rows, no more and no fewer."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from expspec.core.errors import RuleViolation
+from expspec.core.text import display_path, join_words, pluralize
+from expspec.features.evaluation.checks import SCORES_COVER
+from expspec.features.evaluation.heldout import label_of
+from expspec.record.reader import Record
+from expspec.sources.data import data_files, rows_of
+from expspec.sources.fetch import fetch
+from expspec.sources.inputs import content_hash
+from expspec.sources.rows import Row
+from expspec.spec.loader import Contract
+
+
+def require_coverage(ids: Sequence[str], contract: Contract, record: Record, file: Path) -> None:
+    """Raises Refusal. A file may name the rows by `eval.id` or, without that, by their number or by any one column."""
+    source = contract.spec.data.eval
+    if source is None:
+        return
+    rows = _held_out_rows(contract)
+    size = len(rows) if rows is not None else source.rows or record.inputs.rows.get("data.eval")
+    if size is None:
+        return
+    namings = _namings(rows or [], size, contract.spec.eval.id if contract.spec.eval else None)
+    given = set(ids)
+    nearest = max(namings, key=lambda names: len(given.intersection(names)), default=[])
+    unrelated = given.isdisjoint(nearest) and not (rows and contract.spec.eval and contract.spec.eval.id)
+    if given == set(nearest) or (unrelated and len(given) == size):
+        return
+    message = f"The file scores {pluralize(len(ids), 'item')}, and `data.eval` has {pluralize(size, 'row')}."
+    if not unrelated and (missing := [name for name in nearest if name not in given]):
+        message += f" It lacks {join_words(missing, 'and', most=5)}."
+    if not unrelated and (extra := sorted(given.difference(nearest))):
+        message += f" No held-out row is named {join_words(extra, most=5)}."
+    raise RuleViolation(SCORES_COVER.fail(message, file=display_path(file), expected=size, observed=len(ids)))
+
+
+def _held_out_rows(contract: Contract) -> list[Row] | None:
+    """None where this machine does not have the pinned rows."""
+    source = contract.spec.data.eval
+    assert source is not None
+    with contextlib.suppress(RuleViolation, OSError):
+        path = fetch(source, contract.root, offline=True, held_out=True)
+        if source.sha256 in (None, content_hash(source, path, held_out=True)):
+            return [row for _, _, row in rows_of(data_files(path, source, held_out=True), source.columns)]
+    return None
+
+
+def _namings(rows: Sequence[Row], size: int, column: str | None) -> list[list[str]]:
+    numbers = [[str(number) for number in range(first, first + size)] for first in (1, 0)]
+    columns = [column] if column else [name for row in rows[:1] for name in row if isinstance(row[name], str | int)]
+    by_column = [[label_of(row.get(name)) or "" for row in rows] for name in columns if rows]
+    return by_column if column else numbers + [names for names in by_column if len(set(names)) == size]

@@ -1,0 +1,162 @@
+"""One pass of a live trainer over the held-out rows, for the job and for `expspec eval`."""
+
+import asyncio
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+
+from expspec.core.errors import ExpspecError
+from expspec.core.secrets import redact_error, redact_text
+from expspec.features.evaluation.heldout import label_of, normalised, question_and_answer, text_of
+from expspec.features.evaluation.runtime.generation import Answerer, Losses, row_kinds, undisturbed
+from expspec.features.evaluation.scores import Evaluation, Item, as_score
+from expspec.features.evaluation.settings import MATCHERS, Scoring
+from expspec.runtime.failures import UserCodeError
+from expspec.runtime.job import Build, Job
+from expspec.runtime.setup.data import as_dataset, load_rows
+from expspec.runtime.setup.rewards import Rewards, bound
+from expspec.sources.rows import Row
+
+KEPT_CHARACTERS = 4000
+Result = Mapping[str, Any]
+"""A row's `score`, and perhaps its `completion` and `extra` measures."""
+
+
+class ScorerFailed(ExpspecError):
+    """Raised on every rank, whichever of them the scorer failed on."""
+
+
+class Evaluator:
+    def __init__(self, job: Job, trainer: Any) -> None:
+        self.job, self.trainer = job, trainer
+        self.scoring = Scoring.of(job.plan.contract)
+        self.settings = self.scoring.settings
+        self.batch_size = self.settings.batch_size or job.plan.batch.micro
+        self.rows = load_rows(job, "data.eval")
+        self._measure: Callable[[], dict[int, Result]] = self._played
+        with undisturbed(trainer, job.spec.seed):  # importing a scorer may seed a generator, or draw from one
+            if self.scoring.kind == "loss":
+                self.losses, self._measure = Losses(trainer, self.rows), self._losses
+            elif self.scoring.generates:
+                self.answerer = Answerer(trainer, self.scoring.max_tokens, self.settings.temperature)
+                self.questions = as_dataset([_as_question(row) for row in self.rows])
+                self.functions, self._measure = self._functions(), self._answered
+
+    def evaluate(self, step: int) -> Evaluation:
+        """Every rank calls this, and gets the same result."""
+        with undisturbed(self.trainer, self.job.spec.seed):
+            results = self._measure()
+        items = [self._item(number, results.get(number, {})) for number in range(len(self.rows))]
+        device = self.trainer.accelerator.device
+        seen = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        scoring = self.scoring
+        return Evaluation(step, scoring.name, items, scoring.setup, scoring.lower_is_better, device=seen)
+
+    def _item(self, number: int, result: Result) -> Item:
+        row, settings = self.rows[number], self.settings
+        name, category, group = (label_of(row.get(c or "")) for c in (settings.id, settings.category, settings.group))
+        extra = {key: as_score(value) for key, value in (result.get("extra") or {}).items() if isinstance(value, Real)}
+        completion = result.get("completion")
+        return Item(
+            id=name or str(number + 1),
+            score=as_score(result.get("score")),
+            category=category,
+            group=group,
+            completion=None if completion is None else redact_text(text_of(completion))[:KEPT_CHARACTERS],
+            extra={key: value for key, value in extra.items() if value is not None},
+        )
+
+    def _played(self) -> dict[int, Result]:
+        return dict(enumerate(self.trainer.play_held_out(self.rows)))
+
+    def _losses(self) -> dict[int, Result]:
+        return {number: {"score": loss} for number, loss in gather_object(list(self.losses.measure().items()))}
+
+    def _answered(self) -> dict[int, Result]:
+        answers = self.answerer.answer(self.questions, row_kinds(self.rows), self.batch_size)
+        numbers, own, failure = sorted(answers), dict[int, Result](), None
+        try:
+            for start in range(0, len(numbers), self.batch_size):
+                own |= self._judged({number: answers[number] for number in numbers[start : start + self.batch_size]})
+        except UserCodeError as error:
+            failure = str(error)
+        except Exception as error:
+            failure = f"The scorer `{self.scoring.name}` failed with {redact_error(error)}"
+        shares, failures = zip(*gather_object([(own, failure)]), strict=True)
+        if cause := next(filter(None, failures), None):
+            raise ScorerFailed(f"On the held-out rows: {cause}", fix="Correct that function.")
+        return {number: result for share in shares for number, result in share.items()}
+
+    def _functions(self) -> list[tuple[Callable[..., Any], float]]:
+        """Scorers with their weights. A reward that is a class is made anew, so that its state stays training's."""
+        job, scorer = self.job, self.settings.scorer
+        if self.scoring.kind in MATCHERS:
+            return [(_exact_match if self.scoring.kind == "exact_match" else _contains, 1.0)]
+        if scorer and scorer.function:
+            as_text = job.spec.prompt is not None and self._rows_are_text()
+            function = job.function("eval.scorer")
+            return [(bound(function, scorer.args, scorer.symbol, as_text=as_text, field="eval.scorer"), 1.0)]
+        assert job.spec.grpo is not None
+        rewards = Rewards(job)
+        rewards.configure(Build(object, object, {}))
+        return list(zip(rewards.functions, (reward.weight for reward in job.spec.grpo.rewards), strict=True))
+
+    def _rows_are_text(self) -> bool:
+        """Before the system prompt made conversations of them."""
+        return isinstance(self.job.pinned.first_row("data.eval").get("prompt"), str)
+
+    def _judged(self, answers: dict[int, list[int]]) -> dict[int, Result]:
+        rows = [self.questions[number] for number in answers]
+        texts = [self.answerer.text(tokens) for tokens in answers.values()]
+        is_text = isinstance(rows[0]["prompt"], str)
+        extra: dict[str, list[Any]] = {}
+        keywords = {name: [row[name] for row in rows] for name in rows[0] if name != "prompt"} | {
+            "prompts": [row["prompt"] for row in rows],
+            "completions": texts if is_text else [[{"role": "assistant", "content": text}] for text in texts],
+            "completion_ids": list(answers.values()),
+            "trainer_state": self.trainer.state,
+            "log_extra": lambda name, values: extra.update({name: list(values)}),
+            "log_metric": lambda name, value: None,
+        }
+        columns = [(_called(function, keywords), weight) for function, weight in self.functions]
+        results: dict[int, Result] = {}
+        for index, number in enumerate(answers):
+            parts = [score * weight for scores, weight in columns if (score := scores[index]) is not None]
+            measures = {name: values[index] for name, values in extra.items() if len(values) == len(rows)}
+            results[number] = {"score": sum(parts) if parts else None, "completion": texts[index], "extra": measures}
+        return results
+
+
+def _as_question(row: Row) -> Row:
+    """The row as a prompt, with its answer out of the model's sight in `reference`, if the data has none."""
+    question, answer = question_and_answer(row)
+    rest = {name: value for name, value in row.items() if name not in ("messages", "completion")}
+    return {"reference": None if answer is None else text_of(answer), **rest, "prompt": question}
+
+
+def _called(function: Callable[..., Any], keywords: Mapping[str, Any]) -> list[float | None]:
+    scores = function(**keywords)
+    if inspect.iscoroutine(scores):
+        scores = asyncio.run(scores)
+    return [None if isinstance(score, str) and not score.strip() else as_score(score) for score in scores]
+
+
+def _exact_match(completions: list[Any], reference: list[Any], **_: Any) -> list[bool | None]:
+    return _matched(completions, reference, lambda answer, wanted: answer == wanted)
+
+
+def _contains(completions: list[Any], reference: list[Any], **_: Any) -> list[bool | None]:
+    """As whole words, so that 17 does not contain 7."""
+    return _matched(
+        completions, reference, lambda answer, wanted: bool(re.search(rf"(?<!\w){re.escape(wanted)}(?!\w)", answer))
+    )
+
+
+def _matched(completions: list[Any], references: list[Any], test: Callable[[str, str], bool]) -> list[bool | None]:
+    pairs = ((normalised(text_of(a)), normalised(text_of(b))) for a, b in zip(completions, references, strict=True))
+    return [test(answer, wanted) if wanted else None for answer, wanted in pairs]

@@ -1,0 +1,138 @@
+"""Scoring saved weights on one device, with the trainer that the contract describes. `expspec eval` starts this.
+
+    python -m expspec.features.evaluation.runtime.standalone RESULT_FILE SPEC_OR_RUN STEP [WEIGHTS]
+
+The result is an evaluation, or the findings that prevented one. Without WEIGHTS, the starting model is scored.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import datasets
+import torch
+import transformers
+
+from expspec.bundle.storage import sources_root
+from expspec.core.errors import ExpspecError, RuleViolation
+from expspec.core.findings import Finding
+from expspec.core.jsonio import dumps
+from expspec.core.secrets import redact_error
+from expspec.core.text import display_path
+from expspec.features.evaluation.rules import held_out_disjoint, held_out_scorable
+from expspec.features.evaluation.runtime.feature import HeldOut
+from expspec.features.evaluation.scores import Evaluation
+from expspec.features.evaluation.settings import EVALUATED, SCORABLE, Scoring
+from expspec.plan.bundled_files import Carried, unpack
+from expspec.plan.context import ValidationContext
+from expspec.plan.plan import contract_at, make_plan, read_plan
+from expspec.record.names import BUNDLE
+from expspec.record.reader import Record, Segment
+from expspec.runtime.job import Job, features_of
+from expspec.runtime.journal import Journal
+from expspec.runtime.prepare import describe_inputs
+from expspec.runtime.provenance import start_event
+from expspec.runtime.recorder import Recorder
+from expspec.runtime.training import build_trainer
+from expspec.sources.inputs import resolve
+from expspec.spec.grpo import Reward
+from expspec.spec.loader import Contract
+from expspec.spec.target import Target
+from expspec.spec.train import Logging
+from expspec.spec.trl_keys import EXECUTION_KEYS
+
+_ONLY_TO_TRAIN: dict[str, Any] = {"kl_beta": 0.0, "teachers": {}, "routing": None, "dynamic_sampling": None}
+
+
+def score(source: Path, step: int, weights: Path | None, scratch: Path) -> Evaluation:
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    original = contract_at(source)
+    if source.is_dir():
+        original = replace(original, root=sources_root(original))
+    is_adapter = weights is not None and (weights / "adapter_config.json").is_file()
+    job = _job(_on_one_device(original, with_lora=is_adapter or weights is None), source, scratch)
+    if weights and not is_adapter:
+        job.inputs.paths["model"] = str(weights)
+    features = features_of(job)
+    trainer = build_trainer(job, features)
+    trainer.expspec_recorder = Recorder(trainer, job.journal, job.spec.expect)
+    trainer.state.global_step = step
+    for feature in features:
+        feature.attach(trainer)
+    if weights and is_adapter:
+        _load_adapter(trainer.model, weights)
+    evaluator = next(feature.evaluator for feature in features if isinstance(feature, HeldOut))
+    assert evaluator is not None, "the rules have found the rows scorable"
+    return replace(evaluator.evaluate(step), setup=Scoring.of(original).setup, source="eval")
+
+
+def main(arguments: list[str]) -> int:
+    result, source, step, *weights = arguments
+    try:
+        folder = Path(weights[0]).resolve() if weights else None
+        content: dict[str, Any] = {"evaluation": score(Path(source), int(step), folder, Path(result).parent).to_json()}
+    except ExpspecError as error:
+        content = {"findings": [finding.to_json() for finding in error.findings]}
+    except Exception as error:
+        message = f"Scoring ended with {redact_error(error)}"
+        content = {"findings": [EVALUATED.fail(message, fix="Mend the cause, and try again.").to_json()]}
+    Path(result).write_text(dumps(content))
+    return 0
+
+
+def _on_one_device(contract: Contract, with_lora: bool) -> Contract:
+    """The same model, rows and scorer, without the engine, the sampler, the trackers and the other models."""
+    spec = contract.spec
+    if Scoring.of(contract).kind == "reward" and spec.grpo and not spec.grpo.rewards:
+        raise ExpspecError("The contract has no reward to score with.", fix="Give `--spec` a spec with `eval.scorer`.")
+    on_gpu = spec.target.device != "cpu" and torch.cuda.is_available()
+    kept = ("device", "gpu", "attention") if on_gpu else ()
+    target: dict[str, Any] = {name: getattr(spec.target, name) for name in (*kept, "cudnn_attention")}
+    target.setdefault("device", "cpu")
+    unused = {"eval_strategy", "eval_on_start", "sync_ref_model", *EXECUTION_KEYS}
+    changes: dict[str, Any] = {
+        "target": Target.model_construct(**target, micro_batch_size=spec.target.micro_batch_size),
+        "logging": Logging(),
+        "lora": spec.lora if with_lora else None,
+        "trl": {key: value for key, value in spec.trl.items() if key not in unused},
+    }
+    if spec.grpo:
+        grpo = spec.grpo.model_copy(update=_ONLY_TO_TRAIN)
+        if not grpo.rewards and grpo.environment is None:  # TRL builds no trainer without one; it is never called
+            grpo = grpo.model_copy(update={"rewards": (Reward.model_construct(builtin="think_format_reward"),)})
+        changes["grpo"] = grpo
+    return replace(contract, spec=spec.model_copy(update=changes))
+
+
+def _job(contract: Contract, source: Path, scratch: Path) -> Job:
+    """Every pin is checked as at a launch. A run's prompt and code come from its own bundle."""
+    bundle = (source / BUNDLE if (source / BUNDLE).is_dir() else source).resolve()
+    carried = unpack(read_plan(bundle).carried, bundle, contract) if source.is_dir() else None
+    context = ValidationContext(contract, resolve(contract, weights=True, carried=carried))
+    results = [*context.inputs.findings, *held_out_disjoint(context), *held_out_scorable(context)]
+    findings = [result for result in results if isinstance(result, Finding)]
+    if faults := [replace(f, status="fail") for f in findings if f.status == "fail" or f.rule == SCORABLE.id]:
+        raise RuleViolation(*contract.located(faults))
+    inputs = describe_inputs(contract, context.inputs, bundle, bundle)
+    record = Record(scratch, [Segment(start_event())], [])
+    return Job(scratch, make_plan(context, Carried()), inputs, record, 0, Journal(scratch, is_main=False))
+
+
+def _load_adapter(model: Any, folder: Path) -> None:
+    """PEFT only warns of weights that match no module, and would leave the base to be scored in their place."""
+    saved = json.loads((folder / "adapter_config.json").read_bytes())
+    live = getattr(model, "peft_config", {}).get("default")
+    fits = live is not None and all(saved.get(key) == getattr(live, key) for key in ("r", "lora_alpha", "use_rslora"))
+    if fits:
+        loaded = model.load_adapter(str(folder), "default")
+        fits = not loaded.missing_keys and not loaded.unexpected_keys
+    if not fits:
+        fix = "Give the spec that the adapter was trained with, or one with the same `lora` section."
+        raise ExpspecError(f"The adapter in {display_path(folder)} is not the one that `lora` describes.", fix=fix)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Several datasets in `data.train`, with weights and fractions."""

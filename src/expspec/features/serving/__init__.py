@@ -1,0 +1,1 @@
+"""The `serve` section and `expspec serve`: checking that a run's model can be served."""

@@ -1,0 +1,1 @@
+"""Rows with images, and the `vision` section."""

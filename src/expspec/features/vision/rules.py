@@ -1,0 +1,120 @@
+"""Images, and the `vision` section, against the model and the other settings."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from expspec.core.errors import RuleViolation
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import pluralize
+from expspec.models.architectures import known_architecture
+from expspec.plan.context import ValidationContext, check
+from expspec.plan.hardware.adapters import adapter_of
+from expspec.plan.hardware.lengths import has_images
+from expspec.plan.rules.settings import SETTINGS_AGREE
+from expspec.plan.steps import training_fields
+from expspec.plan.vision import PARTS_AS_ASKED, PIXELS_APPLY, TILED_TYPES, asked_of, field_of, part_of
+from expspec.sources.data import rows_of
+from expspec.sources.images import IMAGES_READ, placed
+from expspec.spec.data import DataSource
+
+SEES_IMAGES = Rule(
+    "model-sees-images",
+    reason="Rows with images, and the `vision` section, need a model that has a vision tower.",
+    fix="Start from a vision-language model.",
+)
+
+
+@check
+def images_usable(context: ValidationContext) -> Iterator[Finding]:
+    training, with_images = training_fields(context.spec), 0
+    for field, facts in context.inputs.data.items():
+        source = context.contract.pinned[field]
+        if not isinstance(source, DataSource) or not (facts.columns["image"] or facts.columns["images"]):
+            continue
+        try:
+            counts = [
+                len(placed(row, file, line)["images"]) for file, line, row in rows_of(facts.files, source.columns)
+            ]
+        except RuleViolation as violation:
+            yield from (replace(finding, field=field) for finding in violation.findings)
+            continue
+        if any(counts) and _has_tower(context) is False:
+            yield SEES_IMAGES.fail("The rows have images, and the model has no vision tower.", field=field)
+        elif any(counts):
+            yield IMAGES_READ.ok(f"Each of {pluralize(sum(counts), 'image')} has its place in its row.", field=field)
+            with_images += sum(map(bool, counts)) if field in training else 0
+    if with_images:
+        yield from _text_only_settings(context)
+    rows = sum(facts.rows for field, facts in context.inputs.data.items() if field in training)
+    if 0 < with_images < rows and context.spec.target.strategy in ("fsdp2", "zero3"):
+        message = (
+            f"{rows - with_images:,} of {rows:,} rows have no image. A rank whose micro-batch has none skips the "
+            "tower, while the others wait for its shard of the tower's weights."
+        )
+        yield SETTINGS_AGREE.warn(
+            message, fix="Use `zero2` or `ddp`, or give every row an image.", field="target.strategy"
+        )
+
+
+def _text_only_settings(context: ValidationContext) -> Iterator[Finding]:
+    sft, trl = context.spec.sft, context.spec.trl
+    used = {
+        "sft.packing": sft and sft.packing,
+        "trl.padding_free": trl.get("padding_free"),
+        "trl.truncation_mode": sft and sft.max_tokens and trl.get("truncation_mode") == "keep_end",
+    }
+    for field in (field for field, value in used.items() if value):
+        yield SETTINGS_AGREE.fail(f"TRL cannot use this `{field}` on rows with images.", fix="Remove it.", field=field)
+
+
+def _has_tower(context: ValidationContext) -> bool | None:
+    model = context.inputs.models.get("model")
+    return None if model is None else model.config.get("vision_config") is not None
+
+
+@check
+def pixel_limits_apply(context: ValidationContext) -> Iterator[Finding]:
+    vision, model = context.spec.vision, context.inputs.models.get("model")
+    if vision is None:
+        return
+    least, most = vision.min_pixels, vision.max_pixels
+    field = "vision.min_pixels" if least else "vision.max_pixels"
+    tiled = model is not None and model.config.get("model_type") in TILED_TYPES
+    if _has_tower(context) is False:
+        yield SEES_IMAGES.fail("The model has no vision tower.", fix="Remove the `vision` section.", field="vision")
+    elif least and most and least > most:
+        yield PIXELS_APPLY.fail(f"{least:,} is above `max_pixels`, {most:,}.", fix="Lower it.", field=field)
+    elif least and tiled:
+        message = "This model's processor scales every image to one size, so it has no least area."
+        yield PIXELS_APPLY.fail(message, fix="Remove `min_pixels`.", field=field)
+    elif most and tiled and context.spec.target.vllm:
+        message = "vLLM would cut this model's images into more tiles than the trainer does."
+        yield PIXELS_APPLY.fail(message, fix="Remove `max_pixels`, or sample without vLLM.", field=field)
+    elif least or most:
+        yield PIXELS_APPLY.deferred("The job tries the limits on the model's own processor.", field=field)
+
+
+@check
+def vision_parts_as_asked(context: ValidationContext) -> Iterator[Finding]:
+    spec, model = context.spec, context.inputs.models.get("model")
+    architecture = known_architecture(model.config) if model else None
+    for part, choice in asked_of(spec.vision).items() if _has_tower(context) is not False else ():
+        field = field_of(spec.vision, part)
+        if choice == "trained" and has_images(spec, context.inputs) is False:
+            message = f"The data has no images, so the {part} would get no gradient."
+            yield PARTS_AS_ASKED.fail(message, fix="Set it to `frozen`.", field=field)
+            return
+        if spec.lora is None or architecture is None or architecture.tower is None:
+            continue
+        adapter = adapter_of(architecture, spec.lora)
+        whole, adapted = (any(part_of(m.name) == part for m in modules) for modules in (adapter.whole, adapter.modules))
+        if choice == "frozen" and whole:
+            message = f"The {part} is frozen, and `lora.train_fully` names a module of it."
+            yield PARTS_AS_ASKED.fail(message, fix="Remove one of the two.", field=field)
+        elif choice == "trained" and not (whole or adapted) and field == f"vision.{part}":
+            example = next(
+                (m.name for m in architecture.modules if part_of(m.name) == part and m.kind == "linear"), None
+            )
+            fix = f"Add a module such as `{example}`, or use `all-linear`." if example else "Use `lora.train_fully`."
+            yield PARTS_AS_ASKED.fail(f"`lora.targets` matches no module of the {part}.", fix=fix, field=field)

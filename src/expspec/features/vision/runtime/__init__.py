@@ -1,0 +1,1 @@
+"""Image size limits and frozen vision modules, inside the job."""

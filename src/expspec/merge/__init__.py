@@ -1,0 +1,1 @@
+"""`expspec merge`: writing merged models."""

@@ -1,0 +1,62 @@
+"""The lineage of a merge: what is on record of each model that went into it."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from expspec.core.findings import Finding
+from expspec.core.hashing import sha256_path
+from expspec.features.lineage.policy import ANCESTORS_VERIFIED
+from expspec.plan.plan import contract_at
+from expspec.record.lineage import Model, Parent, read_lineage, write_lineage
+from expspec.record.names import MODEL
+from expspec.sources.lineage import on_record, weight_hashes
+
+_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})")
+
+
+def merge_lineage(name: str, method: str, base: Path, parts: Sequence[Path], settings: Mapping[str, Any]) -> Model:
+    """Raises Refusal where a folder's weights are not those of its lineage."""
+    merged = [_model_in(folder, base) for folder in parts]
+    start = _model_in(base, None)
+    # A run knows its own base better, by what its spec declared.
+    bases = (parent.model for model in merged for parent in model.parents if parent.relation == "base")
+    start = next((model for model in bases if _same(model, start)), start)
+    parents = (*(Parent("merged", model) for model in merged), Parent("base", start))
+    return Model(name, "merge", method=method, settings=settings, parents=parents)
+
+
+def store_lineage(folder: Path, merge: Model) -> None:
+    write_lineage(folder, merge, weight_hashes(folder))
+
+
+def unverified_parts(merge: Model) -> Iterator[Finding]:
+    for model in merge.ancestors:
+        if model.kind == "run" and model.verdict != "pass":
+            message = f"The run {model.name} has not passed `verify`, so no spec can use this merge."
+            yield ANCESTORS_VERIFIED.warn(message, fix="Run `expspec verify` on it, and merge again once it passes.")
+
+
+def _model_in(folder: Path, base: Path | None) -> Model:
+    """A run that no one has verified yet is verified now."""
+    folder = folder.resolve()
+    model = on_record(folder)
+    if model and model.verdict is None and folder.name == MODEL and read_lineage(folder.parent):
+        from expspec.verify.run import verify
+
+        run = folder.parent
+        contract = contract_at(run)
+        verdict = verify(contract, run).verdict
+        if verdict == "unverified" and base is not None:
+            verdict = verify(contract, run, base=base).verdict
+        model = replace(model, verdict=verdict)
+    if snapshot := _SNAPSHOT.fullmatch(folder.as_posix()):
+        repo = snapshot[1].replace("--", "/")
+        return replace(model or Model(repo, "outside"), repo=repo, revision=snapshot[2])
+    return replace(model or Model(folder.name, "outside"), sha256=sha256_path(folder))
+
+
+def _same(a: Model, b: Model) -> bool:
+    return (a.repo, a.revision) == (b.repo, b.revision) if b.repo else a.sha256 == b.sha256

@@ -1,0 +1,91 @@
+"""What the rules look at, and the list of rules."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from expspec.core.findings import Finding, Table
+from expspec.features import import_used, used_features
+from expspec.plan import sizing
+from expspec.plan.batch import Batch
+from expspec.plan.steps import count_steps, training_rows
+from expspec.sources.inputs import Inputs
+from expspec.spec.loader import Contract
+from expspec.spec.model import Spec
+
+
+@dataclass(frozen=True)
+class ValidationContext:
+    """A contract with all that could be learnt of its inputs. Each derived value is None where it cannot be known.
+
+    `compiled_batch` is a bundle's, which the job's start must judge instead of choosing anew.
+    """
+
+    contract: Contract
+    inputs: Inputs
+    compiled_batch: Batch | None = None
+
+    @property
+    def spec(self) -> Spec:
+        return self.contract.spec
+
+    @cached_property
+    def batch(self) -> Batch | None:
+        return self.compiled_batch or sizing.choose_batch(self.spec, self.inputs)
+
+    @cached_property
+    def rows(self) -> int | None:
+        return training_rows(self.spec, self.inputs)
+
+    @cached_property
+    def steps(self) -> int | None:
+        """The step count. For SFT by epochs it holds if tokenizing drops no row, and packing leaves it open."""
+        if self.batch is None:
+            return self.spec.train.steps
+        return count_steps(self.spec, self.batch, None if self.spec.sft and self.spec.sft.packing else self.rows)
+
+
+Check = Callable[[ValidationContext], Iterable[Finding | Table]]
+_CHECKS: dict[str, list[Check]] = {}
+
+RULE_MODULES = (
+    "plan.rules.arithmetic",
+    "features.distillation.conflicts",
+    "features.dapo.rules",
+    "plan.rules.engine",
+    "features.agents.rules",
+    "features.evaluation.rules",
+    "plan.rules.formats",
+    "plan.rules.hardware",
+    "plan.rules.launch",
+    "features.lineage.rules",
+    "plan.rules.lora_targets",
+    "plan.rules.memory",
+    "plan.rules.model_support",
+    "plan.rules.requirements",
+    "plan.rules.rewards",
+    "features.mixture.rules",
+    "features.task_sampling.rules",
+    "features.serving.rules",
+    "plan.rules.settings",
+    "features.distillation.rules",
+    "plan.rules.updates",
+    "features.vision.rules",
+    "plan.rules.vllm",
+)
+"""Every module with `@check` functions, in the order in which their findings are reported."""
+
+
+def check(function: Check) -> Check:
+    """Enlist a rule. It yields findings, and may yield a table for `validate` and `compile` to print."""
+    _CHECKS.setdefault(function.__module__, []).append(function)
+    return function
+
+
+def apply_rules(context: ValidationContext) -> tuple[list[Finding], list[Table]]:
+    """The findings on the inputs and of every rule, each with its place in the spec."""
+    images = any(facts.columns["image"] or facts.columns["images"] for facts in context.inputs.data.values())
+    modules = import_used(RULE_MODULES, used_features(context.spec, images=images))
+    results = [result for module in modules for rule in _CHECKS[module.__name__] for result in rule(context)]
+    findings = [*context.inputs.findings, *(result for result in results if isinstance(result, Finding))]
+    return context.contract.located(findings), [result for result in results if isinstance(result, Table)]

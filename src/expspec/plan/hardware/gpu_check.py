@@ -1,0 +1,44 @@
+"""The GPUs that a job finds, against the one that its target names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from expspec.core.findings import Finding
+from expspec.core.rules import Rule
+from expspec.core.text import pluralize
+from expspec.plan.hardware.gpus import Gpu
+from expspec.plan.hardware.memory import gib
+
+GPUS_PRESENT = Rule(
+    "gpus-present",
+    reason="The batch and the memory plan hold for the target's GPUs. Without any, the trainer would take the CPU.",
+    fix="Launch on the GPUs that the spec names, or change `target` and compile again.",
+)
+
+# Error correction and the driver take a few percent, which vary from machine to machine.
+LEAST_MEMORY_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    memory: int
+    capability: tuple[int, int]
+
+
+def judge_gpus(gpu: Gpu, found: Sequence[Found], here: int) -> Finding:
+    """`found` are the GPUs that a process sees. `here` processes train on its machine."""
+    if len(found) < here:
+        message = (
+            f"The job needs {pluralize(here, gpu.name)} on this machine, and torch sees {pluralize(len(found), 'GPU')}."
+        )
+        fix = "Check the allocation and CUDA_VISIBLE_DEVICES, and that torch is a CUDA build."
+        return GPUS_PRESENT.fail(message, fix=fix, field="target.device", expected=here, observed=len(found))
+    for index, other in enumerate(found[:here]):
+        details = {"field": "target.device", "expected": gpu.name, "observed": other.name}
+        if not gpu.matches(other.name):
+            return GPUS_PRESENT.fail(f"The target is {gpu.name}, and GPU {index} is {other.name}.", **details)
+        if other.memory < LEAST_MEMORY_SHARE * gpu.memory:
+            message = f"The plan counts on {gib(gpu.memory)}, and GPU {index}, {other.name}, has {gib(other.memory)}."
+            return GPUS_PRESENT.fail(message, fix="Give its size as `target.gpu.memory_gib`.", **details)
+    return GPUS_PRESENT.ok(f"The job has {here} × {found[0].name} on each machine.", field="target.device")

@@ -1,0 +1,179 @@
+"""The smallest change that makes a spec fit, found by putting candidates through the estimator."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from expspec.core.text import join_words, pluralize
+from expspec.plan.batch import ranks, splits
+from expspec.plan.hardware.fitting import Fit, best_fit, fit_with
+from expspec.plan.hardware.gpus import GPUS, Gpu
+from expspec.plan.hardware.memory import gib
+from expspec.plan.hardware.workload import Models
+from expspec.plan.vllm import memory_share
+from expspec.sources.inputs import Inputs
+from expspec.spec.model import Spec
+from expspec.spec.train import Lora
+
+GPUS_PER_NODE = 8
+MOST_GPUS = 512
+MOST_SETTINGS = 3
+_SHARDING = ("fsdp2", "zero2", "zero3")
+_LARGER_GPUS = ("A100-80GB", "H100", "H200", "B200")
+
+
+@dataclass(frozen=True)
+class Change:
+    """New values by dotted path, and how to say so."""
+
+    values: dict[str, Any]
+    text: str
+
+
+def _setting(path: str, value: Any) -> Change:
+    return Change({path: value}, f"`{path}: {str(value).lower() if isinstance(value, bool) else value}`")
+
+
+def changed(model: Any, values: dict[str, Any]) -> Any:
+    """A copy of a section, or of a mapping in one, with new values by dotted path."""
+    for path, value in values.items():
+        key, _, rest = path.partition(".")
+        if isinstance(model, BaseModel):
+            model = model.model_copy(update={key: changed(getattr(model, key), {rest: value}) if rest else value})
+        else:
+            model = {**model, key: value}
+    return model
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: tuple[Change, ...]
+    fit: Fit
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {path: value for change in self.changes for path, value in change.values.items()}
+
+    @property
+    def text(self) -> str:
+        return f"{join_words((change.text for change in self.changes), 'and')} ({gib(self.fit.estimate.peak)})"
+
+
+@dataclass(frozen=True)
+class Search:
+    """`allowed` says whether the other rules accept a changed spec."""
+
+    spec: Spec
+    inputs: Inputs
+    models: Models
+    gpu: Gpu
+    allowed: Callable[[Spec], bool]
+
+    def remedies(self) -> dict[str, Remedy]:
+        """By what they touch: `settings` alone if that will do, else `devices`, `gpu` and `experiment`."""
+        if remedy := self._first([None]):
+            return {"settings": remedy}
+        found = {
+            "devices": self._first(self._more_devices()),
+            "gpu": self._first(self._larger_gpus()),
+            "experiment": self._first(self._lighter_experiments()),
+        }
+        return {kind: remedy for kind, remedy in found.items() if remedy}
+
+    def advice(self) -> str:
+        found = self.remedies()
+        if not found:
+            return "None of the changes that were tried fits. Use a smaller model, or shorter sequences."
+        lighter = found.pop("experiment", None)
+        sentences = [f"It fits with {', or with '.join(remedy.text for remedy in found.values())}."] if found else []
+        if lighter:
+            sentences.append(f"As another experiment, it fits with {lighter.text}.")
+        return "\n".join(sentences)
+
+    def _first(self, leads: Iterable[Change | None]) -> Remedy | None:
+        """The first of the leading changes that can be made to fit, with the fewest settings beside it."""
+        for lead in leads:
+            start = (lead,) if lead else ()
+            for settings in _choices(self._settings(changed(self.spec, lead.values if lead else {}))):
+                if remedy := self._attempt((*start, *settings)):
+                    return remedy
+        return None
+
+    def _attempt(self, changes: tuple[Change, ...]) -> Remedy | None:
+        spec = changed(self.spec, {path: value for change in changes for path, value in change.values.items()})
+        if not (batches := splits(spec)):
+            return None
+        # No micro-batch can mend these two, and most attempts end here.
+        any_fit = fit_with(spec, self.inputs, self.models, batches[0])
+        fit = best_fit(spec, self.inputs, self.models) if any_fit.can_start and any_fit.sampler_fits else None
+        if fit is None or not fit.trainer_fits or not self.allowed(spec):
+            return None
+        # What was tried as "any micro-batch" is reported as the one that fits.
+        micro = _setting("target.micro_batch_size", fit.batch.micro)
+        named = tuple(micro if "target.micro_batch_size" in change.values else change for change in changes)
+        # No change is needed where a bundle was compiled without the config, and so has too large a micro-batch.
+        return Remedy(named or (micro,), fit)
+
+    def _settings(self, spec: Spec) -> list[list[Change]]:
+        """The changes that keep the digest and the hardware, the cheapest first, in groups that exclude each other."""
+        target, groups = spec.target, []
+        if (target.micro_batch_size or 1) > 1:
+            groups.append([_setting("target.micro_batch_size", None)])
+        if target.attention == "eager":
+            groups.append([_setting("target.attention", "sdpa")])
+        if not spec.train.activation_checkpointing:
+            groups.append([_setting("train.activation_checkpointing", True)])
+        if ranks(spec) > 1:
+            groups.append([_setting("target.strategy", name) for name in _SHARDING if name != target.strategy])
+        if (vllm := target.vllm) and spec.grpo:
+            shares = sorted((0.15, 0.3, 0.45, 0.6, 0.9), key=lambda share: abs(share - memory_share(vllm)))
+            groups.append([_setting("target.vllm.memory_share", share) for share in shares])
+            if vllm.mode == "colocate":
+                wider = [n for n in (2, 4, 8) if n > vllm.tensor_parallel and target.devices_per_node % n == 0]
+                groups.append([_setting("target.vllm.tensor_parallel", n) for n in wider])
+                groups.append([_setting("trl.vllm_enable_sleep_mode", True)])
+        return groups
+
+    def _more_devices(self) -> Iterator[Change]:
+        nodes, each = self.spec.target.nodes, self.spec.target.devices_per_node
+        while nodes * each * 2 <= MOST_GPUS:
+            nodes, each = (nodes, each * 2) if each * 2 <= GPUS_PER_NODE else (nodes * 2, each)
+            text = pluralize(nodes * each, "GPU") + (f" on {nodes} nodes" if nodes > 1 else "")
+            yield Change({"target.nodes": nodes, "target.devices_per_node": each}, text)
+
+    def _larger_gpus(self) -> Iterator[Change]:
+        for gpu in GPUS:
+            if gpu.name in _LARGER_GPUS and gpu.memory > self.gpu.memory:
+                yield Change({"target.device": gpu.name, "target.gpu": None}, f"`target.device: {gpu.name}`")
+
+    def _lighter_experiments(self) -> Iterator[Change]:
+        spec, lora = self.spec, self.spec.lora
+        shorter = list(_shorter(spec))
+        yield from shorter[:1]
+        if lora is None:
+            if "adamw" in spec.train.optimizer and "8bit" not in spec.train.optimizer:
+                yield _setting("train.optimizer", "adamw_8bit")
+            yield Change({"lora": Lora()}, "a `lora` section")
+        if lora is None or lora.quantize is None:
+            quantized = (lora or Lora()).model_copy(update={"quantize": "nf4"})
+            yield Change({"lora": quantized}, "`lora.quantize: nf4`")
+        yield from shorter[1:]
+
+
+def _shorter(spec: Spec) -> Iterator[Change]:
+    """Half the length, a quarter and so on, while a length is left that is of some use."""
+    path = "grpo.max_completion_tokens" if spec.grpo else "sft.max_tokens"
+    tokens = spec.grpo.max_completion_tokens if spec.grpo else (spec.sft and spec.sft.max_tokens) or 2**15
+    for _ in range(6):
+        if (tokens := tokens // 2) >= 512:
+            yield _setting(path, tokens)
+
+
+def _choices(groups: list[list[Change]]) -> Iterator[tuple[Change, ...]]:
+    """No change, then each single one, then each two from different groups, and so on."""
+    for number in range(MOST_SETTINGS + 1):
+        for chosen in itertools.combinations(groups, number):
+            yield from itertools.product(*chosen)

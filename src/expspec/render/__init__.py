@@ -1,1 +1,0 @@
-"""A plan, turned into the files of a bundle."""

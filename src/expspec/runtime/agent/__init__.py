@@ -1,1 +1,0 @@
-"""Playing episodes in an environment, and training on them with TRL's GRPO loss."""

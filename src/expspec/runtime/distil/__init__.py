@@ -1,1 +1,0 @@
-"""Extensions of the GRPO trainer: teachers, and DAPO's dynamic sampling."""

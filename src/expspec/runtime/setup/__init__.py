@@ -1,0 +1,1 @@
+"""The parts of the trainer that every job sets up: model, data, rewards, settings and target."""

@@ -1,0 +1,89 @@
+"""The devices: which are there, which attention kernels they may use, and how much of their memory the run took."""
+
+import os
+import resource
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from expspec.plan.hardware.gpu_check import Found, judge_gpus
+from expspec.plan.hardware.gpus import gpu_of
+from expspec.record.events import MemoryPeak
+from expspec.runtime.job import Build, Declared, Feature
+from expspec.runtime.journal import Journal
+
+
+def visible_gpus() -> list[Found]:
+    devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [Found(device.name, device.total_memory, (device.major, device.minor)) for device in devices]
+
+
+class Hardware(Feature):
+    """First of all, so that the wrong machine is refused before any model is loaded."""
+
+    order = 0
+
+    def configure(self, build: Build) -> None:
+        if gpu := gpu_of(self.spec):
+            here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            self.job.journal.report(judge_gpus(gpu, visible_gpus(), here))
+        if not self.spec.target.cudnn_attention:
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        self.peak = _PeakMemory(self.job.journal)
+
+    def attach(self, trainer: Any) -> None:
+        self.peak.accelerator = trainer.accelerator
+        trainer.add_callback(self.peak)
+
+    def observe(self, trainer: Any) -> Mapping[str, Any]:
+        accelerator = trainer.accelerator
+        enabled = torch.tensor([int(torch.backends.cuda.cudnn_sdp_enabled())], device=accelerator.device)
+        # `true` leaves the choice to torch and to the user's code, so only `false` can be broken.
+        is_enabled = bool(accelerator.gather(enabled).any())
+        cudnn = Declared(True) if self.spec.target.cudnn_attention and not is_enabled else is_enabled
+        return {"target.cudnn_attention": cudnn, **self._device(accelerator.device)}
+
+    def _device(self, device: torch.device) -> dict[str, Any]:
+        target, gpu = self.spec.target, gpu_of(self.spec)
+        if device.type != "cuda":
+            return {"target.device": device.type}
+        found = visible_gpus()[device.index or 0]
+        if gpu is None or not gpu.matches(found.name):
+            return {"target.device": found.name}
+        observed: dict[str, Any] = {"target.device": target.device}
+        if facts := target.gpu:
+            # The name and the memory need only match, which `configure` has seen to.
+            observed |= {"target.gpu": True, "target.gpu.reports_as": Declared(facts.reports_as)}
+            observed["target.gpu.memory_gib"] = Declared(facts.memory_gib)
+            observed["target.gpu.compute_capability"] = float("{}.{}".format(*found.capability))
+        return observed
+
+
+class _PeakMemory(TrainerCallback):
+    """Records the largest peak of any rank: at each save, since the job may then be killed, and at the end."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.accelerator: Any = None
+        self.resident_before = _resident_peak()
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        device = self.accelerator.device
+        if device.type == "cuda":
+            peaks = {
+                "allocated": torch.cuda.max_memory_allocated(device),
+                "reserved": torch.cuda.max_memory_reserved(device),
+            }
+        else:
+            peaks = {"resident": _resident_peak() - self.resident_before}
+        every = self.accelerator.gather(torch.tensor([list(peaks.values())], device=device))
+        self.journal.write(MemoryPeak(**dict(zip(peaks, every.amax(dim=0).tolist(), strict=True))))
+
+    on_train_end = on_save
+
+
+def _resident_peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

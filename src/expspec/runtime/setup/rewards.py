@@ -1,0 +1,140 @@
+"""Reward functions: the user's, from the checked copy, and TRL's own."""
+
+import asyncio
+import contextlib
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import trl.rewards
+
+from expspec.core.errors import ExpspecError
+from expspec.core.secrets import redact_error, redact_text
+from expspec.core.text import pluralize
+from expspec.plan.rules.rewards import FROM_TRAINER
+from expspec.plan.steps import training_fields
+from expspec.runtime.failures import UserCodeError
+from expspec.runtime.job import Build, Declared, Feature
+from expspec.spec import trl_keys
+
+
+def bound(
+    target: Any, args: Mapping[str, Any], name: str, *, as_text: bool = False, field: str | None = None
+) -> Callable[..., Any]:
+    """A reward with its `args` applied, which names itself when it raises or returns what is not a list of scores.
+
+    A class, or a function that could not take TRL's keywords, is called with `args` to make the reward.
+    `as_text` gives it plain strings where only the pinned system prompt made conversations of the rows.
+    """
+    parameters = inspect.signature(target).parameters
+    open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if inspect.isclass(target) or not (open_ended or FROM_TRAINER.intersection(parameters)):
+        with _blamed(name, field):
+            target, args = target(**args), {}
+        if not callable(target):
+            message = f"`{name}` was called with its `args` to make the reward, and returned {_described(target)}."
+            raise UserCodeError(message, "Return a function, or give it the parameters `completions, **kwargs`.", field)
+
+    def arguments(given: dict[str, Any]) -> dict[str, Any]:
+        texts = {key: [chat[-1]["content"] for chat in given[key]] for key in ("prompts", "completions") if as_text}
+        return given | texts | dict(args)
+
+    def call(**given: Any) -> Any:
+        with _blamed(name, field):
+            return _checked(target(**arguments(given)), len(given["completion_ids"]), name, field)
+
+    async def call_async(**given: Any) -> Any:
+        with _blamed(name, field):
+            return _checked(await target(**arguments(given)), len(given["completion_ids"]), name, field)
+
+    is_async = inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__)
+    reward = call_async if is_async else call
+    reward.__name__ = name
+    return reward
+
+
+@contextlib.contextmanager
+def _blamed(name: str, field: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (ExpspecError, UserCodeError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserCodeError(f"`{name}` raised {redact_error(error)}", field=field) from error
+
+
+def _checked(scores: Any, completions: int, name: str, field: str | None) -> Any:
+    """The scores as they are, if TRL can make one number of each. A held-out scorer may also write them as text."""
+    fix = "Return a list with one number, or None, for each completion."
+    is_scorer = field == "eval.scorer"
+    if inspect.iscoroutine(scores) and is_scorer:
+        scores = asyncio.run(scores)
+    if inspect.iscoroutine(scores):
+        scores.close()
+        raise UserCodeError(
+            f"`{name}` returned a coroutine.", "Declare it with `async def`, and await the result.", field
+        )
+    if isinstance(scores, Iterator):
+        scores = list(scores)
+    if (
+        isinstance(scores, str | bytes | Mapping | set)
+        or not hasattr(scores, "__len__")
+        or getattr(scores, "ndim", 1) == 0
+    ):
+        raise UserCodeError(f"`{name}` returned {_described(scores)} for {completions} completions.", fix, field)
+    if len(scores) != completions:
+        raise UserCodeError(
+            f"`{name}` returned {pluralize(len(scores), 'score')} for {completions} completions.", fix, field
+        )
+    for index, score in enumerate(scores):
+        is_number = hasattr(score, "__float__") and math.prod(getattr(score, "shape", ())) == 1
+        if not (score is None or is_number or (is_scorer and isinstance(score, str))):
+            raise UserCodeError(
+                f"`{name}` returned {_described(score)} as the score of completion {index}.", fix, field
+            )
+    return scores
+
+
+def _described(value: Any) -> str:
+    return "None" if value is None else f"the {type(value).__name__} {redact_text(repr(value)[:2000])[:60]}"
+
+
+class Rewards(Feature):
+    order = 30
+
+    def applies(self) -> bool:
+        return self.spec.grpo is not None
+
+    def configure(self, build: Build) -> None:
+        assert self.spec.grpo is not None
+        self.functions: list[Callable[..., Any]] = []
+        names = [reward.builtin or reward.symbol for reward in self.spec.grpo.rewards]
+        for index, reward in enumerate(self.spec.grpo.rewards):
+            name = names[index] + (f"_{index}" if names.count(names[index]) > 1 else "")
+            field = f"grpo.rewards.{index}"
+            if reward.builtin:
+                types = trl_keys.table()["rewards"][reward.builtin]["args"]
+                args = {key: trl_keys.typed(types[key], value) for key, value in reward.args.items()}
+                self.functions.append(bound(getattr(trl.rewards, reward.builtin), args, name, field=field))
+            else:
+                target = self.job.function(field)
+                self.functions.append(bound(target, reward.args, name, as_text=self._rows_are_text(), field=field))
+        build.keywords["reward_funcs"] = list(self.functions)
+
+    def observe(self, trainer: Any) -> Mapping[str, Any]:
+        assert self.spec.grpo is not None
+        observed: dict[str, Any] = {}
+        for index, reward in enumerate(self.spec.grpo.rewards):
+            field, weight = f"grpo.rewards.{index}", float(trainer.reward_weights[index])
+            if trainer.reward_funcs[index] is not self.functions[index]:
+                observed[field] = trainer.reward_func_names[index]
+            observed[f"{field}.args"] = Declared(reward.args)
+            # The trainer holds its weights in fp32.
+            observed[f"{field}.weight"] = reward.weight if abs(weight - reward.weight) <= 1e-6 * abs(weight) else weight
+        return observed
+
+    def _rows_are_text(self) -> bool:
+        if self.spec.prompt is None:
+            return False
+        return isinstance(self.job.pinned.first_row(training_fields(self.spec)[0]).get("prompt"), str)

@@ -1,0 +1,121 @@
+"""The settings that the plan passes straight to TRL, read back from the live trainer, optimizer and sampler."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from expspec.core.jsonio import canonical, to_jsonable
+from expspec.plan.requirements import installed
+from expspec.plan.stack import same_version
+from expspec.runtime.job import Build, Declared, Feature
+
+
+class Optimisation(Feature):
+    def observe(self, trainer: Any) -> Mapping[str, Any]:
+        args, groups = trainer.args, trainer.optimizer.param_groups
+        schedule = args.lr_scheduler_type.value
+        if (schedule, self.spec.train.schedule) == ("constant_with_warmup", "constant"):
+            schedule = "constant"
+        return {
+            "method": "grpo" if hasattr(trainer, "num_generations") else "sft",
+            "seed": args.seed,
+            "train.learning_rate": max(float(group.get("initial_lr", group["lr"])) for group in groups),
+            "train.weight_decay": max(group.get("weight_decay", 0.0) for group in groups),
+            "train.steps": trainer.state.max_steps if args.max_steps > 0 else None,
+            "train.epochs": args.num_train_epochs if args.max_steps < 0 else None,
+            "train.batch_size": trainer.get_total_train_batch_size(args),
+            "train.schedule": schedule,
+            "train.warmup_steps": args.warmup_steps if args.warmup_steps >= 1 else 0,
+            "train.warmup_ratio": args.warmup_steps if args.warmup_steps < 1 else 0.0,
+            "train.optimizer": args.optim.value,
+            "train.max_grad_norm": args.max_grad_norm,
+            "train.save_every": trainer.state.save_steps if args.save_strategy == "steps" else None,
+        }
+
+    def attach(self, trainer: Any) -> None:
+        """On resume the trainer would go on with the intervals of the checkpoint's state, not of this launch."""
+        original = trainer._init_training_state
+
+        def with_these_intervals(max_steps: int, *arguments: Any) -> Any:
+            result = original(max_steps, *arguments)
+            trainer.state.compute_steps(trainer.args, max_steps)
+            return result
+
+        trainer._init_training_state = with_these_intervals
+
+
+class Method(Feature):
+    def observe(self, trainer: Any) -> Mapping[str, Any]:
+        return self._grpo(trainer) if self.spec.grpo else self._sft(trainer)
+
+    def _sft(self, trainer: Any) -> dict[str, Any]:
+        args = trainer.args
+        loss_on = "completion" if trainer.completion_only_loss else "assistant" if args.assistant_only_loss else "all"
+        return {
+            "sft.max_tokens": args.max_length,
+            "sft.loss_on": "auto" if args.completion_only_loss is None else loss_on,
+            "sft.loss_type": args.loss_type,
+            "sft.packing": args.packing,
+        }
+
+    def _grpo(self, trainer: Any) -> dict[str, Any]:
+        sampler = trainer.vllm_generation if trainer.use_vllm else trainer.generation_config
+        return {
+            "grpo.group_size": trainer.num_generations,
+            "grpo.prompts_per_rollout": trainer.args.generation_batch_size // trainer.num_generations,
+            "grpo.max_completion_tokens": sampler.max_completion_length if trainer.use_vllm else sampler.max_new_tokens,
+            "grpo.temperature": sampler.temperature,
+            "grpo.top_p": sampler.top_p,
+            "grpo.top_k": sampler.top_k,
+            "grpo.kl_beta": trainer.beta,
+            "grpo.loss_type": trainer.loss_type,
+            "grpo.clip_low": trainer.epsilon_low,
+            "grpo.clip_high": trainer.epsilon_high,
+            "grpo.iterations": trainer.num_iterations,
+            "grpo.scale_rewards": trainer.scale_rewards,
+            "grpo.mask_truncated": trainer.mask_truncated_completions,
+        }
+
+
+class Passthrough(Feature):
+    """The `trl` and `stack` sections."""
+
+    def observe(self, trainer: Any) -> Mapping[str, Any]:
+        observed = {f"trl.{key}": _as_asked(value, getattr(trainer.args, key)) for key, value in self.spec.trl.items()}
+        for key, value in self.spec.trl.items():
+            is_left_open = value in (None, "auto") and to_jsonable(getattr(trainer.args, key)) != value
+            if is_left_open or key == "push_to_hub" or key.startswith("hub_"):  # those are for `expspec push`
+                observed[f"trl.{key}"] = Declared(value)
+        for package, found in installed(self.spec.stack).items():
+            wanted = self.spec.stack[package]
+            observed[f"stack.{package}"] = wanted if found and same_version(wanted, found) else found
+        return observed
+
+
+class Trackers(Feature):
+    def configure(self, build: Build) -> None:
+        logging = self.spec.logging
+        for name, value in {"WANDB_PROJECT": logging.project, "WANDB_ENTITY": logging.entity}.items():
+            if value is not None:
+                os.environ[name] = value
+        os.environ.setdefault("WANDB_DIR", str(self.job.run_dir))
+        os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(self.job.run_dir / "tensorboard"))
+
+    def observe(self, trainer: Any) -> Mapping[str, Any]:
+        live = {type(callback).__name__.lower() for callback in trainer.callback_handler.callbacks}
+        return {"logging.report_to": [name for name in self.spec.logging.report_to if f"{name}callback" in live]}
+
+
+def _as_asked(asked: Any, live: Any) -> Any:
+    """The live value. Config classes fill in mappings and resolve `null` and `auto`, which is no difference."""
+    if dataclasses.is_dataclass(live) and not isinstance(live, type):
+        live = dataclasses.asdict(live)
+    live = getattr(live, "value", live)
+    if isinstance(asked, dict) and isinstance(live, dict):
+        return {key: _as_asked(value, live.get(key)) for key, value in asked.items()}
+    numbers = all(isinstance(value, int | float) and not isinstance(value, bool) for value in (asked, live))
+    resolved = asked in (None, "auto") or (
+        live is not None and not numbers and type(to_jsonable(live)) is not type(asked)
+    )
+    return asked if resolved or canonical(asked) == canonical(live) else to_jsonable(live)

@@ -1,0 +1,208 @@
+"""The data after tokenizing: rows dropped or cut, supervised tokens, and the end-of-turn token."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+from trl.data_utils import prepare_multimodal_messages
+
+from expspec.core.findings import Finding
+from expspec.core.text import pluralize
+from expspec.plan.expectations import SUPERVISED, TOKENS_KEPT, TURN_ENDS
+from expspec.record.events import Tokens
+from expspec.runtime.images import PLACE
+from expspec.runtime.job import Build, Feature
+from expspec.runtime.lengths import row_lengths
+from expspec.runtime.setup.model import tokenizer_of
+
+LONGEST_PROMPTS = 64
+SAMPLED_ROWS = 16
+
+
+@dataclass
+class TokenCounts:
+    """`rows` went in, and `kept` came out, in `sequences`; `ended` of them have a supervised end-of-turn token."""
+
+    rows: int
+    kept: int = 0
+    sequences: int = 0
+    truncated: int = 0
+    ended: int = 0
+    tokens: int = 0
+    supervised: int = 0
+
+
+class SftTokens(Feature):
+    order = 30
+
+    def applies(self) -> bool:
+        return self.spec.sft is not None
+
+    def configure(self, build: Build) -> None:
+        """The check sits inside the trainer's constructor, which goes on to crash on a dataset with no row left."""
+        feature = self
+
+        class Checked(build.trainer_class):  # type: ignore[name-defined]
+            def _prepare_dataset(self, dataset: Any, *arguments: Any) -> Any:
+                prepared = super()._prepare_dataset(dataset, *arguments)
+                if arguments[-1] == "train":
+                    feature.check(len(dataset), prepared, arguments[0], arguments[1])
+                return prepared
+
+        build.trainer_class = Checked
+
+    def check(self, rows: int, dataset: Any, processor: Any, args: Any) -> None:
+        limit = args.max_length
+        counts = count_tokens(rows, dataset, _end_tokens(processor), limit)
+        if args.packing and args.packing_strategy != "bfd":  # a long row goes on in the next sequence
+            counts = replace(counts, kept=rows, truncated=0)
+        self.job.journal.write(Tokens(**asdict(counts)))
+        self.job.journal.report(*token_findings(counts, limit))
+
+
+class ImageTokens(Feature):
+    """TRL tokenizes rows with images batch by batch, so it would meet one that does not fit in the middle of the run.
+
+    Every row's length is worked out. Those that are too long, and a sample of the rest, go through the real collator.
+    """
+
+    order = 18
+
+    def applies(self) -> bool:
+        return self.spec.sft is not None
+
+    def attach(self, trainer: Any) -> None:
+        dataset, limit, journal = trainer.train_dataset, trainer.args.max_length, self.job.journal
+        if PLACE not in dataset.column_names:
+            return
+        places = dataset[PLACE][:]
+        dataset = dataset.select({place: index for index, place in enumerate(places)}.values())
+        lengths = list(row_lengths(dataset, trainer.processing_class))
+        too_long = [index for index, length in enumerate(lengths) if limit and length > limit]
+        whole = replace(trainer.data_collator, max_length=None, pad_to_multiple_of=None)
+        image_token = getattr(trainer.model.config, "image_token_id", -1)
+        end_tokens = _end_tokens(trainer.processing_class)
+        counts = TokenCounts(len(dataset), kept=len(dataset), sequences=len(dataset), truncated=len(too_long))
+        taught_images = 0
+        sample = range(0, len(dataset), -(-len(dataset) // SAMPLED_ROWS))
+        for index in dict.fromkeys([*too_long, *sample]):
+            batch = whole([dataset[index]])
+            ids, taught = batch["input_ids"][0].numpy(), batch["labels"][0].numpy() != -100
+            taught[0] = False
+            if limit and (loss := _lost(ids == image_token, taught, limit)):
+                journal.report(_too_long(loss, dataset[index][PLACE], len(too_long), lengths, limit))
+            ids, taught = ids[:limit], taught[:limit]
+            counts.tokens += len(ids)
+            counts.supervised += int(taught.sum())
+            counts.ended += bool(np.isin(ids[taught], end_tokens).any())
+            taught_images += int((ids[taught] == image_token).sum())
+        looked_at = len({*too_long, *sample})
+        journal.write(Tokens(**asdict(counts), looked_at=looked_at, longest=max(lengths)))
+        journal.report(*token_findings(counts, limit, looked_at))
+        if taught_images:
+            message = f"{taught_images / counts.supervised:.0%} of the supervised tokens only stand for images."
+            fix = "Set `sft.loss_on` to `assistant`, or to `completion` for prompt-completion rows."
+            journal.report(SUPERVISED.warn(message, fix=fix, field="sft.loss_on"))
+
+
+def _lost(is_image: np.ndarray, taught: np.ndarray, limit: int) -> str | None:
+    if is_image[limit:].any():
+        return "cut an image"
+    return "leave nothing of the answer" if taught.any() and not taught[:limit].any() else None
+
+
+def _too_long(loss: str, place: str, too_long: int, lengths: list[int], limit: int) -> Finding:
+    file, _, line = place.rpartition(":")
+    message = (
+        f"Cutting this row to {limit:,} tokens would {loss}. {too_long:,} of {pluralize(len(lengths), 'row')} exceed "
+        "it."
+    )
+    fix = f"Raise `sft.max_tokens` to {max(lengths)}, the longest row's length, or lower `vision.max_pixels`."
+    return TOKENS_KEPT.fail(message, fix=fix, field="sft.max_tokens", file=file, line=int(line), observed=max(lengths))
+
+
+class PromptTokens(Feature):
+    def applies(self) -> bool:
+        return self.spec.grpo is not None
+
+    def attach(self, trainer: Any) -> None:
+        """TRL cuts no prompt, so one that overruns the model's positions would give noise, or a crash."""
+        dataset = trainer.train_dataset
+        positions = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
+        prompts = dataset["prompt"][:] if "prompt" in dataset.column_names else [None]
+        if not all(prompts):  # an environment writes them
+            return
+        if "images" in dataset.column_names:
+            longest = max(row_lengths(dataset, trainer.processing_class, prompts_only=True))
+        else:
+            longest = _longest_text(prompts, trainer)
+        self.job.journal.write(Tokens(rows=len(dataset), longest_prompt=longest))
+        if positions and longest + trainer.max_completion_length > positions:
+            message = (
+                f"The longest prompt has {longest:,} tokens; with a completion of {trainer.max_completion_length:,} "
+                f"it passes the model's {positions:,} positions."
+            )
+            fix = "Filter out long prompts, or lower `grpo.max_completion_tokens`."
+            self.job.journal.report(TOKENS_KEPT.warn(message, fix=fix, field="grpo.max_completion_tokens"))
+
+
+def _longest_text(prompts: list[Any], trainer: Any) -> int:
+    processor, tokenizer, texts = trainer.processing_class, tokenizer_of(trainer), []
+    for prompt in sorted(prompts, key=lambda prompt: len(str(prompt)))[-LONGEST_PROMPTS:]:
+        if not isinstance(prompt, str):
+            messages = prompt if processor is tokenizer else prepare_multimodal_messages(prompt)
+            prompt = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        texts.append(prompt)
+    return max(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]))
+
+
+def count_tokens(rows: int, dataset: Any, end_tokens: list[int], limit: int | None) -> TokenCounts:
+    counts = TokenCounts(rows, sequences=len(dataset))
+    columns = [name for name in ("input_ids", "labels", "seq_lengths") if name in dataset.column_names]
+    for table in dataset.select_columns(columns).with_format("arrow").iter(batch_size=1024):
+        ids, labels = (table[name].combine_chunks().flatten().to_numpy() for name in ("input_ids", "labels"))
+        packed = table["seq_lengths"].combine_chunks().flatten() if "seq_lengths" in columns else None
+        lengths = (table["labels"].combine_chunks().value_lengths() if packed is None else packed).to_numpy()
+        lengths = lengths[lengths > 0]
+        ends = np.cumsum(lengths)
+        starts = ends - lengths
+        taught = labels != -100
+        taught[starts] = False  # nothing predicts a row's first token
+        is_end = np.isin(ids, end_tokens)
+        closes = is_end[ends - 1] | is_end[np.maximum(ends - 2, starts)]  # a newline may follow the token
+        counts.kept += len(lengths)
+        counts.tokens += len(ids)
+        counts.supervised += int(taught.sum())
+        counts.ended += int(np.count_nonzero(np.logical_or.reduceat(taught & is_end, starts)))
+        counts.truncated += int(np.count_nonzero((lengths == limit) & ~closes))
+    return counts
+
+
+def token_findings(counts: TokenCounts, limit: int | None, looked_at: int | None = None) -> Iterator[Finding]:
+    """`looked_at` is the number of rows whose tokens were counted, where that is not all."""
+    field, rows = "sft.max_tokens", pluralize(counts.rows, "row")
+    if not counts.supervised:
+        cause = f": each was cut to {limit} tokens before its answer began" if limit else ""
+        yield SUPERVISED.fail(f"None of the {rows} has a supervised token{cause}.", field=field, observed=0)
+        return
+    among = f" in {looked_at} of the {rows}" if looked_at and looked_at < counts.rows else ""
+    message = f"{counts.supervised:,} of {counts.tokens:,} tokens{among} are supervised."
+    yield SUPERVISED.ok(message, field="sft.loss_on")
+    dropped = counts.rows - counts.kept
+    if dropped > 0:
+        message = f"{dropped:,} of {rows} were dropped: no supervised token was left within {limit} tokens."
+        yield TOKENS_KEPT.warn(message, field=field, expected=counts.rows, observed=counts.kept)
+    if counts.truncated:
+        yield TOKENS_KEPT.warn(f"{counts.truncated:,} of {rows} were cut to {limit} tokens.", field=field)
+    if not counts.ended and counts.truncated < counts.kept:
+        yield TURN_ENDS.warn("No row has an end-of-turn token among its supervised tokens.", field="sft.loss_on")
+
+
+def _end_tokens(processor: Any) -> list[int]:
+    from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
+
+    tokens = [getattr(processor, "tokenizer", processor).eos_token_id]
+    if processor.chat_template:
+        tokens.append(get_chat_template_end_of_turn_token_id(processor))
+    return [token for token in tokens if token is not None]

@@ -1,1 +1,0 @@
-"""Serving gates: starting a run's server, putting it under load, and storing what happened."""

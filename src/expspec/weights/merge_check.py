@@ -1,0 +1,41 @@
+"""Whether a saved tensor is what its recipe says, up to the rounding that an honest merge can bring."""
+
+import numpy as np
+
+from expspec.weights.dtypes import HALVES, encode, is_plain_float, rounded
+from expspec.weights.header import TensorInfo
+from expspec.weights.merge_plan import Recipe, Rows, rows_of
+from expspec.weights.stream import read_values
+
+
+def count_wrong(recipe: Recipe, saved: TensorInfo) -> int:
+    """The elements that no way of merging explains. The shapes must agree."""
+    if not is_plain_float(saved.dtype):
+        return saved.elements
+    wrong = 0
+    for rows in rows_of(recipe):
+        values = read_values(saved, rows.start, rows.stop).reshape(rows.base.shape)
+        if np.array_equal(encode(rows.merged(), saved.dtype), encode(values, saved.dtype)):
+            continue
+        slack, fewest = _slack(rows), values.size
+        # The base may have been loaded in one precision and the result saved in another.
+        for working in ("F32", *HALVES):
+            exact = rows.merged(rounded(rows.base, working))
+            allowed = np.abs(rounded(rounded(exact, working), saved.dtype) - exact) + slack
+            fewest = min(fewest, values.size - int(np.count_nonzero(np.abs(values - exact) <= allowed)))
+            if not fewest:
+                break
+        wrong += fewest
+    return wrong
+
+
+def _slack(rows: Rows) -> np.ndarray:
+    """What holding A, B and their product in bf16 can cost, counted twice as it may tip the final rounding too.
+
+    Each term of the product is off by up to 2^-7 of itself, independently of the others.
+    """
+    terms = np.sqrt(np.square(rows.left) @ np.square(rows.right))
+    slack = terms * 2**-5 + np.abs(rows.left @ rows.right) * 2**-6 + np.abs(rows.base) * 2**-21
+    if rows.magnitude is not None:
+        slack += np.abs(rows.merged()) * 2**-5
+    return slack
