@@ -5,10 +5,10 @@ from typing import Any
 
 from expspec.plan.batch import Batch
 from expspec.plan.engine import engine_arguments
+from expspec.plan.methods import method_of
 from expspec.plan.vllm import vllm_arguments
-from expspec.spec.grpo import Grpo
 from expspec.spec.model import Spec
-from expspec.spec.train import Lora, Sft
+from expspec.spec.train import Lora
 
 
 def trainer_arguments(spec: Spec, batch: Batch) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def trainer_arguments(spec: Spec, batch: Batch) -> dict[str, Any]:
         "disable_tqdm": True,
         "report_to": list(spec.logging.report_to),
         "run_name": spec.logging.run_name or spec.name,
-        **(_grpo(spec.grpo, batch) if spec.grpo else _sft(spec.sft or Sft())),
+        **method_of(spec).arguments(batch),
         **engine_arguments(spec, batch),
         **vllm_arguments(spec),
         **spec.trl,
@@ -70,32 +70,3 @@ def lora_targets(lora: Lora) -> str | list[str]:
     """PEFT reads a string as `all-linear` or a regular expression, and a list as ends of module names."""
     first = lora.targets[0]
     return first if len(lora.targets) == 1 and not re.fullmatch(r"[\w.]+", first) else list(lora.targets)
-
-
-def _sft(sft: Sft) -> dict[str, Any]:
-    return {
-        "max_length": sft.max_tokens,
-        "completion_only_loss": {"auto": None, "completion": True}.get(sft.loss_on, False),
-        "assistant_only_loss": sft.loss_on == "assistant",
-        "loss_type": sft.loss_type,
-        "packing": sft.packing,
-    }
-
-
-def _grpo(grpo: Grpo, batch: Batch) -> dict[str, Any]:
-    return {
-        "num_generations": grpo.group_size,
-        "generation_batch_size": batch.rollout,
-        "max_completion_length": grpo.max_completion_tokens,
-        "reward_weights": [reward.weight for reward in grpo.rewards],
-        "beta": grpo.kl_beta,
-        "temperature": grpo.temperature,
-        "top_p": grpo.top_p,
-        "top_k": grpo.top_k,
-        "loss_type": grpo.loss_type,
-        "epsilon": grpo.clip_low,
-        "epsilon_high": grpo.clip_high,
-        "num_iterations": grpo.iterations,
-        "scale_rewards": grpo.scale_rewards,
-        "mask_truncated_completions": grpo.mask_truncated,
-    }

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from expspec.plan.methods import method_of
 from expspec.spec.model import Spec
 
 LARGEST_DEFAULT_MICRO_BATCH = 8
@@ -38,7 +39,7 @@ def batch_size(spec: Spec) -> int:
 
 
 def rollout_size(spec: Spec) -> int | None:
-    return spec.grpo.group_size * (spec.grpo.prompts_per_rollout or 1) if spec.grpo else None
+    return method_of(spec).rollout_size
 
 
 def splits(spec: Spec) -> list[Batch]:

@@ -8,6 +8,7 @@ from expspec.core.findings import Finding, Table
 from expspec.features import import_used, used_features
 from expspec.plan import sizing
 from expspec.plan.batch import Batch
+from expspec.plan.methods import Method, method_of
 from expspec.plan.steps import count_steps, training_rows
 from expspec.sources.inputs import Inputs
 from expspec.spec.loader import Contract
@@ -30,6 +31,10 @@ class ValidationContext:
         return self.contract.spec
 
     @cached_property
+    def method(self) -> Method:
+        return method_of(self.spec)
+
+    @cached_property
     def batch(self) -> Batch | None:
         return self.compiled_batch or sizing.choose_batch(self.spec, self.inputs)
 
@@ -42,7 +47,7 @@ class ValidationContext:
         """The step count. For SFT by epochs it holds if tokenizing drops no row, and packing leaves it open."""
         if self.batch is None:
             return self.spec.train.steps
-        return count_steps(self.spec, self.batch, None if self.spec.sft and self.spec.sft.packing else self.rows)
+        return count_steps(self.spec, self.batch, None if self.method.packs_rows else self.rows)
 
 
 Check = Callable[[ValidationContext], Iterable[Finding | Table]]

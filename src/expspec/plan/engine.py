@@ -3,6 +3,7 @@
 from typing import Any
 
 from expspec.plan.batch import Batch
+from expspec.plan.methods import method_of
 from expspec.spec.model import Spec
 
 BITSANDBYTES = "0.50.2"
@@ -43,7 +44,7 @@ def fsdp_config(spec: Spec) -> dict[str, Any]:
         "reshard_after_forward": True,
         "state_dict_type": "FULL_STATE_DICT",
         # Only the first rank reads the weights. GRPO may load a second model, which nothing would send to the others.
-        "cpu_ram_efficient_loading": spec.grpo is None and not (spec.lora and spec.lora.quantize),
+        "cpu_ram_efficient_loading": not (method_of(spec).samples_rollouts or (spec.lora and spec.lora.quantize)),
     }
 
 

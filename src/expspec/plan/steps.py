@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from expspec.plan.batch import Batch
+from expspec.plan.methods import method_of
 from expspec.plan.mixture import epoch_counts
 from expspec.sources.inputs import Inputs
 from expspec.spec.fields import item_path
@@ -30,12 +31,8 @@ def training_rows(spec: Spec, inputs: Inputs) -> int | None:
 
 
 def steps_per_epoch(spec: Spec, batch: Batch, rows: int) -> int:
-    """For SFT, `rows` are the sequences after tokenizing. GRPO leaves out the prompts that fill no last rollout."""
-    if spec.grpo is not None:
-        return rows // (spec.grpo.prompts_per_rollout or 1) * batch.updates_per_rollout * spec.grpo.iterations
-    per_pass = batch.micro * batch.replicas
-    passes = rows // per_pass if spec.trl.get("dataloader_drop_last") else -(-rows // per_pass)
-    return -(-passes // batch.accumulation)
+    """With packing, `rows` is the number of packed sequences."""
+    return method_of(spec).steps_per_epoch(batch, rows)
 
 
 def count_steps(spec: Spec, batch: Batch, rows: int | None) -> int | None:

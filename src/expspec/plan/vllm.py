@@ -8,6 +8,7 @@ from typing import Any
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
+from expspec.plan.methods import method_of
 from expspec.record.events import Step
 from expspec.spec.model import Spec
 from expspec.spec.target import Vllm
@@ -56,7 +57,7 @@ def measures_gap(spec: Spec) -> bool:
 def vllm_arguments(spec: Spec) -> dict[str, Any]:
     """Keywords of GRPOConfig. A server's address is known only to the job."""
     vllm = spec.target.vllm
-    if vllm is None or spec.grpo is None:
+    if vllm is None or not method_of(spec).samples_rollouts:
         return {}
     arguments = {"use_vllm": True, "vllm_mode": vllm.mode, "vllm_importance_sampling_correction": True}
     if vllm.mode == "server":

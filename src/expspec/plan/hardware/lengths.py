@@ -1,6 +1,7 @@
 """How long the sequences get. Planning loads no tokenizer, so text is measured in bytes."""
 
 from expspec.models.layout import Tower
+from expspec.plan.methods import method_of
 from expspec.sources.data import DataFacts
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
@@ -9,8 +10,6 @@ from expspec.spec.model import Spec
 FEW_BYTES_PER_TOKEN = 3
 MANY_BYTES_PER_TOKEN = 5
 TEMPLATE_TOKENS = 32
-ASSUMED_PROMPT_TOKENS = 512
-ASSUMED_ROW_TOKENS = 2048
 ASSUMED_IMAGE_TOKENS = 1024
 
 _IMAGE_COLUMNS = ("image", "images", "video", "videos")
@@ -20,7 +19,7 @@ def longest_text(spec: Spec, inputs: Inputs) -> int | None:
     """The bytes of the longest prompt (GRPO) or row (SFT), with the system prompt. None if some data is not here."""
     if (facts := _training_data(spec, inputs)) is None:
         return None
-    return max(f.longest_prompt if spec.grpo else f.longest_row for f in facts) + _system_bytes(spec)
+    return max(map(method_of(spec).longest_input, facts)) + _system_bytes(spec)
 
 
 def has_images(spec: Spec, inputs: Inputs) -> bool | None:
@@ -28,7 +27,7 @@ def has_images(spec: Spec, inputs: Inputs) -> bool | None:
     facts = _training_data(spec, inputs)
     if any(f.image_parts or any(f.columns[column] for column in _IMAGE_COLUMNS) for f in facts or ()):
         return True
-    return None if facts is None or (spec.grpo and spec.grpo.environment) else False
+    return None if facts is None or method_of(spec).environment else False
 
 
 def image_tokens(spec: Spec, inputs: Inputs, tower: Tower | None) -> int:
@@ -42,12 +41,12 @@ def image_tokens(spec: Spec, inputs: Inputs, tower: Tower | None) -> int:
 
 def planned_tokens(spec: Spec, inputs: Inputs, images: int) -> tuple[int, int]:
     """The prompt's and the completion's tokens to plan memory for. An SFT row counts as all prompt."""
-    if spec.sft and spec.sft.max_tokens:
-        return spec.sft.max_tokens, 0
-    text, completion = longest_text(spec, inputs), spec.grpo.max_completion_tokens if spec.grpo else 0
+    method = method_of(spec)
+    text, completion = longest_text(spec, inputs), method.max_completion_tokens
+    if method.max_input_tokens:
+        return method.max_input_tokens, completion
     if text is None:
-        tokens = ASSUMED_PROMPT_TOKENS if spec.grpo else ASSUMED_ROW_TOKENS
-        tokens += _system_bytes(spec) // FEW_BYTES_PER_TOKEN
+        tokens = method.assumed_input_tokens + _system_bytes(spec) // FEW_BYTES_PER_TOKEN
     else:
         tokens = text // FEW_BYTES_PER_TOKEN + TEMPLATE_TOKENS
     return tokens + images + _earlier_turns(spec) * (completion + TEMPLATE_TOKENS), completion
@@ -55,7 +54,7 @@ def planned_tokens(spec: Spec, inputs: Inputs, images: int) -> tuple[int, int]:
 
 def _earlier_turns(spec: Spec) -> int:
     """The most turns of history in a prompt. With tools, all turns together are one completion."""
-    environment = spec.grpo.environment if spec.grpo else None
+    environment = method_of(spec).environment
     if environment is None or environment.protocol == "tools":
         return 0
     earlier = environment.max_steps - 1

@@ -13,6 +13,7 @@ from expspec.plan.hardware.fitting import Fit, best_fit, fit_with
 from expspec.plan.hardware.gpus import GPUS, Gpu
 from expspec.plan.hardware.memory import gib
 from expspec.plan.hardware.workload import Models
+from expspec.plan.methods import method_of
 from expspec.plan.vllm import memory_share
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
@@ -128,7 +129,7 @@ class Search:
             groups.append([_setting("train.activation_checkpointing", True)])
         if ranks(spec) > 1:
             groups.append([_setting("target.strategy", name) for name in _SHARDING if name != target.strategy])
-        if (vllm := target.vllm) and spec.grpo:
+        if (vllm := target.vllm) and method_of(spec).samples_rollouts:
             shares = sorted((0.15, 0.3, 0.45, 0.6, 0.9), key=lambda share: abs(share - memory_share(vllm)))
             groups.append([_setting("target.vllm.memory_share", share) for share in shares])
             if vllm.mode == "colocate":
@@ -165,8 +166,8 @@ class Search:
 
 def _shorter(spec: Spec) -> Iterator[Change]:
     """Half the length, a quarter and so on, while a length is left that is of some use."""
-    path = "grpo.max_completion_tokens" if spec.grpo else "sft.max_tokens"
-    tokens = spec.grpo.max_completion_tokens if spec.grpo else (spec.sft and spec.sft.max_tokens) or 2**15
+    path, limit = method_of(spec).length_limit
+    tokens = limit or 2**15
     for _ in range(6):
         if (tokens := tokens // 2) >= 512:
             yield _setting(path, tokens)

@@ -11,6 +11,7 @@ from expspec.plan.batch import Batch, ranks
 from expspec.plan.hardware.adapters import Adapter, adapter_of
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.hardware.lengths import has_images, image_tokens, planned_tokens
+from expspec.plan.methods import method_of
 from expspec.plan.model_support import attention_kernel
 from expspec.plan.vllm import memory_share
 from expspec.sources.inputs import Inputs
@@ -135,7 +136,7 @@ def _sizable(config: Mapping[str, Any]) -> Architecture:
 
 
 def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Workload:
-    train, target, lora, grpo = spec.train, spec.target, spec.lora, spec.grpo
+    train, target, lora, method = spec.train, spec.target, spec.lora, method_of(spec)
     arguments = trainer_arguments(spec, batch)
     compute = 4 if train.precision == "fp32" else 2
     pictured = image_tokens(spec, inputs, models.trained.tower)
@@ -161,10 +162,10 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         checkpointing=train.activation_checkpointing,
         offloading=bool(arguments.get("activation_offloading")),
         attention=attention_kernel(spec, model.config if (model := inputs.models.get("model")) else None),
-        padded=batch.micro > 1 or bool(grpo),
+        padded=batch.micro > 1 or method.samples_rollouts,
         lora_dropout=bool(lora and lora.dropout),
-        full_logits=bool(spec.sft and arguments.get("label_smoothing_factor")),
-        reference=bool(grpo and grpo.kl_beta and not lora),
+        full_logits=method.keeps_full_logits,
+        reference=method.loads_reference_model,
         sampled=(batch.rollout or 0) // batch.replicas if target.vllm is None else 0,
         gathers_to_sample=target.strategy == "zero3" and arguments.get("ds3_gather_for_generation") is not False,
         sampler=_sampler(spec, inputs, arguments),
@@ -178,7 +179,7 @@ def _nf4_bytes(double: bool) -> float:
 
 def _sampler(spec: Spec, inputs: Inputs, arguments: Mapping[str, Any]) -> Sampler | None:
     vllm, gpu = spec.target.vllm, gpu_of(spec)
-    if vllm is None or gpu is None or spec.grpo is None:
+    if vllm is None or gpu is None or not method_of(spec).samples_rollouts:
         return None
     colocated, config = vllm.mode == "colocate", inputs.models["model"].config
     return Sampler(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
-from expspec.plan.batch import batch_size, replicas, rollout_size
+from expspec.plan.batch import batch_size, replicas
 from expspec.plan.context import ValidationContext, check
 
 BATCH_SPLITS = Rule(
@@ -35,18 +35,18 @@ SAVES_ON_ROLLOUT = Rule(
 def batch_splits_evenly(context: ValidationContext) -> Iterator[Finding]:
     spec = context.spec
     size, copies, micro = batch_size(spec), replicas(spec), spec.target.micro_batch_size or 1
-    unit, rollout = copies * micro, rollout_size(spec)
+    unit, group_size = copies * micro, context.method.sequences_per_prompt
     noun = "CPU rank" if spec.target.device == "cpu" else "GPU"
     if size % unit == 0:
         yield BATCH_SPLITS.ok(
             f"{size} sequences per update divide over {pluralize(copies, noun)}.", field="train.batch_size"
         )
         return
-    whole = unit if spec.grpo is None else math.lcm(unit, spec.grpo.group_size)
+    whole = math.lcm(unit, group_size)
     sizes = join_words(_multiples(size, whole))
     fixes = [f"Use {sizes}"]
-    if spec.grpo and rollout:
-        prompts = join_words(n // spec.grpo.group_size for n in _multiples(size, whole))
+    if context.method.samples_rollouts:
+        prompts = join_words(n // group_size for n in _multiples(size, whole))
         fixes = [f"Use {sizes} (`prompts_per_rollout` {prompts}, or a multiple)"]
     if size % copies == 0:
         over = f"{pluralize(copies, noun)} in micro-batches of {micro}"
@@ -62,38 +62,35 @@ def batch_splits_evenly(context: ValidationContext) -> Iterator[Finding]:
 
 @check
 def rollout_splits_evenly(context: ValidationContext) -> Iterator[Finding]:
-    grpo, size, rollout = context.spec.grpo, batch_size(context.spec), rollout_size(context.spec)
-    if grpo is None or rollout is None:
+    method, size = context.method, batch_size(context.spec)
+    if (rollout := method.rollout_size) is None:
         return
-    what = f"A rollout of {grpo.prompts_per_rollout} prompts × {grpo.group_size} = {rollout} sequences"
+    group_size, field = method.sequences_per_prompt, f"{method.name}.prompts_per_rollout"
+    what = f"A rollout of {method.prompts_per_rollout} prompts × {group_size} = {rollout} sequences"
     if rollout % size == 0:
-        yield ROLLOUT_SPLITS.ok(
-            f"{what} gives {pluralize(rollout // size, 'update')}.", field="grpo.prompts_per_rollout"
-        )
+        yield ROLLOUT_SPLITS.ok(f"{what} gives {pluralize(rollout // size, 'update')}.", field=field)
         return
     unit = replicas(context.spec) * (context.spec.target.micro_batch_size or 1)
     sizes = _divisors(rollout, size, lambda n: n % unit == 0)
-    prompts = _multiples(rollout // grpo.group_size, math.lcm(size, grpo.group_size) // grpo.group_size)
-    fix = f"Set `grpo.prompts_per_rollout` to {join_words(prompts)}" + (
-        f", or `batch_size` to {join_words(sizes)}." if sizes else "."
-    )
+    prompts = _multiples(rollout // group_size, math.lcm(size, group_size) // group_size)
+    fix = f"Set `{field}` to {join_words(prompts)}" + (f", or `batch_size` to {join_words(sizes)}." if sizes else ".")
     message = f"{what} is not a whole number of updates of {size}."
     yield ROLLOUT_SPLITS.fail(message, fix=fix, field="train.batch_size", observed=size)
 
 
 @check
 def step_count(context: ValidationContext) -> Iterator[Finding]:
-    train, sft, steps = context.spec.train, context.spec.sft, context.steps
+    train, method, steps = context.spec.train, context.method, context.steps
     field = "train.epochs" if train.steps is None else "train.steps"
     if not (train.steps or train.epochs):
         yield STEP_COUNT.fail(f"`{field}` is 0, so nothing would be trained.", field=field)
     elif train.steps is not None:
         yield STEP_COUNT.ok(f"The run takes {pluralize(train.steps, 'step')}.", field=field, expected=steps)
-    elif sft and sft.packing:
+    elif method.packs_rows:
         yield STEP_COUNT.deferred("The steps depend on how the rows pack; the job counts them.", field=field)
     elif context.rows is None:
         yield STEP_COUNT.deferred("The steps depend on the number of rows; the job counts them.", field=field)
-    elif steps and sft and sft.max_tokens and sft.loss_on != "all":
+    elif steps and method.may_drop_rows:
         message = f"The run takes {pluralize(steps, 'step')} unless `max_tokens` drops rows; the job counts them."
         yield STEP_COUNT.deferred(message, field=field, expected=steps)
     elif steps:
@@ -104,8 +101,8 @@ def step_count(context: ValidationContext) -> Iterator[Finding]:
 
 @check
 def saves_between_rollouts(context: ValidationContext) -> Iterator[Finding]:
-    every, grpo = context.spec.train.save_every, context.spec.grpo
-    if every and grpo and context.batch and every % (updates := context.batch.updates_per_rollout * grpo.iterations):
+    every = context.spec.train.save_every
+    if every and context.batch and every % (updates := context.method.steps_per_rollout(context.batch)):
         message = f"One rollout gives {updates} updates, so a resume from some checkpoints would not repeat the run."
         yield SAVES_ON_ROLLOUT.warn(
             message, fix=f"Use {join_words(_multiples(every, updates))}.", field="train.save_every"

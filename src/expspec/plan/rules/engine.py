@@ -51,7 +51,7 @@ def _obstacles(spec: Spec, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
     layers = _layer_types(text)
     if spec.sft is None:
         yield (
-            "TRL has Ulysses for SFT only: GRPO samples and scores whole sequences on each device.",
+            f"TRL has Ulysses for SFT only, not for {spec.method.upper()}.",
             f"{_WITHOUT}, and make room with `strategy: zero3` and `micro_batch_size: 1`.",
         )
         return

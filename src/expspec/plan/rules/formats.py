@@ -9,18 +9,12 @@ from expspec.core.rules import Rule
 from expspec.core.text import display_path, join_words
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.steps import training_fields
-from expspec.spec.model import Spec
 
 DATA_FORMAT = Rule(
     "rows-suit-method",
     reason="GRPO rows have a `prompt`, unless an environment takes them as tasks. SFT rows have `messages`, `prompt` "
     "and `completion`, or `text`. TRL chooses its treatment of all rows by the first one.",
     fix="Give all rows one form. `columns` renames: `columns: {prompt: question}`.",
-)
-LOSS_APPLIES = Rule(
-    "loss-on-applies",
-    reason="TRL trains on every token, without a word, where the data has no part that `sft.loss_on` names.",
-    fix="Use `completion` with prompt-completion rows, and `assistant` with conversations.",
 )
 PROMPT_APPLIES = Rule(
     "prompt-applies",
@@ -33,7 +27,7 @@ HAS_TEMPLATE = Rule(
     fix="Add `chat_template: {path: …}`, start from an instruction-tuned model, or use plain-text rows.",
 )
 
-Form = tuple[str | None, bool]
+Form = tuple[str, bool]
 
 
 @check
@@ -44,9 +38,9 @@ def data_format(context: ValidationContext) -> Iterator[Finding]:
         if (facts := context.inputs.data.get(field)) is None:
             continue
         for (columns, conversational), place in facts.shapes.items():
-            form = _form(spec, columns)
+            form = context.method.row_format(columns)
             if form is None:
-                needed = "a `prompt`" if spec.grpo else "`messages`, `prompt` and `completion`, or `text`"
+                needed = context.method.required_columns
                 message = f"This row lacks {needed}. The data's columns: {join_words(facts.columns, 'and') or 'none'}."
                 yield DATA_FORMAT.fail(message, **_at(field, place))
                 return
@@ -74,22 +68,7 @@ def _uses(context: ValidationContext, form: Form) -> Iterator[Finding]:
     if spec.chat_template and not chat:
         message = f"Each row is {_named(form)}, so the chat template is only saved with the model."
         yield HAS_TEMPLATE.warn(message, fix="Write the rows as conversations to train with it.", field="chat_template")
-    loss_on = spec.sft.loss_on if spec.sft and name != "input_ids" else None
-    if (loss_on == "completion" and name != "prompt-completion") or (loss_on == "assistant" and not chat):
-        message = f"`loss_on` is `{loss_on}`, and each row is {_named(form)}, which has no such part."
-        yield LOSS_APPLIES.fail(message, field="sft.loss_on")
-
-
-def _form(spec: Spec, columns: tuple[str, ...]) -> str | None:
-    if spec.grpo and spec.grpo.environment:
-        return "task"
-    if spec.grpo:
-        return "prompt" if "prompt" in columns else None
-    if "input_ids" in columns:
-        return "input_ids"
-    if "prompt" in columns and "completion" in columns:
-        return "prompt-completion"
-    return next((name for name in ("messages", "text") if name in columns), None)
+    yield from context.method.check_row_format(name, chat, _named(form))
 
 
 def _named(form: Form) -> str:
@@ -97,10 +76,7 @@ def _named(form: Form) -> str:
     if name == "messages":
         return "a conversation"
     plain = {"text": "plain text", "input_ids": "a list of tokens", "task": "a task of the environment"}
-    return (
-        plain.get(name or "")
-        or f"a {name}{' pair' if '-' in (name or '') else ''} of {'messages' if conversational else 'text'}"
-    )
+    return plain.get(name) or f"a {name}{' pair' if '-' in name else ''} of {'messages' if conversational else 'text'}"
 
 
 def _at(field: str, place: tuple[Path, int]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.capability import AMPERE, HOPPER, PRECISION_SUPPORTED, judge_bf16, judge_fp8, lacks
 from expspec.plan.hardware.gpus import GPUS, Gpu, gpu_of, suggestion
 from expspec.plan.hardware.lengths import MANY_BYTES_PER_TOKEN, longest_text
+from expspec.plan.methods.base import CONTEXT_HOLDS as CONTEXT_HOLDS
 from expspec.spec.model import Spec
 
 DEVICE_KNOWN = Rule(
@@ -27,11 +28,6 @@ HEADS_SPLIT = Rule(
     "heads-split-evenly",
     reason="Tensor and sequence parallelism give each GPU a whole number of attention heads.",
     fix="Choose a degree of parallelism that divides the model's heads.",
-)
-CONTEXT_HOLDS = Rule(
-    "context-holds-sequence",
-    reason="Beyond its context a model fails, or writes noise, and vLLM refuses the prompt or cuts the completion.",
-    fix="Shorten the sequences, or use a model with a longer context.",
 )
 
 # An Adam step is about as large as the learning rate, and half the gap between bf16 numbers is on average 1/369 of
@@ -158,7 +154,7 @@ def judge_heads(heads: int, kv_heads: int, degree: int, field: str, linear: tupl
 @check
 def context_holds_sequence(context: ValidationContext) -> Iterator[Finding]:
     spec, model = context.spec, context.inputs.models.get("model")
-    field = "grpo.max_completion_tokens" if spec.grpo else "sft.max_tokens"
+    field, _ = context.method.length_limit
     if model is None:
         yield CONTEXT_HOLDS.deferred(_NO_CONFIG.format("its context"), field=field)
         return
@@ -172,28 +168,6 @@ def context_holds_sequence(context: ValidationContext) -> Iterator[Finding]:
     if max_length:
         text = longest_text(spec, context.inputs)
         tokens = None if text is None else text // MANY_BYTES_PER_TOKEN
-        yield _judge_context(spec, tokens, max_length, f"{whose} of {pluralize(max_length, 'token')}", field)
-
-
-def _judge_context(spec: Spec, tokens: int | None, context: int, limit: str, field: str) -> Finding:
-    """`tokens` is a low estimate for the longest prompt or row. It is no count, so it can only warn."""
-    if spec.grpo:
-        completion = spec.grpo.max_completion_tokens
-        if completion >= context:
-            message = f"A completion of {completion:,} tokens leaves no room for a prompt in {limit}."
-            return CONTEXT_HOLDS.fail(message, field=field, expected=context, observed=completion)
-        if tokens and tokens + completion > context:
-            message = (
-                f"The longest prompt, of about {tokens:,} tokens, and a completion of {completion:,} exceed {limit}."
-            )
-            return CONTEXT_HOLDS.warn(message, field=field, expected=context, observed=tokens + completion)
-    elif spec.sft and (cap := spec.sft.max_tokens or math.inf) > context:
-        details = {"fix": f"Set `sft.max_tokens` to {context} or less.", "field": field, "expected": context}
-        if spec.sft.packing and spec.sft.max_tokens:
-            return CONTEXT_HOLDS.fail(f"Rows are packed to {cap:,} tokens, beyond {limit}.", observed=cap, **details)
-        if tokens and tokens > context:
-            message = f"The longest row, of about {tokens:,} tokens, exceeds {limit}."
-            return CONTEXT_HOLDS.warn(message, observed=tokens, **details)
-        if tokens is None and spec.sft.max_tokens:
-            return CONTEXT_HOLDS.warn(f"Rows may have {cap:,} tokens, beyond {limit}.", observed=cap, **details)
-    return CONTEXT_HOLDS.ok(f"No sequence is known to exceed {limit}.", field=field, expected=context)
+        described = f"{whose} of {pluralize(max_length, 'token')}"
+        fits = CONTEXT_HOLDS.ok(f"No sequence is known to exceed {described}.", field=field, expected=max_length)
+        yield context.method.check_context_length(tokens, max_length, described) or fits

@@ -23,16 +23,6 @@ WARMUP_ENDS = Rule(
     reason="The first step of a warm-up has rate 0, and one as long as the run never reaches the full rate.",
     fix="Shorten the warm-up, or train for more steps.",
 )
-GROUP_COMPARES = Rule(
-    "group-has-two",
-    reason="GRPO learns from how completions of one prompt differ. A group of one has no advantage.",
-    fix="Set `grpo.group_size` to 2 or more; 8 is usual.",
-)
-SAMPLING_VARIES = Rule(
-    "sampling-varies",
-    reason="Greedy sampling gives every completion of a group the same text, hence the same reward and no advantage.",
-    fix="Let the sampler choose among several tokens.",
-)
 ADAPTER_ACTS = Rule(
     "adapter-can-learn",
     reason="An adapter that is scaled by 0, or whose input is always dropped, gets no gradient.",
@@ -47,15 +37,16 @@ MIN_UPDATES_REACHABLE = Rule(
 
 @check
 def enough_rows(context: ValidationContext) -> Iterator[Finding]:
-    grpo, rows = context.spec.grpo, context.rows
+    method, rows = context.method, context.rows
     if rows is None:
         yield ENOUGH_ROWS.deferred("The rows are not counted yet; the job counts them.", field="data.train")
     elif rows == 0:
         yield ENOUGH_ROWS.fail("The training data has no rows.", fix="Add rows, and pin it again.", field="data.train")
-    elif grpo and rows < (prompts := grpo.prompts_per_rollout or 1):
+    elif (prompts := method.prompts_per_rollout) and rows < prompts:
+        field = f"{method.name}.prompts_per_rollout"
         message = f"One rollout takes {prompts} prompts and the data has {rows}, so TRL would take no step."
-        fix = f"Set `grpo.prompts_per_rollout` to {rows} or less, or add data."
-        yield ENOUGH_ROWS.fail(message, fix=fix, field="grpo.prompts_per_rollout", expected=prompts, observed=rows)
+        fix = f"Set `{field}` to {rows} or less, or add data."
+        yield ENOUGH_ROWS.fail(message, fix=fix, field=field, expected=prompts, observed=rows)
     elif context.batch and steps_per_epoch(context.spec, context.batch, rows) == 0:
         message = f"`dataloader_drop_last` would drop all of the {pluralize(rows, 'row')}."
         yield ENOUGH_ROWS.fail(message, fix="Turn it off, or add data.", field="trl.dataloader_drop_last")
@@ -84,16 +75,8 @@ def warmup_ends(context: ValidationContext) -> Iterator[Finding]:
 
 
 @check
-def groups_can_differ(context: ValidationContext) -> Iterator[Finding]:
-    if (grpo := context.spec.grpo) is None:
-        return
-    if grpo.group_size == 1:
-        yield GROUP_COMPARES.fail("A group of 1 has nothing to compare with.", field="grpo.group_size", observed=1)
-    if grpo.top_k == 1:
-        yield SAMPLING_VARIES.fail("With `top_k: 1` all completions of a prompt are equal.", field="grpo.top_k")
-    if (context.spec.trl.get("generation_kwargs") or {}).get("do_sample") is False:
-        message = "With `do_sample: false` all completions of a prompt are equal."
-        yield SAMPLING_VARIES.fail(message, field="trl.generation_kwargs.do_sample")
+def method_has_signal(context: ValidationContext) -> Iterator[Finding]:
+    yield from context.method.check_training_signal()
 
 
 @check

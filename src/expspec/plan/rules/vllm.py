@@ -7,6 +7,7 @@ from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
 from expspec.plan.batch import ranks
 from expspec.plan.context import ValidationContext, check
+from expspec.plan.methods import method_of
 from expspec.plan.rules.settings import STACK_SUPPORTED
 from expspec.plan.stack import VLLM_ACCEPTS, WITH_VLLM
 from expspec.plan.vllm import measures_gap
@@ -66,6 +67,6 @@ def stack_resolves_with_vllm(context: ValidationContext) -> Iterator[Finding]:
 
 
 def _obstacle(spec: Spec) -> str | None:
-    if spec.grpo is None:
-        return "SFT samples nothing, so vLLM would do nothing."
+    if not method_of(spec).samples_rollouts:
+        return f"{spec.method.upper()} samples nothing, so vLLM would do nothing."
     return "vLLM needs a GPU, and the target is a CPU." if spec.target.device == "cpu" else None
