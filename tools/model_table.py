@@ -1,4 +1,4 @@
-"""Write src/expspec/plan/model_table.json: what the installed transformers says of each model type.
+"""Write src/expspec/models/model_table.json: what the installed transformers says of each model type.
 
 python tools/model_table.py
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from transformers.models.auto import configuration_auto, image_processing_auto, modeling_auto, video_processing_auto
 
-TABLE = Path(__file__).resolve().parents[1] / "src/expspec/plan/model_table.json"
+TABLE = Path(__file__).resolve().parents[1] / "src/expspec/models/model_table.json"
 
 
 def table() -> dict[str, list[str]]:

@@ -6,12 +6,12 @@ from typing import get_args
 import pytest
 
 from expspec.plan.methods import METHODS, Method
-from expspec.spec.model import Spec
+from expspec.spec.model import METHOD_SECTIONS, Spec
 
 
 def test_every_method_of_the_format_has_a_class_and_a_section():
     names = set(get_args(Spec.model_fields["method"].annotation))
-    assert names == set(METHODS)
+    assert names == set(METHODS) == set(METHOD_SECTIONS)
     assert names <= set(Spec.model_fields)
     assert not any(map(inspect.isabstract, METHODS.values()))
 

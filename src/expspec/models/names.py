@@ -3,7 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from typing import Literal
 
+VisionPart = Literal["tower", "projector"]
 COMPONENTS = ("language", "embeddings", "vision", "audio", "mtp")
 
 _WRAPPER = re.compile(
@@ -20,16 +22,31 @@ _OLD_SPELLINGS = {
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 _TOKENS = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|shared)\.weight$")
 _BUFFER = re.compile(r"(^|\.)(inv_freq|position_ids|masked_bias|(attn|attention)\.(bias|causal_mask))$")
+_TOWER = "visual|vision_tower|vision_model|vision_encoder|image_tower|vit"
+_PROJECTOR = "merger|deepstack_merger_list|connector|multi_modal_projector|mm_projector|embed_vision|aligner"
+VISION_PATTERNS: dict[VisionPart, str] = {
+    # Qwen keeps its projectors inside the vision tower's module.
+    "tower": rf"(?!(.*\.)?({_PROJECTOR})(\.|$))(.*\.)?({_TOWER})(\..*)?",
+    "projector": rf"(.*\.)?({_PROJECTOR})(\..*)?",
+}
+"""Regular expressions for whole names, in the form that PEFT's `exclude_modules` takes."""
 _PARTS = (
     ("mtp", re.compile(r"(^|\.)(mtp|nextn)[._]")),
     ("audio", re.compile(r"(^|[._])audio[._]")),
-    ("vision", re.compile(r"(^|[._])(visual|vision|vit|image|multi_modal_projector|mm_projector|connector)[._]")),
+    # The tower, the projector, and tensors beside them such as LLaVA's `image_newline`.
+    ("vision", re.compile(rf"(^|[._])({_TOWER}|{_PROJECTOR}|vision|image)([._]|$)")),
     ("embeddings", re.compile(r"(^|\.)(embed_\w+|\w*embeddings?|wte|wpe|lm_head|shared)\.")),
 )
 
 
 def component(name: str) -> str:
+    """Which of `COMPONENTS` a tensor belongs to."""
     return next((part for part, pattern in _PARTS if pattern.search(name)), "language")
+
+
+def vision_part(name: str) -> VisionPart | None:
+    """Which part of the `vision` component a module or tensor belongs to, if any."""
+    return next((part for part, pattern in VISION_PATTERNS.items() if re.fullmatch(pattern, name)), None)
 
 
 def wrapper_in(name: str) -> str | None:

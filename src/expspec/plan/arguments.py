@@ -1,8 +1,9 @@
 """The final arguments of TRL's and PEFT's config classes. Every value that matters is passed, default or not."""
 
-import re
 from typing import Any
 
+from expspec.models.adapters import lora_targets
+from expspec.models.support import Config, supports
 from expspec.plan.batch import Batch
 from expspec.plan.engine import engine_arguments
 from expspec.plan.methods import method_of
@@ -53,6 +54,13 @@ def load_dtype(spec: Spec) -> str:
     return "float16" if precision == "fp16-mixed" else "bfloat16"
 
 
+def attention_kernel(spec: Spec, config: Config | None) -> str:
+    """The `attn_implementation` to load with. Unless the spec sets it, `sdpa`, or `eager` if the model lacks that."""
+    if spec.target.chooses_attention or config is None or supports(config, "sdpa"):
+        return spec.target.attention
+    return "eager"
+
+
 def lora_arguments(lora: Lora) -> dict[str, Any]:
     """The keywords of PEFT's LoraConfig."""
     return {
@@ -64,9 +72,3 @@ def lora_arguments(lora: Lora) -> dict[str, Any]:
         "modules_to_save": list(lora.train_fully) or None,
         "use_rslora": lora.rslora,
     }
-
-
-def lora_targets(lora: Lora) -> str | list[str]:
-    """PEFT reads a string as `all-linear` or a regular expression, and a list as ends of module names."""
-    first = lora.targets[0]
-    return first if len(lora.targets) == 1 and not re.fullmatch(r"[\w.]+", first) else list(lora.targets)

@@ -13,11 +13,10 @@ from expspec.core.errors import ExpspecError
 from expspec.core.stored import parse_stored
 from expspec.core.text import display_path
 from expspec.core.version import __version__
-from expspec.plan.arguments import lora_arguments, trainer_arguments
+from expspec.plan.arguments import attention_kernel, lora_arguments, trainer_arguments
 from expspec.plan.batch import Batch
 from expspec.plan.bundled_files import Carried
 from expspec.plan.context import ValidationContext
-from expspec.plan.model_support import attention_kernel
 from expspec.plan.requirements import Requirements, for_bundle
 from expspec.record.reader import read_record
 from expspec.spec.loader import Contract, load, restored, stored

@@ -8,7 +8,7 @@ import types
 import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
@@ -67,6 +67,16 @@ class Section(BaseModel):
             if value is not None or shape.nullable:
                 result[name] = shape.spelt(value)
         return result
+
+
+class MethodSection(Section):
+    """The settings of one training method. `needs` names the fields to give if the section cannot be left out."""
+
+    needs: ClassVar[str | None] = None
+
+    def with_defaults(self, batch_size: int | None) -> tuple[Self, int]:
+        """The section with its derived defaults filled in, and the global batch size if `batch_size` is not set."""
+        return self, batch_size or 8
 
 
 class _Shape(NamedTuple):
@@ -177,7 +187,6 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Int = Annotated[int, BeforeValidator(whole_number)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
 Share = Annotated[float, Field(ge=0, le=1)]

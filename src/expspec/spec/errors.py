@@ -13,7 +13,7 @@ from expspec.core.text import closest, join_words
 from expspec.spec import trl_keys
 from expspec.spec.base import Section, marker
 from expspec.spec.fields import declared
-from expspec.spec.model import Spec
+from expspec.spec.model import METHOD_SECTIONS, Spec
 from expspec.spec.tree import MAX_FAULTS, Node, Place
 
 KEY_KNOWN = Rule(
@@ -95,16 +95,13 @@ def validation_faults(root: Node, error: ValidationError, top: type[Section] = S
 def section_faults(root: Node, data: dict[str, Any]) -> Iterator[Finding]:
     """A spec has the section of its method, and one measure of length."""
     method = str(data.get("method")).lower()
-    if method in ("sft", "grpo"):
-        other = "sft" if method == "grpo" else "grpo"
+    for other in _other_methods(method):
         if data.get(other) is not None:
             message = f"The method is {method}, so the `{other}` section would do nothing."
             yield KEY_KNOWN.fail(message, fix="Remove the section, or change `method`.", **at(root, [other], key=True))
-    if method == "grpo" and data.get("grpo") is None:
-        details = at(root, ["method"]) | {"field": "grpo"}
-        yield FIELD_PRESENT.fail(
-            "GRPO needs a `grpo` section.", fix="Add it, with `group_size` and `rewards`.", **details
-        )
+    if method in METHOD_SECTIONS and data.get(method) is None and (needs := METHOD_SECTIONS[method].needs):
+        message, details = f"{method.upper()} needs a `{method}` section.", at(root, ["method"]) | {"field": method}
+        yield FIELD_PRESENT.fail(message, fix=f"Add it, with {needs}.", **details)
     if isinstance(train := data.get("train"), dict):
         lengths = [key for key in ("steps", "epochs") if str(train.get(key)).lower() != "none"]
         if len(lengths) == 2:
@@ -150,11 +147,15 @@ def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[s
 
 def field_for(trl_name: str, method: str | None = None) -> str | None:
     """Our field for one of TRL's names."""
-    other = {"sft": "grpo", "grpo": "sft"}.get(method or "")
+    others = _other_methods(method)
     for path, (_, info) in declared().items():
-        if trl_name in (marker(info, "trl") or ()) and path.split(".")[0] != other:
+        if trl_name in (marker(info, "trl") or ()) and path.split(".")[0] not in others:
             return path
     return None
+
+
+def _other_methods(method: str | None) -> list[str]:
+    return [name for name in METHOD_SECTIONS if name != method] if method in METHOD_SECTIONS else []
 
 
 def _shadow(name: str, ours: str, here: dict[str, Any]) -> Finding:
@@ -177,7 +178,9 @@ def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> F
         fix = f"It belongs at `{meant}`."
     elif top is Spec and key in trl_keys.RESERVED | trl_keys.REMOVED:
         fix = (trl_keys.RESERVED | trl_keys.REMOVED)[key]
-    elif top is Spec and key in trl_keys.table()["grpo" if method == "grpo" else "sft"]:
+    elif top is Spec and any(
+        key in trl_keys.table()[name] for name in METHOD_SECTIONS if name not in _other_methods(method)
+    ):
         fix = "That is an argument of TRL's; move it under `trl:`."
     elif match := closest(key, siblings) or {"lr": "learning_rate"}.get(key):
         meant, fix = siblings.get(match), f"Did you mean `{match}`?"

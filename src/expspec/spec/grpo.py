@@ -1,11 +1,14 @@
 """The `grpo` section."""
 
-from typing import Literal
+import math
+from typing import ClassVar, Literal, Self
 
-from expspec.spec.base import Count, Many, Natural, NonNegative, Positive, Section, Share, setting
+from expspec.spec.base import Count, Many, MethodSection, Natural, NonNegative, Positive, Share, setting
 from expspec.spec.environment import Environment, Shaping
 from expspec.spec.pins import FunctionOrBuiltin
 from expspec.spec.teachers import DynamicSampling, Overlong, Routing, Teacher, TeacherName
+
+PROMPTS_PER_ROLLOUT = 4
 
 
 class Reward(FunctionOrBuiltin):
@@ -17,8 +20,10 @@ class Reward(FunctionOrBuiltin):
     weight: float = setting(1.0, doc="The reward's weight in the sum.", trl="reward_weights")
 
 
-class Grpo(Section):
+class Grpo(MethodSection):
     """Group relative policy optimisation."""
+
+    needs: ClassVar[str] = "`group_size` and `rewards`"
 
     group_size: Count = setting(doc="Completions sampled for each prompt.", trl="num_generations")
     prompts_per_rollout: Count | None = setting(
@@ -56,3 +61,11 @@ class Grpo(Section):
     mask_truncated: bool = setting(
         False, doc="Leave completions that hit the length limit out of the loss.", trl="mask_truncated_completions"
     )
+
+    def with_defaults(self, batch_size: int | None) -> tuple[Self, int]:
+        fewest = math.lcm(batch_size, self.group_size) // self.group_size if batch_size else PROMPTS_PER_ROLLOUT
+        prompts = self.prompts_per_rollout or fewest
+        usual_clip = 5.0 if self.loss_type == "cispo" else self.clip_low
+        clip_high = usual_clip if self.clip_high is None else self.clip_high
+        section = self.model_copy(update={"prompts_per_rollout": prompts, "clip_high": clip_high})
+        return section, batch_size or prompts * self.group_size

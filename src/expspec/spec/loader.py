@@ -17,7 +17,7 @@ from expspec.spec import errors as faults
 from expspec.spec import fields
 from expspec.spec.base import Section
 from expspec.spec.credentials import secret_findings
-from expspec.spec.model import Spec, with_defaults
+from expspec.spec.model import METHOD_SECTIONS, Spec, with_defaults
 from expspec.spec.pins import Context, Pinned, is_url, locate
 from expspec.spec.tree import MAX_FILES, WITHIN_LIMITS, Budget, Node, Scalar, read_tree
 
@@ -124,7 +124,7 @@ def merge(parent: Node, child: Node) -> Node:
             merged.pop(_RIVALS[key], None)
         merged[key] = merge(parent.value[key], node) if key in parent.value else node
     if method := child.value.get("method"):
-        for section in {"sft", "grpo"} - {str(method.value).lower(), *child.value}:
+        for section in METHOD_SECTIONS.keys() - {str(method.value).lower(), *child.value}:
             merged.pop(section, None)
     return replace(child, value=merged)
 
@@ -179,7 +179,7 @@ def spec_of(tree: Node) -> Spec:
     secrets = secret_findings(tree)
     found = list(faults.section_faults(tree, data))
     method = str(data.get("method")).lower()
-    if isinstance(data.get("trl"), dict) and method in ("sft", "grpo"):
+    if isinstance(data.get("trl"), dict) and method in METHOD_SECTIONS:
         data["trl"], wrong = faults.checked_trl(tree, method, data["trl"])
         found += wrong
     try:

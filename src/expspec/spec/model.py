@@ -1,11 +1,10 @@
 """The spec itself."""
 
-import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from expspec.spec.base import FreeMapping, LocalPath, Natural, Section, setting
+from expspec.spec.base import FreeMapping, LocalPath, MethodSection, Natural, Section, setting
 from expspec.spec.data import Data
 from expspec.spec.evaluation import Eval
 from expspec.spec.expect import Expect
@@ -17,8 +16,8 @@ from expspec.spec.target import Target
 from expspec.spec.train import Logging, Lora, Sft, Train
 from expspec.spec.vision import Vision
 
-SFT_BATCH_SIZE = 8
-PROMPTS_PER_ROLLOUT = 4
+METHOD_SECTIONS: dict[str, type[MethodSection]] = {"sft": Sft, "grpo": Grpo}
+"""For each value of `method`, the class of the section that has the same name."""
 
 
 class Spec(Section):
@@ -59,15 +58,7 @@ class Spec(Section):
 
 def with_defaults(spec: Spec) -> Spec:
     """Fill in the defaults that depend on other experiment fields, so that writing one out changes nothing."""
-    changes: dict[str, Any] = {"extends": None}
-    batch_size = spec.train.batch_size or SFT_BATCH_SIZE
-    if grpo := spec.grpo:
-        fewest = math.lcm(batch_size, grpo.group_size) // grpo.group_size
-        prompts = grpo.prompts_per_rollout or (fewest if spec.train.batch_size else PROMPTS_PER_ROLLOUT)
-        batch_size = spec.train.batch_size or prompts * grpo.group_size
-        usual_clip = 5.0 if grpo.loss_type == "cispo" else grpo.clip_low
-        clip_high = usual_clip if grpo.clip_high is None else grpo.clip_high
-        changes["grpo"] = grpo.model_copy(update={"prompts_per_rollout": prompts, "clip_high": clip_high})
-    elif spec.sft is None:
-        changes["sft"] = Sft()
-    return spec.model_copy(update={**changes, "train": spec.train.model_copy(update={"batch_size": batch_size})})
+    section = getattr(spec, spec.method) or METHOD_SECTIONS[spec.method]()
+    section, batch_size = section.with_defaults(spec.train.batch_size)
+    train = spec.train.model_copy(update={"batch_size": batch_size})
+    return spec.model_copy(update={"extends": None, spec.method: section, "train": train})

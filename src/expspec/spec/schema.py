@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from expspec.spec import trl_keys
 from expspec.spec.base import section_in
 from expspec.spec.errors import field_for
-from expspec.spec.model import Spec
+from expspec.spec.model import METHOD_SECTIONS, Spec
 
 _JSON_TYPES = {"bool": "boolean", "int": "integer", "float": "number", "str": "string", "dict": "object"}
 _JSON_TYPES |= {"list": "array", "null": "null"}
@@ -54,7 +54,8 @@ def json_schema() -> dict[str, Any]:
 
 def _trl_properties() -> dict[str, Any]:
     properties: dict[str, Any] = {}
-    for method in ("sft", "grpo"):
+    owners: dict[str, list[str]] = {}
+    for method in METHOD_SECTIONS:
         for key, entry in trl_keys.table()[method].items():
             if key in trl_keys.RESERVED or field_for(key, method):
                 continue
@@ -62,7 +63,8 @@ def _trl_properties() -> dict[str, Any]:
                 {"enum": entry["choices"]} if name == "str" and "choices" in entry else {"type": _JSON_TYPES[name]}
                 for name in entry["types"]
             ]
-            owner = "SFTConfig and GRPOConfig" if key in properties else f"{method.upper()}Config"
+            owners.setdefault(key, []).append(f"{method.upper()}Config")
+            owner = " and ".join(owners[key])
             numbers = [_NUMBER_AS_TEXT] if "float" in entry["types"] else []
             properties[key] = {"description": f"`{key}` of TRL's {owner}.", "anyOf": options + numbers}
     return dict(sorted(properties.items()))

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from expspec.spec.base import Count, Many, Natural, NonNegative, Section, Share, setting
+from expspec.spec.base import Count, Many, MethodSection, Natural, NonNegative, Section, Share, setting
 
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "bf16"]
 Schedule = Literal[
@@ -102,7 +102,7 @@ class Lora(Section):
     )
 
 
-class Sft(Section):
+class Sft(MethodSection):
     """Supervised fine-tuning."""
 
     max_tokens: Count | None = setting(

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from expspec.models.adapters import adapter_of
 from expspec.models.architectures import (
     VISION_LANGUAGE,
     architecture_of,
@@ -13,7 +14,6 @@ from expspec.models.architectures import (
 )
 from expspec.models.decoders import FAMILIES
 from expspec.plan.arguments import lora_arguments
-from expspec.plan.hardware.adapters import adapter_of
 from expspec.spec.train import Lora
 from support.cli import SHARED, needs_shared
 from support.models import QWEN3_5_27B, QWEN3_VL_8B, SMALL, build

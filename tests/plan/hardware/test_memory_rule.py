@@ -5,8 +5,10 @@ from expspec.plan.hardware.suggestions import changed
 from expspec.plan.hardware.workload import models_of
 from expspec.plan.rules.memory import search_for
 from expspec.plan.validation import validate
+from expspec.sources import data
 from expspec.spec.loader import load
 from support.models import QWEN3_8B, QWEN3_VL_8B, planned
+from support.project import pairs
 
 LORA = {"lora": {"rank": 8}}
 FOUR = {"target.devices_per_node": 4}
@@ -16,7 +18,7 @@ def memory(project, changes=None, method="sft", config=QWEN3_8B):
     return planned(project, config, changes, method).findings(rule="memory-fits")
 
 
-def draft_of(project):
+def context_of(project):
     return validate(load(project / "spec.yaml"), offline=True)[0]
 
 
@@ -77,17 +79,27 @@ def test_an_estimate_that_does_not_fit_only_warns(project):
         ),
     ],
 )
-def test_every_remedy_really_passes(project, method, changes, kind, expected):
+def test_every_suggestion_really_passes(project, method, changes, kind, expected):
     assert any(finding["status"] != "pass" for finding in memory(project, changes, method))
-    draft = draft_of(project)
-    remedies = search_for(draft, models_of(draft.inputs), gpu_of(draft.spec)).remedies()
-    assert set(remedies[kind].values) == expected
-    for name, remedy in remedies.items():
-        values = {path: {"quantize": v.quantize} if path == "lora" else v for path, v in remedy.values.items()}
+    context = context_of(project)
+    suggestions = search_for(context, models_of(context.inputs), gpu_of(context.spec)).suggestions()
+    assert set(suggestions[kind].values) == expected
+    for name, suggestion in suggestions.items():
+        values = {path: {"quantize": v.quantize} if path == "lora" else v for path, v in suggestion.values.items()}
         result = planned(project, QWEN3_8B, changes | values, method)
         assert result.code == 0, result.text
         assert [finding["status"] for finding in result.findings(rule="memory-fits")] == ["pass"]
-        assert (result.json["digest"] == draft.contract.digest) == (name != "experiment")
+        assert (result.json["digest"] == context.contract.digest) == (name != "experiment")
+
+
+def test_the_search_for_a_suggestion_reads_no_data(project, monkeypatch):
+    project.rows("held.jsonl", pairs(40)[30:])
+    assert memory(project, {"data.eval": {"path": "held.jsonl"}})[0]["status"] == "fail"
+    context, read = context_of(project), []
+    assert context.inputs.data["data.eval"].rows == 10
+    monkeypatch.setattr(data, "read_rows", lambda path: read.append(path) or ())
+    assert search_for(context, models_of(context.inputs), gpu_of(context.spec)).suggestions()
+    assert read == []
 
 
 def test_changed_leaves_the_original(project):
@@ -100,7 +112,7 @@ def test_changed_leaves_the_original(project):
 def test_the_micro_batch_is_the_largest_that_fits(project, tokens, micro):
     changes = LORA | {"sft.max_tokens": tokens}
     assert memory(project, changes)[0]["status"] == "pass"
-    assert (draft_of(project).batch.micro, draft_of(project).batch.accumulation) == (micro, 8 // micro)
+    assert (context_of(project).batch.micro, context_of(project).batch.accumulation) == (micro, 8 // micro)
     if micro < 8:
         assert memory(project, changes | {"target.micro_batch_size": 2 * micro})[0]["status"] == "warn"
 

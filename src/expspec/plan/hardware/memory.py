@@ -15,6 +15,8 @@ ZERO3_GROUP = 1e9
 # vLLM fills its share, less what it holds back for its own activations.
 VLLM_SURE_SHARE = 0.85
 VLLM_WORKSPACE = 1 * GIB
+# The key of the negative part that corrects for memory which is not in use at the same time.
+OVERLAP = "never held together"
 
 # For each trainable weight: states of the weight's own type, and bytes of states of a fixed type.
 _OPTIMIZER_STATES = {
@@ -84,7 +86,7 @@ def estimate(work: Workload) -> Estimate:
         "vLLM": vllm,
         "buffers": fixed + max(in_pass, in_step),
     }
-    parts |= {"CUDA and allocator": context + slack, "never held together": tensors - sum(parts.values())}
+    parts |= {"CUDA and allocator": context + slack, OVERLAP: tensors - sum(parts.values())}
     certain = _certain(work, lasting, gradients, vllm * VLLM_SURE_SHARE, asleep)
     shown = {name: round(size) for name, size in parts.items() if round(size)}
     return Estimate(shown, round(certain), round(tensors), round(tensors + slack))

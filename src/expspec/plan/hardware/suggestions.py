@@ -50,7 +50,7 @@ def changed(model: Any, values: dict[str, Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Remedy:
+class Suggestion:
     changes: tuple[Change, ...]
     fit: Fit
 
@@ -73,37 +73,39 @@ class Search:
     gpu: Gpu
     allowed: Callable[[Spec], bool]
 
-    def remedies(self) -> dict[str, Remedy]:
+    def suggestions(self) -> dict[str, Suggestion]:
         """By what they touch: `settings` alone if that will do, else `devices`, `gpu` and `experiment`."""
-        if remedy := self._first([None]):
-            return {"settings": remedy}
+        if suggestion := self._first([None]):
+            return {"settings": suggestion}
         found = {
             "devices": self._first(self._more_devices()),
             "gpu": self._first(self._larger_gpus()),
             "experiment": self._first(self._lighter_experiments()),
         }
-        return {kind: remedy for kind, remedy in found.items() if remedy}
+        return {kind: suggestion for kind, suggestion in found.items() if suggestion}
 
     def advice(self) -> str:
-        found = self.remedies()
+        found = self.suggestions()
         if not found:
             return "None of the changes that were tried fits. Use a smaller model, or shorter sequences."
         lighter = found.pop("experiment", None)
-        sentences = [f"It fits with {', or with '.join(remedy.text for remedy in found.values())}."] if found else []
+        sentences = (
+            [f"It fits with {', or with '.join(suggestion.text for suggestion in found.values())}."] if found else []
+        )
         if lighter:
             sentences.append(f"As another experiment, it fits with {lighter.text}.")
         return "\n".join(sentences)
 
-    def _first(self, leads: Iterable[Change | None]) -> Remedy | None:
+    def _first(self, leads: Iterable[Change | None]) -> Suggestion | None:
         """The first of the leading changes that can be made to fit, with the fewest settings beside it."""
         for lead in leads:
             start = (lead,) if lead else ()
             for settings in _choices(self._settings(changed(self.spec, lead.values if lead else {}))):
-                if remedy := self._attempt((*start, *settings)):
-                    return remedy
+                if suggestion := self._attempt((*start, *settings)):
+                    return suggestion
         return None
 
-    def _attempt(self, changes: tuple[Change, ...]) -> Remedy | None:
+    def _attempt(self, changes: tuple[Change, ...]) -> Suggestion | None:
         spec = changed(self.spec, {path: value for change in changes for path, value in change.values.items()})
         if not (batches := splits(spec)):
             return None
@@ -116,7 +118,7 @@ class Search:
         micro = _setting("target.micro_batch_size", fit.batch.micro)
         named = tuple(micro if "target.micro_batch_size" in change.values else change for change in changes)
         # No change is needed where a bundle was compiled without the config, and so has too large a micro-batch.
-        return Remedy(named or (micro,), fit)
+        return Suggestion(named or (micro,), fit)
 
     def _settings(self, spec: Spec) -> list[list[Change]]:
         """The changes that keep the digest and the hardware, the cheapest first, in groups that exclude each other."""

@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from expspec.models.adapters import Adapter, adapter_of
 from expspec.models.architectures import architecture_of, context_length, quantization
 from expspec.models.layout import Architecture, UnknownArchitecture
-from expspec.plan.arguments import trainer_arguments
+from expspec.plan.arguments import attention_kernel, trainer_arguments
 from expspec.plan.batch import Batch, ranks
-from expspec.plan.hardware.adapters import Adapter, adapter_of
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.hardware.lengths import has_images, image_tokens, planned_tokens
 from expspec.plan.methods import method_of
-from expspec.plan.model_support import attention_kernel
 from expspec.plan.vllm import memory_share
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec

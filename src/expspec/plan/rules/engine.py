@@ -6,10 +6,10 @@ from typing import Any
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
+from expspec.plan.arguments import attention_kernel
 from expspec.plan.batch import ranks
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.engine import ZERO_STAGES, steps_with_bitsandbytes
-from expspec.plan.model_support import attention_kernel
 from expspec.spec.model import Spec
 
 SEQUENCE_PARALLEL = Rule(

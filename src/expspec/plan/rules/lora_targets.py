@@ -8,21 +8,21 @@ from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import closest, join_words, pluralize
-from expspec.models.architectures import known_architecture
-from expspec.models.layout import Architecture
-from expspec.plan.arguments import lora_targets
-from expspec.plan.context import ValidationContext, check
-from expspec.plan.hardware.adapters import (
+from expspec.models.adapters import (
     ADAPTABLE,
     EXPERT_NAMES,
     Adapter,
     adapter_of,
     backtracks,
     is_all_linear,
+    lora_targets,
     matching,
     old_experts,
     with_parents,
 )
+from expspec.models.architectures import known_architecture
+from expspec.models.layout import Architecture
+from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.lengths import has_images
 from expspec.plan.vision import frozen_pattern
 from expspec.spec.train import Lora

@@ -11,7 +11,7 @@ from expspec.models.layout import UnknownArchitecture
 from expspec.plan.context import ValidationContext, apply_rules, check
 from expspec.plan.hardware.fitting import Fit, fit_with
 from expspec.plan.hardware.gpus import Gpu, gpu_of
-from expspec.plan.hardware.memory import disk, gib, vllm_needs
+from expspec.plan.hardware.memory import OVERLAP, disk, gib, vllm_needs
 from expspec.plan.hardware.suggestions import Search
 from expspec.plan.hardware.workload import Models, Workload, models_of
 from expspec.spec.model import Spec
@@ -28,10 +28,14 @@ class _Trial(ValidationContext):
 
 
 def search_for(context: ValidationContext, models: Models, gpu: Gpu) -> Search:
-    """A search among the changes that break no further rule."""
+    """Set up the search for changes that make the spec fit in memory without failing another rule."""
+    # No suggestion changes the rows, so the trials get the statistics of the data and no files to read. Rules that
+    # read rows then give the same findings for every trial, and those cancel out in the comparison.
+    data = {name: replace(facts, files=[]) for name, facts in context.inputs.data.items()}
+    inputs = replace(context.inputs, data=data)
 
     def failures(spec: Spec) -> set[tuple[str, str | None]]:
-        findings, _ = apply_rules(_Trial(replace(context.contract, spec=spec), context.inputs))
+        findings, _ = apply_rules(_Trial(replace(context.contract, spec=spec), inputs))
         return {(finding.rule, finding.field) for finding in findings if finding.status == "fail"}
 
     before = failures(context.spec)
@@ -114,8 +118,10 @@ def _table(context: ValidationContext, fit: Fit, gpu: Gpu) -> Table:
     tokens = f"{pluralize(work.micro, 'sequence')} of {pluralize(work.length, 'token')}"
     notes = {"weights": _counts(work), "gradients": f"{work.trainable:,} trainable", "activations": tokens}
     notes |= {"optimizer": work.optimizer, "sampling": pluralize(work.sampled, "sequence") + " at once"}
-    rows = [(name, size, notes.get(name, "")) for name, size in estimate.parts.items()]
-    rows.append(("estimated peak", estimate.peak, f"of {gib(gpu.memory)}; {gib(estimate.certain)} is certain"))
+    rows = [(name, size, notes.get(name, "")) for name, size in estimate.parts.items() if name != OVERLAP]
+    if OVERLAP in estimate.parts:
+        rows.append(("overlap", estimate.parts[OVERLAP], "these do not peak together"))
+    rows.append(("estimated peak", estimate.peak, f"of {gib(gpu.memory)}; at least {gib(estimate.certain)}"))
     if work.sampler and not work.sampler.colocated:
         rows.append(("vLLM server", work.sampler.budget, "on each of its own GPUs"))
     model, checkpoint = disk(work)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import join_words
+from expspec.models.support import is_known, supports
 from expspec.plan.context import ValidationContext, check
-from expspec.plan.model_support import is_known, supports
 
 ATTENTION_SUPPORTED = Rule(
     "attention-supported",

@@ -42,8 +42,8 @@ def reward_has_weight(context: ValidationContext) -> Iterator[Finding]:
 
 @check
 def rewards_callable(context: ValidationContext) -> Iterator[Finding]:
-    for index, reward in enumerate(context.spec.grpo.rewards if context.spec.grpo else ()):
-        field = f"grpo.rewards.{index}"
+    for index, reward in enumerate(context.method.rewards):
+        field = f"{context.method.name}.rewards.{index}"
         if reward.builtin:
             yield from _builtin(context, field, reward.builtin, reward)
         elif (facts := context.inputs.functions.get(field)) and facts.signature:
@@ -88,7 +88,7 @@ def _columns(context: ValidationContext, field: str, name: str, wanted: list[str
     if not all(parts):
         return
     columns = {column for part in parts if part for column in part.columns} - {"prompt", "completion"}
-    environment = context.spec.grpo and context.spec.grpo.environment
+    environment = context.method.environment
     played = {"environments", *(["outcomes"] if environment.protocol == "steps" else [])} if environment else set()
     if lacking := [column for column in wanted if column not in columns | played]:
         given = join_words(sorted(columns), "and") or "no column"

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import join_words
-from expspec.plan.arguments import lora_targets
+from expspec.models.adapters import backtracks, lora_targets
 from expspec.plan.context import ValidationContext, check
-from expspec.plan.hardware.adapters import backtracks
 from expspec.plan.stack import NEWEST, SUPPORTED
 from expspec.spec.train import Train
 
