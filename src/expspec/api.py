@@ -4,15 +4,19 @@ Where the command would exit with 2, the function raises ExpspecError.
 """
 
 import os
+import sys
+from dataclasses import replace
 from pathlib import Path
 
-from expspec.core.errors import ExpspecError, SpecError
+from expspec.core.errors import ExpspecError, RuleViolation, SpecError, as_own_error
 from expspec.core.findings import Finding, Report, Updates, WeightTotals
 from expspec.core.text import display_path, pluralize
 from expspec.diff import changes
 from expspec.diff.changes import Change, Diff
 from expspec.plan import validation
 from expspec.plan.plan import contract_at
+from expspec.record.reader import read_record
+from expspec.record.versions import run_versions, version_changes
 from expspec.spec import loader
 from expspec.spec.loader import Contract
 from expspec.spec.study import is_study, load_study
@@ -32,6 +36,7 @@ __all__ = [
     "diff",
     "load",
     "pin",
+    "run",
     "validate",
     "verify",
 ]
@@ -96,18 +101,41 @@ def compile(
         return _malformed(spec, error)
 
 
+def run(
+    spec: PathLike | Contract,
+    *,
+    run_dir: PathLike | None = None,
+    resume: bool = False,
+    offline: bool = False,
+    target: PathLike | None = None,
+    progress: bool = False,
+) -> Report:
+    """Compile a spec, train in a child process or a Slurm job, and verify the run. Blocks until the job ends.
+
+    `details["run_dir"]` of the report names the run folder, unless the launch was refused. The job's output goes to
+    standard error. While the main thread waits here, Ctrl-C and SIGTERM act as they do on `expspec run`.
+    """
+    try:
+        return _run(spec, _path(run_dir), resume, offline, target, progress)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise as_own_error(error) from error
+
+
 def diff(a: PathLike | Contract, b: PathLike | Contract) -> Diff:
     """Compare two specs, bundles or runs by meaning."""
-    return changes.diff(_stored_or_written(a), _stored_or_written(b))
+    result = changes.diff(_any_contract(a), _any_contract(b))
+    return replace(result, packages=version_changes(_versions(a), _versions(b)))
 
 
 def verify(
     spec: PathLike | Contract, run_dir: PathLike, *, base: PathLike | None = None, progress: bool = False
 ) -> Report:
     """Hold a run to a spec or bundle. `base` is a copy of the starting model, where the original is not at hand."""
-    from expspec.verify import run
+    from expspec.verify.run import verify
 
-    return run.verify(_stored_or_written(spec), Path(run_dir), base=_path(base), progress=progress)
+    return verify(_any_contract(spec), Path(run_dir), base=_path(base), progress=progress)
 
 
 def audit(
@@ -119,17 +147,61 @@ def audit(
     progress: bool = False,
 ) -> Report:
     """Tell whether any run trained, without a spec. `base` is a folder, or `REPO@REVISION` on the Hub."""
-    from expspec.verify import audit as auditing
+    from expspec.verify.audit import audit
 
     where = None if base is None else os.fspath(base)
-    return auditing.audit(Path(path), where, adapter=_path(adapter), log_only=log_only, progress=progress)
+    return audit(Path(path), where, adapter=_path(adapter), log_only=log_only, progress=progress)
+
+
+def _run(
+    spec: PathLike | Contract,
+    run_dir: Path | None,
+    resume: bool,
+    offline: bool,
+    target: PathLike | None,
+    progress: bool,
+) -> Report:
+    from expspec.bundle.environment import job_caches, require_prefetched
+    from expspec.bundle.run import JobCannotStart, launch, require_launchable
+    from expspec.report.text import print_warnings
+
+    try:
+        contract = _contract(spec, target)
+    except RuleViolation as violation:
+        return Report(violation.findings)
+    require_launchable(contract.spec)
+    with job_caches(contract.spec):
+        try:
+            context, checked = validation.validate(contract, offline=offline)
+            if checked.verdict == "fail" or context.batch is None:
+                return checked
+            require_prefetched(contract)
+            run_dir, report = launch(
+                context,
+                run_dir,
+                resume=resume,
+                offline=offline,
+                before_start=lambda: print_warnings(checked, sys.stderr),
+            )
+        except JobCannotStart:
+            raise
+        except RuleViolation as violation:
+            return Report(violation.findings)
+        report = report or verify(contract, run_dir, progress=progress)
+    return replace(report, details={"run_dir": str(run_dir.resolve()), **report.details})
+
+
+def _versions(side: PathLike | Contract) -> dict[str, str]:
+    """The package versions of a run folder. A spec or a bundle has none."""
+    record = None if isinstance(side, Contract) else read_record(Path(side))
+    return run_versions(record) if record else {}
 
 
 def _path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path)
 
 
-def _stored_or_written(spec: PathLike | Contract) -> Contract:
+def _any_contract(spec: PathLike | Contract) -> Contract:
     return spec if isinstance(spec, Contract) else contract_at(Path(spec))
 
 

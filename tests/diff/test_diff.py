@@ -1,5 +1,11 @@
+import shutil
+from importlib import metadata
+
+import pytest
+
 from support.cli import expspec
-from support.runs import train
+from support.record import rewrite
+from support.runs import killed_at, train
 
 
 def changes(a, b):
@@ -58,3 +64,30 @@ def test_a_spec_need_only_be_well_formed(project):
     assert "grpo.group_size" in changes(a, doomed)
     assert expspec("diff", a, project.write("bad.yaml", "expspec: 1\n")).code == 2
     assert expspec("diff", a, project / "base").code == 2
+
+
+def test_two_runs_show_the_package_versions_that_differ(project):
+    run = train(project.spec("sft")).folder
+    other = shutil.copytree(run, project / "other")
+    assert expspec("diff", run, other).out == "No difference.\n"
+    assert expspec("diff", run, other, "--json").json["packages"] == []
+
+    rewrite(other, lambda e: e | {"packages": e["packages"] | {"trl": "0.1.0"}} if e["event"] == "start" else e)
+    result, trl = expspec("diff", other, run), metadata.version("trl")
+    assert result.code == 0 and "No difference" not in result.out and f"trl  0.1.0 → {trl}" in result.out
+    assert expspec("diff", other, run, "--json").json["packages"] == [{"name": "trl", "before": "0.1.0", "after": trl}]
+    assert expspec("diff", other, project / "spec.yaml", "--json").json["packages"] == []
+
+
+@pytest.mark.parametrize("earlier", [{}, {"trl": "0.1.0"}])
+def test_a_resume_warns_only_on_other_package_versions(project, capsys, earlier):
+    spec = project.spec("sft", {"train.save_every": 1})
+    run = train(spec, before=killed_at(3)).folder
+    rewrite(run, lambda e: e | {"packages": e["packages"] | earlier} if e["event"] == "start" else e)
+    paused = shutil.copytree(run, project / "paused")
+    warnings = train(spec, run, resume=True).verified().findings("warn", "resume-is-faithful")
+    trl = metadata.version("trl")
+    assert [(w["expected"], w["observed"]) for w in warnings] == ([(earlier, {"trl": trl})] if earlier else [])
+    assert (f"trl 0.1.0 → {trl}" in capsys.readouterr().err) == bool(earlier)
+    packages = expspec("diff", paused, run, "--json").json["packages"]
+    assert [change["after"] for change in packages] == ([f"0.1.0, {trl}"] if earlier else [])

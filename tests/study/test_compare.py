@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from expspec.spec import loader
 from expspec.spec.study import load_study
 from support.cli import ROOT, expspec
 from support.heldout import ANSWERED, held_out_rows
@@ -167,3 +168,16 @@ def test_what_cannot_be_compared_says_why(project, runs, monkeypatch, arguments,
     monkeypatch.chdir(project.write("names.csv", "arm,id,score\nquick,a,1\n").parent)
     result = expspec("compare", *arguments)
     assert (result.code, words in result.err) == (2, True), result.text
+
+
+@pytest.mark.parametrize(("argument", "is_shown"), [("passphrase", False), ("topic", True)])
+def test_a_credential_stored_by_an_earlier_release_is_masked(project, monkeypatch, argument, is_shown):
+    value, bundles = "FAKE0123456789abcdefFAKE", [project / f"{argument}-a", project / f"{argument}-b"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(loader, "secret_findings", lambda tree: [])
+        for bundle, text in zip(bundles, (value, value[::-1]), strict=True):
+            spec = project.spec("grpo", {"grpo.rewards.0.args": {argument: text}}, name=f"{bundle.name}.yaml")
+            assert expspec("compile", spec, "--out", bundle).code == 0
+    for vary in ("grpo.rewards", "train.learning_rate"):
+        for flags in ((), ("--json",)):
+            assert (value[:12] in expspec("compare", *bundles, "--vary", vary, *flags).text) == is_shown

@@ -4,9 +4,9 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from expspec.bundle.launchers.kubernetes import kubernetes_file
-from expspec.bundle.launchers.local import how_to_start, launcher_files
-from expspec.bundle.launchers.skypilot import skypilot_file
+from expspec.bundle.engine import engine_files
+from expspec.bundle.launchers import LAUNCHERS
+from expspec.bundle.launchers.scripts import common_scripts
 from expspec.bundle.storage import with_plan, write_bundle
 from expspec.bundle.templating import render, slug
 from expspec.bundle.wheel import WHEEL, own_wheel
@@ -15,7 +15,7 @@ from expspec.core.findings import Finding, Report
 from expspec.core.hashing import files_below
 from expspec.core.rules import Rule
 from expspec.core.text import display_path
-from expspec.features.serving.script import serve_files
+from expspec.features import import_used, used_features
 from expspec.plan.bundled_files import gather
 from expspec.plan.context import ValidationContext
 from expspec.plan.plan import make_plan, read_plan
@@ -34,6 +34,9 @@ INSTALLABLE = Rule(
     fix="Compile with `--wheel`, or set `target.install`, or a `target.image` that has expspec.",
 )
 
+# Modules with a function `bundle_files(plan)`, through which a feature adds files to a bundle.
+_FEATURE_FILES = ("features.serving.script",)
+
 
 def compile_bundle(
     contract: Contract, out: Path | None = None, *, offline: bool = False, check: bool = False, wheel: bool = False
@@ -43,16 +46,17 @@ def compile_bundle(
     if report.verdict == "fail":
         return report
     folder, target = out or Path("generated", slug(contract.spec.name)), contract.spec.target
+    launcher = LAUNCHERS[target.launcher]
     files = bundle_files(context, folder, wheel=wheel, check=check)
     findings = differences(folder, files) if check else []
     if check:
         summary = f"{display_path(folder)} is {'out of date' if findings else 'up to date'}."
     else:
         write_bundle(folder, files)
-        summary = " ".join(
-            filter(None, [f"Wrote {display_path(folder)}: {describe(context)}.", how_to_start(contract.spec)])
-        )
-    if target.launcher in ("kubernetes", "skypilot") and not (wheel or target.install or target.image):
+        summary = f"Wrote {display_path(folder)}: {describe(context)}."
+        if instructions := launcher.how_to_start(contract.spec):
+            summary += f" {instructions}"
+    if launcher.starts_without_expspec and not (wheel or target.install or target.image):
         findings += contract.located([INSTALLABLE.warn("The job has nowhere to get expspec.", field="target.launcher")])
     details = {**report.details, "bundle": str(folder), "files": sorted(files)}
     return replace(report, findings=[*report.findings, *findings], summary=summary, details=details)
@@ -76,16 +80,16 @@ def bundle_files(
         "requirements.txt": render(
             "requirements.txt", version=plan.version, requirements=plan.requirements, build=build
         ),
-        **launcher_files(plan),
-        **serve_files(plan),
+        **common_scripts(plan),
+        **engine_files(plan),
         **{name: original.read_bytes() for name, original in originals.items()},
         **({WHEEL: own_wheel()} if wheel else {}),
     }
-    if plan.spec.target.launcher == "kubernetes":
-        files["kubernetes.yaml"] = kubernetes_file(plan, with_plan(plan, plan.contract.root, files))
-    elif plan.spec.target.launcher == "skypilot":
-        files["skypilot.yaml"] = skypilot_file(plan, files, context.inputs, folder)
-    return with_plan(plan, folder, files)
+    for feature in import_used(_FEATURE_FILES, used_features(plan.spec)):
+        files |= feature.bundle_files(plan)
+    launcher = LAUNCHERS[plan.spec.target.launcher]
+    files |= launcher.files(plan, files, context.inputs, folder)
+    return with_plan(plan, folder, files, launcher.editable_files)
 
 
 def differences(folder: Path, files: dict[str, bytes]) -> list[Finding]:

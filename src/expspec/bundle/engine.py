@@ -26,7 +26,7 @@ def engine_environment(plan: Plan) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ""} if plan.spec.target.device == "cpu" else {}
 
 
-def needs_launcher(plan: Plan) -> bool:
+def needs_accelerate_launch(plan: Plan) -> bool:
     """Whether the ranks must be started by `accelerate launch`."""
     return ranks(plan.spec) > 1
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import platform
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from expspec.bundle.claim import CLAIM
@@ -14,12 +16,15 @@ from expspec.core.jsonio import canonical
 from expspec.core.secrets import redact
 from expspec.core.staging import is_scratch_of
 from expspec.core.text import display_path, join_words
+from expspec.core.version import __version__
 from expspec.plan.batch import Batch
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.plan import PLAN, plan_from_json
-from expspec.record.events import Checkpoint, SavedFile
+from expspec.plan.requirements import installed
+from expspec.record.events import Checkpoint, SavedFile, Start
 from expspec.record.names import BUNDLE, RECORD, checkpoint_name
 from expspec.record.reader import Record, read_record
+from expspec.record.versions import launch_versions, version_changes
 from expspec.record.writer import is_running
 from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
@@ -29,6 +34,30 @@ SLURM_LOG, SLURM_JOB, REFUSAL = "slurm.log", "slurm.job", "refusal.json"
 # `expspec run` names a file for the findings of a refused job, and a pipe that closes when the command is killed.
 REFUSAL_VARIABLE, LIFELINE = "EXPSPEC_REFUSAL", "EXPSPEC_LIFELINE"
 _BEFORE_THE_RECORD = (BUNDLE, CLAIM, SLURM_LOG, SLURM_JOB, REFUSAL)
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """Where a launch starts: after `step` of the run in `record`, which is None for a new run."""
+
+    record: Record | None
+    step: int = 0
+    warnings: list[Finding] = field(default_factory=list)
+
+    @property
+    def finished(self) -> bool:
+        return self.record is not None and self.record.finished
+
+
+def check_resume(run_dir: Path, resume: bool, contract: Contract, batch: Batch) -> ResumePoint:
+    """Check that a launch may use the run folder, and find its checkpoint. Raises ExpspecError if it may not."""
+    record = earlier_launches(run_dir, resume)
+    if record is None:
+        return ResumePoint(None)
+    require_same(record, contract, batch)
+    if record.finished:
+        return ResumePoint(record)
+    return ResumePoint(record, *last_whole_checkpoint(record))
 
 
 def holds_no_run(run_dir: Path, also: Collection[str] = (BUNDLE, CLAIM)) -> bool:
@@ -146,13 +175,28 @@ def last_whole_checkpoint(record: Record) -> tuple[int, list[Finding]]:
             fix = "Restore the file, or delete this checkpoint to continue from the one before it."
             raise RuleViolation(RESUMABLE.fail(message, fix=fix))
         if not damaged:
-            return event.step, warnings
+            saved_by = next(s for s in reversed(record.segments) if event in s.events(Checkpoint))
+            return event.step, [*warnings, *_version_warnings(saved_by.start)]
         message = (
             f"{display_path(folder)} is passed over: {join_words(damaged, 'and')} changed or went missing after the "
             "save."
         )
         warnings.append(RESUMABLE.warn(message, fix="Its steps are trained again."))
     return 0, warnings
+
+
+def _version_warnings(start: Start) -> Iterator[Finding]:
+    """Warn if this Python has other package versions than the launch that saved the checkpoint."""
+    current = {name: version for name, version in installed(start.packages).items() if version}
+    current |= {"expspec": __version__, "python": platform.python_version()}
+    if changes := version_changes(launch_versions(start), current):
+        listed = ", ".join(f"{change.name} {change.before} → {change.after}" for change in changes)
+        yield RESUMABLE.warn(
+            f"The run resumes on other package versions than saved its checkpoint: {listed}.",
+            fix="To get the same weights as an uninterrupted run, install the earlier versions before you resume.",
+            expected={change.name: change.before for change in changes},
+            observed={change.name: change.after for change in changes},
+        )
 
 
 def _is_state(name: str) -> bool:

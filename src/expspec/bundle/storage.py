@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,13 @@ BUNDLE_INTACT = Rule(
     fix="Make the change in the spec or the target file, and compile again.",
 )
 
-# These only get the job a place and a Python, and the job checks both. A site may have to edit them.
-_EDITABLE = ("job.sbatch", "kubernetes.yaml", "skypilot.yaml", "install.sh", "requirements.txt")
+# A site may have to edit these. They only install packages, which the job checks at its start.
+_EDITABLE = ("install.sh", "requirements.txt")
 
 
-def with_plan(plan: Plan, folder: Path, files: Mapping[str, bytes]) -> dict[str, bytes]:
+def with_plan(plan: Plan, folder: Path, files: Mapping[str, bytes], editable: Iterable[str] = ()) -> dict[str, bytes]:
     """The files and their `plan.json`, which lists them and holds a hash of each and of itself."""
-    unchecked = {*_EDITABLE, *plan.carried.sha256}
+    unchecked = {*_EDITABLE, *editable, *plan.carried.sha256}
     hashes = {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files.keys() - unchecked)}
     content = plan.to_json(folder) | {"files": sorted([PLAN, *files]), "sha256": hashes}
     return {PLAN: _encoded(content | {"seal": _seal(content)}), **files}

@@ -15,6 +15,7 @@ from expspec.plan.batch import splits
 from expspec.plan.expectations import inside_missing_section
 from expspec.plan.steps import count_steps, steps_per_epoch, training_rows, warmup_steps
 from expspec.record.names import BUNDLE
+from expspec.record.versions import VersionChange
 from expspec.sources.fetch import fetch
 from expspec.sources.inputs import Inputs
 from expspec.spec.base import Kind
@@ -47,9 +48,12 @@ class Consequence:
 
 @dataclass(frozen=True)
 class Diff:
+    """How two specs, bundles or runs differ. `packages` is for two runs, and does not affect the exit code."""
+
     changes: Sequence[Change]
     consequences: Sequence[Consequence]
     digests: tuple[str, str]
+    packages: Sequence[VersionChange] = ()
 
     @property
     def exit_code(self) -> int:
@@ -62,6 +66,7 @@ class Diff:
             "changes": [{k: v for k, v in asdict(c).items() if k != "text" or v} for c in self.changes],
             "consequences": [asdict(consequence) for consequence in self.consequences],
             "digests": list(self.digests),
+            "packages": [asdict(change) for change in self.packages],
         }
 
 

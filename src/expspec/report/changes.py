@@ -17,7 +17,7 @@ _TITLES = {
 
 def print_diff(diff: Diff, file: TextIO | None = None) -> None:
     console = make_console(file)
-    if not diff.changes:
+    if not diff.changes and not diff.packages:
         console.print("No difference.")
         return
     same = diff.digests[0] == diff.digests[1]
@@ -26,6 +26,8 @@ def print_diff(diff: Diff, file: TextIO | None = None) -> None:
     for kind in KINDS:
         if rows := [(c.field, f"{cell(c.before)} → {cell(c.after)}") for c in diff.changes if c.kind == kind]:
             console.print(Text("\n") + table_text(Table(_TITLES[kind], ("", ""), rows)))
+    if rows := [(change.name, f"{change.before} → {change.after}") for change in diff.packages]:
+        console.print(Text("\n") + table_text(Table("Package versions: can change the result", ("", ""), rows)))
     if diff.consequences:
         console.print(Text("\nConsequences", "bold"))
         for consequence in diff.consequences:

@@ -19,6 +19,7 @@ from expspec.plan.plan import contract_at
 from expspec.record.events import Export
 from expspec.record.lineage import Model, read_lineage
 from expspec.record.reader import Record
+from expspec.record.versions import launch_versions
 from expspec.report.publishing import without_paths
 from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
@@ -96,9 +97,7 @@ class RunSummary:
 
     @property
     def software(self) -> dict[str, str]:
-        start = self.record.segments[-1].start
-        versions = {"expspec": start.expspec.version, "python": start.python}
-        return {name: version for name, version in (versions | start.packages).items() if version}
+        return launch_versions(self.record.segments[-1].start)
 
     @property
     def inputs(self) -> list[dict[str, Any]]:

@@ -49,6 +49,13 @@ def print_report(report: Report, file: TextIO | None = None, *, verbose: bool = 
         )
 
 
+def print_warnings(report: Report, file: TextIO) -> None:
+    console = make_console(file)
+    for finding in report.findings:
+        if finding.status == "warn":
+            console.print(finding_text(finding), end="\n\n")
+
+
 def make_console(file: TextIO | None = None) -> Console:
     plain = bool(os.environ.get("NO_COLOR"))
     return Console(

@@ -9,9 +9,11 @@ from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table
 from expspec.core.jsonio import canonical
 from expspec.core.rules import Rule
+from expspec.core.secrets import redact
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.features.evaluation.checks import JUDGED
 from expspec.features.evaluation.summaries import averaged, by_category, estimate
+from expspec.spec.credentials import stored_secrets
 from expspec.spec.study import Study, is_study, load_study, unknown_field
 from expspec.study.arms import Arm, arms_of, gather, with_file_scores, with_own_scores
 from expspec.study.confounds import UNCONFOUNDED, Confound, confounds, consequences, said, scale_of
@@ -76,9 +78,10 @@ def compare(
         "winner": ranking and ranking.winner,
         "left_out": [str(path) for path in left_out],
     }
-    return Report(
-        findings, _summary(arms, found, outcome, vary), tables=[*_tables(arms, ranking, note)], details=details
-    )
+    summary, tables = _summary(arms, found, outcome, vary), list(_tables(arms, ranking, note))
+    report = Report(findings, summary, tables=tables, details=details)
+    hidden = stored_secrets(*(entrant.contract.spec for entrant in entrants))
+    return redact(report, hidden) if hidden else report
 
 
 def _design(paths: Sequence[Path], vary: Sequence[str]) -> tuple[Study | None, list[str]]:

@@ -2,12 +2,18 @@
 
 import base64
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from expspec.bundle.launchers.base import Launcher
 from expspec.bundle.launchers.manifests import STORAGE, installs, job_name, manifest, without_empty
+from expspec.bundle.launchers.scripts import render_script
+from expspec.bundle.storage import with_plan
 from expspec.core.errors import ExpspecError
 from expspec.plan.allocation import SAVE_SECONDS, allocation
 from expspec.plan.plan import Plan
+from expspec.sources.inputs import Inputs
+from expspec.spec.model import Spec
 from expspec.spec.site import Kubernetes
 
 IMAGE = "python:3.11"
@@ -16,7 +22,20 @@ RESTARTS_PER_NODE = 6
 _INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 
 
-def kubernetes_file(plan: Plan, files: Mapping[str, bytes]) -> bytes:
+class KubernetesLauncher(Launcher):
+    editable_files = ("kubernetes.yaml",)
+    starts_without_expspec = True
+
+    def files(self, plan: Plan, common: Mapping[str, bytes], inputs: Inputs, folder: Path) -> dict[str, bytes]:
+        script = render_script("launch.sh", plan, how_to_start=self.how_to_start(plan.spec), restarts_nodes=True)
+        bundle = with_plan(plan, plan.contract.root, {**common, "launch.sh": script})
+        return {"launch.sh": script, "kubernetes.yaml": _manifest(plan, bundle)}
+
+    def how_to_start(self, spec: Spec) -> str:
+        return "To start it on Kubernetes, run `kubectl create -f kubernetes.yaml` in the bundle."
+
+
+def _manifest(plan: Plan, files: Mapping[str, bytes]) -> bytes:
     site, name, nodes = plan.spec.target.kubernetes or Kubernetes(), job_name(plan), allocation(plan.spec).nodes
     labels = {"app.kubernetes.io/managed-by": "expspec", **site.labels}
     metadata = without_empty(name=name, namespace=site.namespace, labels=labels)

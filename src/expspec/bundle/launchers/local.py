@@ -1,81 +1,71 @@
-"""The scripts that start a job, and the file that each scheduler takes."""
+"""`launcher: local`: launch.sh runs on this machine, or the user starts it on each node."""
 
-from typing import Any
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
 
-from expspec.bundle.engine import engine_environment, engine_files, needs_launcher
-from expspec.bundle.launchers.slurm import sbatch_lines
-from expspec.bundle.templating import render
-from expspec.bundle.wheel import WHEEL
-from expspec.plan.allocation import allocation
+from expspec.bundle.launchers.base import Job, JobExit, Launcher
+from expspec.bundle.launchers.scripts import render_script
+from expspec.bundle.launchers.signals import handling
+from expspec.bundle.resume import LIFELINE
+from expspec.core.errors import ExpspecError
+from expspec.plan.allocation import allocation, has_own_python
 from expspec.plan.plan import Plan
-from expspec.plan.vllm import server_devices, server_options
-from expspec.record.names import ALREADY_FINISHED, BUNDLE, MODEL, STOP_REQUEST
+from expspec.record.names import BUNDLE
+from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
-from expspec.spec.site import Slurm
-
-VERIFYING = "Verifying the run."
 
 
-def launcher_files(plan: Plan) -> dict[str, bytes]:
-    spec, values = plan.spec, _values(plan)
-    files = {"install.sh": render("install.sh", **values, install=spec.target.install or "", wheel=WHEEL)}
-    if spec.target.launcher == "slurm":
-        files["launch.sh"] = render("submit.sh", **values)
-        files["job.sbatch"] = render("job.sbatch", **values, sbatch=sbatch_lines(spec))
-    else:
-        files["launch.sh"] = render("launch.sh", **values, instead=how_to_start(spec))
-    if server_devices(spec):
-        files["vllm.sh"] = render("vllm.sh", **values, options=server_options(spec))
-    return files | engine_files(plan)
+class LocalLauncher(Launcher):
+    def files(self, plan: Plan, common: Mapping[str, bytes], inputs: Inputs, folder: Path) -> dict[str, bytes]:
+        return {"launch.sh": render_script("launch.sh", plan, how_to_start=self.how_to_start(plan.spec))}
 
-
-def how_to_start(spec: Spec) -> str | None:
-    """What to do with a bundle that cannot be started from this machine alone."""
-    launcher, nodes = spec.target.launcher, allocation(spec).nodes
-    if launcher == "kubernetes":
-        return "To start it on Kubernetes, run `kubectl create -f kubernetes.yaml` in the bundle."
-    if launcher == "skypilot":
-        return "To start it with SkyPilot, run `sky launch skypilot.yaml` in the bundle."
-    if launcher == "local" and nodes > 1:
+    def how_to_start(self, spec: Spec) -> str | None:
+        if (nodes := allocation(spec).nodes) == 1:
+            return None
         return (
-            f"Run launch.sh on each of {nodes} nodes, with one run folder that all of them see, EXPSPEC_NODE_RANK "
-            f"from 0 to {nodes - 1}, and the address of node 0 in EXPSPEC_MAIN_HOST. Or set `target.launcher`."
+            f"Run launch.sh on each of {nodes} nodes, with a shared run folder, EXPSPEC_NODE_RANK from 0 to "
+            f"{nodes - 1}, and the address of node 0 in EXPSPEC_MAIN_HOST. Or set `target.launcher`."
         )
-    return None
+
+    def submit(self, spec: Spec, run_dir: Path, resume: bool, variables: Mapping[str, str]) -> Job:
+        return LocalJob(spec, run_dir, resume, variables, dies_with_parent=True)
 
 
-def environment(plan: Plan) -> dict[str, str]:
-    target = plan.spec.target
-    values = {"HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONDONTWRITEBYTECODE": "1", "TOKENIZERS_PARALLELISM": "false"}
-    if target.offline:
-        values |= {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline"}
-    if target.vllm:
-        values["VLLM_NO_USAGE_STATS"] = "1"
-    if target.secrets:
-        values["EXPSPEC_SECRETS"] = ",".join(target.secrets)
-    return values | target.env | engine_environment(plan)
+class LocalJob:
+    """launch.sh as a child process. With `dies_with_parent`, a pipe tells it when this process is killed."""
 
+    name = "launch.sh"
+    is_detached = False
 
-def _values(plan: Plan) -> dict[str, Any]:
-    target = plan.spec.target
-    slurm = target.slurm or Slurm()
-    return {
-        "version": plan.version,
-        "digest": plan.contract.digest,
-        "launcher": target.launcher,
-        "environment": environment(plan),
-        "setup": target.setup,
-        "modules": slurm.modules,
-        "image": target.image,
-        "container": slurm.container,
-        "mounts": "".join(f",{folder}:{folder}" for folder in slurm.mounts),
-        "nodes": allocation(plan.spec).nodes,
-        "training_nodes": target.nodes,
-        "cpu_ranks": target.devices_per_node if target.device == "cpu" else 0,
-        "through_launcher": needs_launcher(plan),
-        "finished_code": ALREADY_FINISHED,
-        "stop_request": STOP_REQUEST,
-        "kept_bundle": BUNDLE,
-        "model": MODEL,
-        "verifying": VERIFYING,
-    }
+    def __init__(
+        self, spec: Spec, run_dir: Path, resume: bool, variables: Mapping[str, str], *, dies_with_parent: bool
+    ) -> None:
+        self._command = ["bash", str(run_dir / BUNDLE / "launch.sh"), str(run_dir), *(["--resume"] if resume else [])]
+        self._environment = {**os.environ, **variables, "EXPSPEC_VERIFY": "0"}
+        if not has_own_python(spec):
+            self._environment["EXPSPEC_PYTHON"] = sys.executable
+        self._dies_with_parent = dies_with_parent
+
+    def follow(self) -> JobExit:
+        """Run the script. SIGTERM is forwarded to it, and Ctrl-C reaches it from the terminal."""
+        reader, writer = os.pipe()
+        environment = self._environment | ({LIFELINE: str(reader)} if self._dies_with_parent else {})
+        try:
+            with (
+                subprocess.Popen(
+                    self._command, env=environment, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[reader]
+                ) as process,
+                handling(signal.SIGTERM, lambda *_: process.terminate()),
+                handling(signal.SIGINT, lambda *_: None),
+            ):
+                status = process.wait()
+        finally:
+            os.close(reader)
+            os.close(writer)
+        if status in (3, -signal.SIGTERM, -signal.SIGINT):
+            return JobExit(startup_error=None)
+        return JobExit(ExpspecError("The job did not start. It printed the reason on standard error."))

@@ -4,19 +4,36 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from expspec.bundle.launchers.base import Launcher
 from expspec.bundle.launchers.manifests import STORAGE, installs, job_name, manifest, without_empty
+from expspec.bundle.launchers.scripts import render_script
 from expspec.bundle.templating import shell
 from expspec.plan.allocation import allocation
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.plan import Plan
 from expspec.sources.inputs import Inputs
+from expspec.spec.model import Spec
 from expspec.spec.pins import Source, is_url
 from expspec.spec.site import Skypilot
 
 HOME = "~/expspec"
 
 
-def skypilot_file(plan: Plan, files: Mapping[str, bytes], inputs: Inputs, folder: Path) -> bytes:
+class SkypilotLauncher(Launcher):
+    editable_files = ("skypilot.yaml",)
+    starts_without_expspec = True
+
+    def files(self, plan: Plan, common: Mapping[str, bytes], inputs: Inputs, folder: Path) -> dict[str, bytes]:
+        return {
+            "launch.sh": render_script("launch.sh", plan, how_to_start=self.how_to_start(plan.spec)),
+            "skypilot.yaml": _task(plan, common, inputs, folder),
+        }
+
+    def how_to_start(self, spec: Spec) -> str:
+        return "To start it with SkyPilot, run `sky launch skypilot.yaml` in the bundle."
+
+
+def _task(plan: Plan, files: Mapping[str, bytes], inputs: Inputs, folder: Path) -> bytes:
     target, size, gpu, name = plan.spec.target, allocation(plan.spec), gpu_of(plan.spec), job_name(plan)
     site = target.skypilot or Skypilot()
     volume = site.volume or ("expspec" if size.nodes > 1 and target.storage is None else None)

@@ -1,13 +1,42 @@
-"""The #SBATCH lines of a job."""
+"""`launcher: slurm`: job.sbatch, and a launch.sh that submits it."""
 
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
+from expspec.bundle.launchers.base import Job, Launcher
+from expspec.bundle.launchers.local import LocalJob
+from expspec.bundle.launchers.scripts import render_script
+from expspec.bundle.launchers.slurm_client import SlurmJob
 from expspec.bundle.templating import slug
 from expspec.plan.allocation import allocation, save_seconds
 from expspec.plan.hardware.gpus import gpu_of
+from expspec.plan.plan import Plan
+from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 from expspec.spec.site import Slurm
+
+
+class SlurmLauncher(Launcher):
+    editable_files = ("job.sbatch",)
+
+    def files(self, plan: Plan, common: Mapping[str, bytes], inputs: Inputs, folder: Path) -> dict[str, bytes]:
+        return {
+            "launch.sh": render_script("submit.sh", plan),
+            "job.sbatch": render_script("job.sbatch", plan, sbatch=sbatch_lines(plan.spec)),
+        }
+
+    def how_to_start(self, spec: Spec) -> None:
+        return None
+
+    def submit(self, spec: Spec, run_dir: Path, resume: bool, variables: Mapping[str, str]) -> Job:
+        if "SLURM_JOB_ID" in os.environ:  # inside an allocation, launch.sh runs the job there
+            return LocalJob(spec, run_dir, resume, variables, dies_with_parent=False)
+        return SlurmJob.submit(spec, run_dir, resume, variables)
+
+    def active_job(self, run_dir: Path) -> Job | None:
+        return SlurmJob.active_in(run_dir)
 
 
 def sbatch_lines(spec: Spec, more: Mapping[str, object] | None = None) -> list[str]:

@@ -23,14 +23,14 @@ def command(
       expspec prefetch spec.yaml --target sites/cluster.yaml
     """
     from expspec import api
-    from expspec.cli.caches import use_caches_of
+    from expspec.bundle.environment import job_caches
     from expspec.sources.inputs import resolve
 
     contract = api.load(spec, target=target)
-    use_caches_of(contract.spec)
-    inputs = resolve(contract, weights=True)
-    if verdict_of(inputs.findings) == "pass":  # as the job will find them
-        inputs = resolve(contract, weights=True, offline=True)
+    with job_caches(contract.spec):
+        inputs = resolve(contract, weights=True)
+        if verdict_of(inputs.findings) == "pass":  # check them again as the offline job will
+            inputs = resolve(contract, weights=True, offline=True)
     ready = verdict_of(inputs.findings) == "pass"
     summary = f"{pluralize(len(contract.pinned), 'pin')} can be read without the network." if ready else ""
     paths = {name: str(path) for name, path in inputs.paths.items()}

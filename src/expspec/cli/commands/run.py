@@ -4,8 +4,6 @@ from typing import Annotated
 import typer
 
 from expspec.cli.output import Json, Offline, TargetFile, Verbose, finish
-from expspec.core.errors import RuleViolation
-from expspec.core.findings import Report
 
 
 def command(
@@ -30,20 +28,6 @@ def command(
       expspec run spec.yaml --target sites/cluster.yaml
     """
     from expspec import api
-    from expspec.cli import caches, launching
-    from expspec.plan.validation import validate
 
-    try:
-        contract = api.load(spec, target=target)
-        launching.require_launchable(contract.spec)
-        caches.use_caches_of(contract.spec)
-        context, report = validate(contract, offline=offline)
-        if report.verdict == "fail" or context.batch is None:
-            finish(report, as_json, verbose)
-        caches.require_prefetched(contract)
-        run_dir, outcome = launching.run(context, report, run_dir, resume=resume, offline=offline)
-    except launching.JobRefused:
-        raise
-    except RuleViolation as violation:
-        finish(Report(violation.findings), as_json)
-    finish(outcome or api.verify(contract, run_dir, progress=True), as_json, verbose)
+    report = api.run(spec, run_dir=run_dir, resume=resume, offline=offline, target=target, progress=True)
+    finish(report, as_json, verbose)

@@ -3,25 +3,24 @@
 from collections.abc import Sequence
 
 from expspec.bundle.templating import render, shell
-from expspec.features.serving import commands as serving
+from expspec.features.serving import commands
 from expspec.plan.plan import Plan
 
 
-def serve_files(plan: Plan) -> dict[str, bytes]:
+def bundle_files(plan: Plan) -> dict[str, bytes]:
     spec, serve = plan.spec, plan.spec.serve
-    if serve is None:
-        return {}
-    words = serving.server_words(spec, serve)
+    assert serve is not None, "the feature is loaded only for a spec with `serve`"
+    words = commands.server_words(spec, serve)
     script = render(
         "serve.sh",
         version=plan.version,
-        separate=serving.is_separate(spec, serve),
-        merged=spec.lora is not None and not serving.is_separate(spec, serve),
-        name=serving.served_name(spec) if "name" in serving.placeholders([*words, *serve.proxy]) else None,
-        host=serving.HOST if serve.proxy or "host" in serving.placeholders(words) else None,
-        port=serve.port or serving.PORT,
-        environment=serving.server_environment(spec, serve),
-        server=[_line(line, "inner_port" if serve.proxy else "port") for line in serving.server_lines(spec, serve)],
+        separate=commands.is_separate(spec, serve),
+        merged=spec.lora is not None and not commands.is_separate(spec, serve),
+        name=commands.served_name(spec) if "name" in commands.placeholders([*words, *serve.proxy]) else None,
+        host=commands.HOST if serve.proxy or "host" in commands.placeholders(words) else None,
+        port=serve.port or commands.PORT,
+        environment=commands.server_environment(spec, serve),
+        server=[_line(line, "inner_port" if serve.proxy else "port") for line in commands.server_lines(spec, serve)],
         proxy=_line(serve.proxy, "port"),
     )
     return {"serve.sh": script}
@@ -33,7 +32,7 @@ def _line(words: Sequence[str], port: str) -> str:
 
 def _word(word: str, port: str) -> str:
     """One word of bash, in which each placeholder is the variable of its name and the rest is text."""
-    parts = serving.PLACEHOLDER.split(word)
+    parts = commands.PLACEHOLDER.split(word)
     quoted = (
         f'"${port if part == "port" else part}"' if index % 2 else shell(part)
         for index, part in enumerate(parts)

@@ -1,0 +1,144 @@
+"""Launching a run: choosing and claiming its folder, submitting its bundle, and waiting for the job."""
+
+import contextlib
+import itertools
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from expspec.bundle.claim import CLAIM_VARIABLE, FolderTaken, claimed
+from expspec.bundle.compiler import bundle_files
+from expspec.bundle.launchers import LAUNCHERS
+from expspec.bundle.launchers.base import Job
+from expspec.bundle.resume import REFUSAL, REFUSAL_VARIABLE, SLURM_JOB, check_resume, earlier_launches, holds_no_run
+from expspec.bundle.storage import write_bundle
+from expspec.bundle.templating import slug
+from expspec.core.errors import ExpspecError, RuleViolation
+from expspec.core.findings import Finding, Report
+from expspec.core.text import display_path
+from expspec.plan.context import ValidationContext
+from expspec.plan.expectations import JOB_RUNS
+from expspec.plan.validation import describe
+from expspec.record.names import BUNDLE, RECORD
+from expspec.record.reader import read_record
+from expspec.spec.loader import Contract
+from expspec.spec.model import Spec
+
+RUNS = Path("runs")
+
+
+class JobCannotStart(RuleViolation):
+    """The job found that something it needs is missing. Unlike a broken rule, this makes `run` exit with 2."""
+
+
+def require_launchable(spec: Spec) -> None:
+    if instructions := LAUNCHERS[spec.target.launcher].how_to_start(spec):
+        message = "`expspec run` cannot start this target from one machine."
+        raise ExpspecError(message, fix=f"Write the bundle with `expspec compile`. {instructions}")
+
+
+def launch(
+    context: ValidationContext, run_dir: Path | None, *, resume: bool, offline: bool, before_start: Callable[[], None]
+) -> tuple[Path, Report | None]:
+    """Claim a run folder, write the bundle into it, and run the job to its end.
+
+    Returns the folder, and a report unless the job wrote a record to verify.
+    """
+    contract = context.contract
+    assert context.batch is not None, "a batch that does not split fails a rule"
+    with contextlib.ExitStack() as claim:
+        token = None
+        if run_dir is None:
+            run_dir, token = _default_folder(slug(contract.spec.name), resume, claim)
+        launches = 0
+        if (job := active_job(run_dir, resume)) is None:
+            if check_resume(run_dir, resume, contract, context.batch).finished:
+                print(f"The run in {display_path(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
+                return run_dir, None
+            token = token or claim.enter_context(claimed(run_dir))
+            require_still_free(run_dir, resume)
+            write_bundle(run_dir / BUNDLE, bundle_files(context, run_dir / BUNDLE))
+            before_start()
+            print(f"Launching in {display_path(run_dir)}: {describe(context)}.", file=sys.stderr)
+            launches = _count_launches(run_dir)
+            job = _submit(contract.spec, run_dir.resolve(), resume, offline, token)
+        if job.is_detached:
+            claim.close()  # the job's id in the folder keeps other launches out
+        return run_dir, _wait(job, contract, run_dir, launches)
+
+
+def active_job(run_dir: Path, resume: bool) -> Job | None:
+    """The folder's queued or running job, of any launcher. Without `resume`, finding one raises ExpspecError."""
+    job = next(filter(None, (launcher.active_job(run_dir) for launcher in LAUNCHERS.values())), None)
+    if job and not resume:
+        message = f"{display_path(run_dir)} belongs to {job.name}, which has not ended."
+        raise ExpspecError(message, fix="Choose a new run folder, or pass `--resume` to follow that job.")
+    return job
+
+
+def require_still_free(run_dir: Path, resume: bool) -> None:
+    """Check a folder again once it is claimed, since another launch may have got there first."""
+    active_job(run_dir, resume=False)
+    earlier_launches(run_dir, resume)
+
+
+def _default_folder(name: str, resume: bool, claim: contextlib.ExitStack) -> tuple[Path, str | None]:
+    """Claim the first free folder of NAME, NAME-2, …, and return it with the token. To resume, find the last run."""
+    latest = None
+    for number in itertools.count(1):
+        folder = RUNS / (name if number == 1 else f"{name}-{number}")
+        if not holds_no_run(folder):
+            latest = folder if (folder / RECORD).exists() or (folder / SLURM_JOB).exists() else latest
+        elif resume and latest:
+            break
+        else:
+            with contextlib.suppress(FolderTaken), contextlib.ExitStack() as attempt:
+                token = attempt.enter_context(claimed(folder))
+                if holds_no_run(folder):
+                    claim.enter_context(attempt.pop_all())
+                    return folder, token
+    assert latest is not None
+    return latest, None
+
+
+def _submit(spec: Spec, run_dir: Path, resume: bool, offline: bool, token: str) -> Job:
+    (run_dir / REFUSAL).unlink(missing_ok=True)
+    variables = {REFUSAL_VARIABLE: str(run_dir / REFUSAL), CLAIM_VARIABLE: token}
+    if offline:
+        variables["HF_HUB_OFFLINE"] = "1"
+    return LAUNCHERS[spec.target.launcher].submit(spec, run_dir, resume, variables)
+
+
+def _wait(job: Job, contract: Contract, run_dir: Path, launches_before: int) -> Report | None:
+    """Follow a job. Returns None if it wrote a record to verify, and raises ExpspecError if it could not start."""
+    ended = job.follow()
+    if ended is None:
+        fix = f"Follow it again with `expspec run SPEC --run-dir {display_path(run_dir)} --resume`."
+        return Report([JOB_RUNS.unverified(f"{job.name} is still queued or running.", fix=fix)])
+    refusal = _read_refusal(contract, run_dir)
+    if refusal or _count_launches(run_dir) > launches_before:
+        if ended.note:
+            print(ended.note, file=sys.stderr)
+        return refusal
+    if ended.startup_error:
+        raise ended.startup_error
+    return Report([JOB_RUNS.unverified("The job was stopped before it started.", fix="Launch it again.")])
+
+
+def _count_launches(run_dir: Path) -> int:
+    record = read_record(run_dir)
+    return len(record.segments) if record else 0
+
+
+def _read_refusal(contract: Contract, run_dir: Path) -> Report | None:
+    """The findings of the job's start-up checks, if they failed, with their positions in the spec."""
+    file = run_dir / REFUSAL
+    if not file.is_file():
+        return None
+    refusal = json.loads(file.read_bytes())
+    file.unlink()
+    findings = contract.located(Finding(**finding) for finding in refusal["findings"])
+    if refusal["code"] == 1:
+        return Report(findings, "The job failed its start-up checks.", digest=contract.digest)
+    raise JobCannotStart(*findings)
