@@ -2,8 +2,8 @@
 
     python benchmarks/memory.py [../shared/public/memory_points.json]
 
-Each point becomes a spec, which goes through the `memory-fits` rule to see that it is not refused. For the error, the
-workload is then told one fact that a spec cannot state: whether the point's framework holds the whole logits.
+Each point becomes a spec, which must not fail the `memory-fits` rule. To compute the error, the
+workload is then told one fact that a spec cannot state: whether the point's framework materializes the full logits.
 """
 
 import argparse

@@ -180,7 +180,7 @@ def test_a_model_that_lacks_a_shard_or_its_template_is_not_here(project, hub):
     ("trouble", "said"),
     [
         (503, "The Hub is down or out of reach, so org/tiny could not be read (HTTP 503)."),
-        (200, "a proxy may be in the way"),
+        (200, "it may come from a proxy"),
         (429, "The Hub is rate-limiting this address"),
         ("closed", "The Hub is down or out of reach"),
         ("gated", "org/tiny is gated."),

@@ -48,8 +48,8 @@ def test_an_error_points_into_the_file_that_has_it(specs):
     [
         ("gone.yaml", "Cannot read gone.yaml"),
         ("[a.yaml, b.yaml]", "must be one path"),
-        ("spec.yaml", "circle: spec.yaml → spec.yaml"),
-        ("other.yaml", "circle: spec.yaml → other.yaml → spec.yaml"),
+        ("spec.yaml", "cycle: spec.yaml → spec.yaml"),
+        ("other.yaml", "cycle: spec.yaml → other.yaml → spec.yaml"),
         ("loop.yaml", "Cannot read loop.yaml"),
     ],
 )

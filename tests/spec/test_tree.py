@@ -78,7 +78,7 @@ def doubling(levels, first):
         ("#" * tree.MAX_BYTES, "larger than 1 MiB"),
         ("x-a: " + "[" * 100_000, "nested more than 40 deep"),
         ("x-0: &a0 a\n" + "".join(f"x-{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(50)), "nested more than 40 deep"),
-        (doubling(30, "a"), "passes 30,000 values"),
+        (doubling(30, "a"), "exceeds 30,000 values"),
         (doubling(8, "a" * 100_000), "8 MiB"),
     ],
     ids=["size", "depth", "depth through aliases", "values", "text"],

@@ -1,1 +1,1 @@
-"""Findings, rules, digests and the types of everything that is stored. Imports nothing heavy."""
+"""Building blocks for every other package: findings, rules, errors, hashing and text. Imports nothing heavy."""

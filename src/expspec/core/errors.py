@@ -1,4 +1,4 @@
-"""The exceptions that reach a user as a message, never as a traceback."""
+"""Exceptions that the command line prints as a message, without a traceback."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ from expspec.core.rules import Rule
 
 CAN_START = Rule(
     "command-can-start",
-    reason="The command could not begin its work: an argument is wrong, or an input is missing or unreadable.",
+    reason="The command could not start: an argument is wrong, or an input is missing or unreadable.",
     fix="Check the path or argument that the message names.",
 )
 
@@ -33,7 +33,7 @@ def as_own_error(error: ExpspecError | OSError) -> ExpspecError:
 
 
 class RuleViolation(ExpspecError):
-    """One or more rules said no."""
+    """One or more rules failed."""
 
     def __init__(self, *findings: Finding) -> None:
         super().__init__("\n".join(finding.message for finding in findings), fix=findings[0].fix)
@@ -41,4 +41,4 @@ class RuleViolation(ExpspecError):
 
 
 class SpecError(RuleViolation):
-    """A spec is malformed. `findings` holds every fault, each with its position."""
+    """A spec is malformed. `findings` lists every error with its position."""

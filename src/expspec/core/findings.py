@@ -1,4 +1,4 @@
-"""What every check returns, and the report that sums the checks into a verdict."""
+"""The result of a check (`Finding`) and of a command (`Report`)."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -15,7 +15,7 @@ EXIT_CODES: dict[Verdict, int] = {"pass": 0, "fail": 1, "unverified": 3}
 
 @dataclass(frozen=True)
 class Finding:
-    """One rule's answer. `field` is a dotted path into the spec, such as `grpo.rewards.0.weight`."""
+    """The result of applying one rule. `field` is a dotted path into the spec, such as `grpo.rewards.0.weight`."""
 
     rule: str
     status: Status
@@ -37,7 +37,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Updates:
-    """Turns of the loop, real optimizer steps, and steps that could teach something. None: the evidence is silent."""
+    """Step counts: training steps, applied optimizer updates, and updates with a learning signal. None if unknown."""
 
     steps: int
     applied: int | None
@@ -46,7 +46,7 @@ class Updates:
 
 @dataclass(frozen=True)
 class WeightTotals:
-    """How far saved weights lie from their starting values."""
+    """How much the saved weights differ from the starting weights."""
 
     tensors: int
     elements: int
@@ -59,7 +59,7 @@ class WeightTotals:
 
 @dataclass(frozen=True)
 class Table:
-    """Rows for people to read. Whatever a program needs goes into `Report.details` as well."""
+    """A table for terminal output. Anything that a program needs must also be in `Report.details`."""
 
     title: str
     columns: Sequence[str]

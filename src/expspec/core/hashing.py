@@ -22,10 +22,10 @@ def cache_dir() -> Path:
 
 
 def sha256_file(path: Path) -> str:
-    """The file's hash.
+    """The SHA-256 of a file, cached if the file is large.
 
-    A cache entry is keyed by inode, size, modification time and change time; no program can set the last one back.
-    A file changed in the last seconds is not cached, since a second write could fall into the same clock tick.
+    A cache entry is keyed by inode, size, mtime and ctime; a program cannot reset the ctime. A file that changed in the
+    last few seconds is not cached, since a second write could get the same timestamp.
     """
     before = path.stat()
     if before.st_size < CACHED_FROM_BYTES:
@@ -44,7 +44,7 @@ def sha256_file(path: Path) -> str:
 
 
 def files_below(folder: Path) -> list[str]:
-    """Sorted relative names, through symbolic links, without hidden files and `__pycache__`."""
+    """List a folder recursively, as sorted relative names. Follows symlinks; skips hidden files and `__pycache__`."""
     return sorted(_walk(folder, "", frozenset()))
 
 
@@ -69,7 +69,7 @@ def sha256_path(path: Path) -> str:
 
 
 def stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, int, int]]:
-    """The size, modification time and change time of each file at or below these paths. Any write changes them."""
+    """The size, mtime and ctime of each file at or below these paths, to detect later writes."""
     found = {}
     for path in paths:
         for file in [path / name for name in files_below(path)] if path.is_dir() else [path]:

@@ -1,4 +1,4 @@
-"""Strict and canonical JSON, and writing a file so that a crash never leaves half of it."""
+"""Strict and canonical JSON, and atomic file writes."""
 
 import hashlib
 import json
@@ -31,8 +31,8 @@ def dumps(value: Any, *, indent: int | None = None) -> str:
 
 
 def canonical(value: Any) -> str:
-    """One spelling per value: sorted keys, no spaces, and 1.0 written as 1."""
-    return json.dumps(_whole(to_jsonable(value)), sort_keys=True, separators=(",", ":"), allow_nan=False)
+    """Serialize a value for hashing: sorted keys, no spaces, and 1.0 written as 1."""
+    return json.dumps(_floats_as_ints(to_jsonable(value)), sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
 def digest_of(value: Any) -> str:
@@ -40,7 +40,7 @@ def digest_of(value: Any) -> str:
 
 
 def write_atomic(path: Path, content: str | bytes) -> None:
-    """Replace `path` in one step, keeping its permissions, and writing through a symbolic link."""
+    """Replace `path` atomically. Keeps its permissions and follows a symlink."""
     path = path.resolve()
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
@@ -55,11 +55,11 @@ def write_atomic(path: Path, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _whole(value: Any) -> Any:
+def _floats_as_ints(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
+        return {key: _floats_as_ints(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_whole(item) for item in value]
+        return [_floats_as_ints(item) for item in value]
     return value

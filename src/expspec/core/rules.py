@@ -1,4 +1,4 @@
-"""The registry of rules. A rule is declared once, beside the code that applies it."""
+"""The `Rule` class and the registry of all rules."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +10,9 @@ RULES: dict[str, "Rule"] = {}
 
 @dataclass(frozen=True)
 class Rule:
-    """A stable id that states what holds on a healthy input, why it matters, and the usual way to mend a breach.
+    """A check's stable id, the reason for the check, and the usual fix. The id says what is true when it passes.
 
-    The methods make findings. Their keywords are the fields of `Finding`; a `fix` replaces the rule's general one.
+    The methods create findings. Their keywords are the fields of `Finding`; `fix` overrides the rule's default fix.
     """
 
     id: str

@@ -1,4 +1,4 @@
-"""What counts as a credential. Specs, carried files, the environment and all output are judged by this one definition.
+"""Detecting and redacting credentials in specs, bundled files, the environment and all output.
 
 A credential is a value in a provider's known format, or a value under a name that says it is one. A name that may
 also mean something else, such as `token` or `cache_key`, counts only if its value looks randomly generated.
@@ -44,11 +44,11 @@ _PASSWORD_IN_COMMAND = re.compile(
     r"|\b(?:aws_secret_access_key|aws_session_token|login \S+ password) [\"']?([^\s\"'=]+)"
 )
 _VALUE = r"(?:\"(?P<double>[^\"\n]{1,2000})\"|'(?P<single>[^'\n]{1,2000})'|(?P<bare>[^\s\"'&;,]{1,2000}))"
-# As a shell, a command line or a URL gives a name its value.
+# `name=value` and `--name value`, as in a shell, a command line or a URL.
 _SETTING = re.compile(
     rf"(?:(?<![\w-])--(?P<flag>[\w-]{{1,80}})[= ]|(?<![\w-])(?P<name>[A-Za-z_][\w-]{{0,80}})=)(?={_VALUE})"
 )
-# As source code, JSON and headers do, where the value is more often an expression or a word.
+# `name = value` and `name: value`, as in code, JSON and headers, where the value is often an expression or a word.
 _ASSIGNMENT = re.compile(rf"(?<![\w-])(?P<name>[A-Za-z_][\w-]{{0,80}})[\"']?\]? ?[:=] ?(?={_VALUE})")
 _HINT = re.compile(r"key|token|secret|pass|pwd|auth|credential|cookie|sig|pat\b|bearer", re.IGNORECASE)
 _REFERENCE = re.compile(
@@ -67,7 +67,7 @@ def is_secret_name(name: str) -> bool:
 def is_secret(name: str, value: str) -> bool:
     """Whether a setting holds a credential, and not a path to one, a variable's name or a placeholder."""
     certainty = _certainty(name)
-    if certainty is None or _stands_in(value):
+    if certainty is None or _is_placeholder(value):
         return False
     return len(value) >= 4 if certainty == "certain" else _looks_generated(value)
 
@@ -87,7 +87,7 @@ def environment_secrets() -> list[str]:
 
 
 def distinctive(values: Iterable[str]) -> set[str]:
-    """The credentials that can be searched for. Masking a password like `postgres` would mask ordinary text."""
+    """The credentials that are safe to search for. Masking a password like `postgres` would mask ordinary text."""
     return {value for value in values if len(value) >= 8 and not re.fullmatch(r"[A-Za-z][a-z]{,11}", value)}
 
 
@@ -97,13 +97,13 @@ def secrets_in(text: str, *, prose: bool = False) -> list[str]:
 
 
 def holds_secret(text: str, hidden: Sequence[str] | None = None, *, prose: bool = False) -> bool:
-    """`hidden` are known credentials; by default the environment's."""
+    """Whether a text contains a credential. `hidden` lists known ones; by default those in the environment."""
     known = environment_secrets() if hidden is None else hidden
     return any(value in text for value in known) or any(_spans(text, prose))
 
 
 def named_secrets(value: Any, name: str = "") -> Iterator[str]:
-    """The credentials in nested settings, where a list's item may be the value of the flag before it."""
+    """The credentials in nested settings. A list item that follows a `--flag` counts as that flag's value."""
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from named_secrets(item, str(key))
@@ -115,12 +115,12 @@ def named_secrets(value: Any, name: str = "") -> Iterator[str]:
 
 
 def flag_name(word: Any) -> str | None:
-    """`api-key` for `--api-key`."""
+    """The name of a command-line flag: `api-key` for `--api-key`."""
     return word[2:] if isinstance(word, str) and re.fullmatch(r"--[\w-]+", word) else None
 
 
 def redact_text(text: str, hidden: Sequence[str] | None = None, *, prose: bool = False) -> str:
-    """Mask every credential. A caller with many texts reads the environment's once, and passes them as `hidden`."""
+    """Mask every credential. For many texts, call `environment_secrets` once and pass the result as `hidden`."""
     for value in environment_secrets() if hidden is None else hidden:
         text = text.replace(value, MASK)
     pieces, done = [], 0
@@ -168,7 +168,7 @@ def _certainty(name: str) -> Literal["certain", "possible"] | None:
     return "certain" if is_service_variable else "possible"
 
 
-def _stands_in(value: str) -> bool:
+def _is_placeholder(value: str) -> bool:
     is_base64 = re.fullmatch(r"[A-Za-z0-9/+]{40}", value) and _looks_generated(value)
     if _PATH.fullmatch(value) and not is_base64:
         return True
@@ -176,7 +176,7 @@ def _stands_in(value: str) -> bool:
 
 
 def _looks_generated(value: str) -> bool:
-    """Random keys have long runs that mix letters with digits, or cases. Names like `qwen2-5-7b` have none."""
+    """Whether a value looks random: a long run that mixes letters and digits, or cases. `qwen2-5-7b` does not."""
     if not re.fullmatch(r"[\w.~+/=%:-]+", value):
         return False
     if re.search(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", value, re.IGNORECASE):
@@ -195,7 +195,7 @@ def _spans(text: str, prose: bool) -> Iterator[tuple[int, int]]:
             yield match.span(match.lastindex or 0)
     for pattern in (_PASSWORD_IN_URL,) if prose else (_PASSWORD_IN_URL, _PASSWORD_IN_COMMAND):
         for match in pattern.finditer(text):
-            if not _stands_in(match[match.lastindex or 0]) and match[match.lastindex or 0] != "x-oauth-basic":
+            if not _is_placeholder(match[match.lastindex or 0]) and match[match.lastindex or 0] != "x-oauth-basic":
                 yield match.span(match.lastindex or 0)
     if not _HINT.search(text):
         return
@@ -209,5 +209,5 @@ def _spans(text: str, prose: bool) -> Iterator[tuple[int, int]]:
 
 
 def _is_literal_key(name: str, value: str) -> bool:
-    """In code a bare `key` is mostly a mapping's, even where it is a hash."""
+    """Whether an assignment in code sets a credential. A bare `key` is usually a dictionary key, even if a hash."""
     return name != "key" and is_secret(name, value) and _looks_generated(value)

@@ -1,4 +1,4 @@
-"""Writing a folder under a temporary name, so that it appears whole or not at all, and a kill leaves little behind."""
+"""Writing a folder atomically: under a temporary name first, and with cleanup if the process is killed."""
 
 import contextlib
 import fcntl
@@ -15,9 +15,9 @@ from typing import Any
 
 @contextlib.contextmanager
 def scratch_beside(final: Path) -> Iterator[Path]:
-    """A folder `NAME.PID.partial` beside `final`, which the caller renames, or which is removed afterwards.
+    """Create a temporary folder `NAME.PID.partial` next to `final`. It is removed unless the caller renames it.
 
-    SIGTERM and SIGHUP remove it too. After SIGKILL it stays in plain sight until the next write of `final`.
+    SIGTERM and SIGHUP remove it too. After SIGKILL it stays until `final` is written again.
     """
     remove_abandoned(final)
     folder = final.with_name(f"{final.name}.{os.getpid()}.partial")
@@ -39,14 +39,14 @@ def is_scratch_of(path: Path, name: str) -> bool:
 
 
 def remove_abandoned(final: Path) -> None:
-    """Delete what killed processes left of their attempts to write `final`."""
+    """Delete the temporary folders for `final` that killed processes left behind."""
     for folder in final.parent.glob(f"*{glob.escape(final.name)}.*"):
         if is_scratch_of(folder, final.name) and folder.is_dir() and not _in_use(folder):
             shutil.rmtree(folder, ignore_errors=True)
 
 
 def make_readable(folder: Path) -> None:
-    """Give each file the permissions of a newly created one. safetensors writes its files for their owner alone."""
+    """Give each file the default permissions, since safetensors makes its files readable only by their owner."""
     usual = folder.stat().st_mode & 0o666  # the folder was created under the same umask
     for path in folder.rglob("*"):
         if path.is_file() and not path.is_symlink():
@@ -61,7 +61,7 @@ def _in_use(folder: Path) -> bool:
         return True
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError:  # held, or there are no locks to tell by
+    except OSError:  # locked, or the file system does not support locks
         return True
     finally:
         os.close(descriptor)
@@ -72,13 +72,13 @@ def _in_use(folder: Path) -> bool:
 def _exiting_on_signals() -> Iterator[None]:
     """Turn the signals that would end the process at once into SystemExit, so that `finally` blocks run."""
 
-    def leave(number: int, _: Any) -> None:
+    def exit_on_signal(number: int, _: Any) -> None:
         raise SystemExit(128 + number)
 
     can_handle = threading.current_thread() is threading.main_thread()
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if can_handle and signal.getsignal(n) == signal.SIG_DFL]
     for number in numbers:
-        signal.signal(number, leave)
+        signal.signal(number, exit_on_signal)
     try:
         yield
     finally:

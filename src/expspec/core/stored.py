@@ -9,9 +9,9 @@ T = TypeVar("T")
 
 
 def parse_stored(kind: type[T], data: Any) -> T:
-    """Raises ValueError on a wrong type, a missing key, NaN or infinity.
+    """Parse stored JSON into a dataclass, ignoring keys that a later release added.
 
-    Keys that a later release added are ignored.
+    Raises ValueError on a wrong type, a missing key, NaN or infinity.
     """
     (value,) = _adapter(kind).validate_python((data,))  # type: ignore[arg-type]
     return value
@@ -19,5 +19,5 @@ def parse_stored(kind: type[T], data: Any) -> T:
 
 @functools.cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    """Inside a tuple, since an adapter of a bare dataclass takes no config."""
+    """A pydantic adapter for `tuple[kind]`, since an adapter for a bare dataclass takes no config."""
     return TypeAdapter(tuple[kind], config=ConfigDict(allow_inf_nan=False))

@@ -1,4 +1,4 @@
-"""Decoding files as people save them, and small helpers for messages."""
+"""Decoding text files in the common encodings, and formatting helpers for messages."""
 
 import codecs
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -17,8 +17,8 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def encoding_of(head: bytes) -> str:
-    """The encoding that a file's first bytes announce: a byte order mark, UTF-16's zero bytes, else UTF-8."""
-    for mark, encoding in _MARKS:
+    """Detect a file's encoding from its first bytes: a byte order mark, UTF-16's zero bytes, or else UTF-8."""
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
     if len(head) >= 2 and (head[0] == 0) != (head[1] == 0):
@@ -27,12 +27,12 @@ def encoding_of(head: bytes) -> str:
 
 
 def decode(content: bytes) -> str:
-    """Text with LF line ends and no byte order mark. Raises UnicodeDecodeError."""
+    """Decode a file's content, with LF line endings and no byte order mark. Raises UnicodeDecodeError."""
     return content.decode(encoding_of(content[:4])).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def open_text(path: Path, *, newline: str | None = None) -> TextIO:
-    """Open a file for reading line by line, in the encoding that it announces."""
+    """Open a text file for reading, in its detected encoding."""
     with path.open("rb") as file:
         encoding = encoding_of(file.read(4))
     return path.open(encoding=encoding, newline=newline)
@@ -51,7 +51,7 @@ def pluralize(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def join_words(items: Iterable[object], word: str = "or", most: int = 8) -> str:
-    """'a, b or c', cut short after `most` items."""
+    """Join items as 'a, b or c', listing no more than `most` of them."""
     names = [str(item) for item in items]
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most:,} more"
@@ -59,13 +59,13 @@ def join_words(items: Iterable[object], word: str = "or", most: int = 8) -> str:
 
 
 def display_path(path: Path | str) -> str:
-    """A path as the user would type it: relative when it lies below the working directory."""
+    """Format a path for a message: relative if it is inside the working directory."""
     absolute = Path(os.path.abspath(path))
     return str(absolute.relative_to(Path.cwd()) if absolute.is_relative_to(Path.cwd()) else absolute)
 
 
 def duration(seconds: float) -> str:
-    """'45 s', '12 min' or '3.5 h'."""
+    """Format a duration as '45 s', '12 min' or '3.5 h'."""
     if seconds < 120:
         return f"{max(seconds, 0):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

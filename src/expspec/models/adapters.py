@@ -38,10 +38,10 @@ class LoraSettings(Protocol):
 
 @dataclass(frozen=True)
 class Adapter:
-    """What a `lora` section does to a model.
+    """The LoRA adapter that a `lora` section gives a model.
 
-    `modules` get a low-rank pair, `stacked` are the experts' projections and routers that get one under their old
-    names, and `whole` are copied and trained fully. `unsupported` are matched but cannot be adapted.
+    `modules` get a low-rank pair. `stacked` are the expert projections and routers that get one under their
+    pre-stacking names. `whole` are copied and trained in full. `unsupported` are matched but cannot be adapted.
     """
 
     rank: int
@@ -62,7 +62,7 @@ class Adapter:
 
     @functools.cached_property
     def input_width(self) -> int:
-        """The inputs of the language model's adapted layers, all together: the backward pass needs each."""
+        """The summed input width of the language model's adapted layers, which the backward pass must keep."""
         return sum(m.shapes["weight"][1] for m in self.modules if m.kind == "linear" and not m.vision)
 
     @functools.cached_property
@@ -89,7 +89,7 @@ def is_all_linear(lora: LoraSettings) -> bool:
 
 
 def matching(names: Iterable[str], targets: str | list[str]) -> list[str]:
-    """As PEFT matches: a string is a regular expression for the whole name, a list holds ends of names."""
+    """The names that PEFT would match: a string is a regular expression for the full name, a list has suffixes."""
     if isinstance(targets, list):
         ends = tuple("." + target for target in targets)
         return [name for name in names if name.endswith(ends) or name in targets]
@@ -101,7 +101,7 @@ def matching(names: Iterable[str], targets: str | list[str]) -> list[str]:
 
 @functools.lru_cache(maxsize=16)
 def backtracks(pattern: str) -> bool:
-    """Whether matching long module names takes over a second of CPU. Only another process can be stopped in a match."""
+    """Whether matching long module names takes over a second of CPU. Runs in a subprocess, so that it can time out."""
     if len(re.findall(r"[*+?{]", pattern)) < 2 and "|" not in pattern:
         return False
     source = (
@@ -124,7 +124,7 @@ def with_parents(names: Iterable[str]) -> list[str]:
 
 @functools.lru_cache(maxsize=16)
 def adapter_of(architecture: Architecture, lora: LoraSettings, frozen: str | None = None) -> Adapter:
-    """`frozen` is a regular expression for the modules that get no adapter."""
+    """The adapter that PEFT would build. `frozen` is a regular expression for the modules to exclude."""
     by_name = {module.name: module for module in (*architecture.modules, *old_experts(architecture))}
     names = with_parents(by_name)
     saved = tuple(f"{name}." for name in matching(names, list(lora.train_fully)))

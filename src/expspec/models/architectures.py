@@ -1,4 +1,4 @@
-"""From a `config.json` to the model's tensors, without building the model."""
+"""Deriving a model's tensors from its `config.json`, without building the model."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from expspec.models.layout import Architecture, Builder, Module, Tower, UnknownA
 
 @dataclass(frozen=True)
 class _VisionLanguage:
-    """`family` is None where the text config names it. `text_may_tie`: that config can tie the head as well."""
+    """How to build a vision-language model.
+
+    `family` is None if the text config gives it. With `text_may_tie`, the text config can also tie the LM head.
+    """
 
     family: str | None
     add_tower: Callable[[Builder, Mapping[str, Any], int], Tower]
@@ -33,22 +36,22 @@ VISION_LANGUAGE = {
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
-    """Raises UnknownArchitecture rather than guess."""
+    """The architecture that a config describes. Raises UnknownArchitecture rather than guessing."""
     model_type, text = str(config.get("model_type")), text_config(config)
-    whole = VISION_LANGUAGE.get(model_type)
-    name = (whole.family or str(text.get("model_type", "llama"))) if whole else model_type
+    vlm = VISION_LANGUAGE.get(model_type)
+    name = (vlm.family or str(text.get("model_type", "llama"))) if vlm else model_type
     if name not in FAMILIES:
         named = config.get("model_type") is not None
         raise UnknownArchitecture(f"the architecture `{name}` is unknown" if named else "its config.json has no type")
-    if whole and whole.family and "ForCausalLM" in str(config.get("architectures")):
+    if vlm and vlm.family and "ForCausalLM" in str(config.get("architectures")):
         return architecture_of({**text, "model_type": name})  # TRL loads that class, which has no tower
     family, build = FAMILIES[name], Builder()
-    decoder = add_decoder(build, whole.prefix if whole else "model", family, text)
+    decoder = add_decoder(build, vlm.prefix if vlm else "model", family, text)
     tied = bool(config.get("tie_word_embeddings", family.defaults.get("tie_word_embeddings")))
-    tied = tied or bool(whole and whole.text_may_tie and text.get("tie_word_embeddings"))
+    tied = tied or bool(vlm and vlm.text_may_tie and text.get("tie_word_embeddings"))
     build.modules.append(Module("lm_head", "head", {"weight": (decoder.vocabulary, decoder.hidden)}, tied=tied))
     build.vision = True
-    tower = whole.add_tower(build, config, decoder.hidden) if whole else None
+    tower = vlm.add_tower(build, config, decoder.hidden) if vlm else None
     return Architecture(model_type, tuple(build.modules), decoder, tower)
 
 
@@ -66,7 +69,7 @@ def dimension(config: Mapping[str, Any], *keys: str) -> int | None:
 
 
 def quantization(config: Mapping[str, Any]) -> str | None:
-    """The method by which the saved weights are quantised, if they are."""
+    """The quantization method of the saved weights, if any."""
     settings = section(config, "quantization_config")
     return str(settings.get("quant_method", "bitsandbytes")) if settings else None
 
@@ -80,7 +83,7 @@ def head_counts(config: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def context_length(config: Mapping[str, Any]) -> int | None:
-    """The longest sequence that the model is made for, with the stretch that YaRN or a linear scaling gives it."""
+    """The model's context length, including YaRN, linear or dynamic RoPE scaling."""
     length, text = dimension(config, "max_position_embeddings", "n_positions", "seq_length"), text_config(config)
     rope = text.get("rope_parameters") or text.get("rope_scaling")
     if length is None or not isinstance(rope, Mapping):

@@ -1,4 +1,4 @@
-"""The tensors of the language models, which differ from Llama's in a few ways each."""
+"""The tensors of each language model family, described by how it differs from Llama."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,9 +12,9 @@ _FOUR_NORMS = (*_TWO_NORMS, "pre_feedforward_layernorm", "post_feedforward_layer
 
 @dataclass(frozen=True)
 class Family:
-    """`defaults` are those of the family's config class that published configs rely on.
+    """A decoder family. `defaults` are the defaults of its config class that published configs rely on.
 
-    `bias` is `qkv` where only those three have one, `config` where `attention_bias` decides for all four.
+    `bias` is `qkv` if only those three projections have one, and `config` if `attention_bias` decides for all four.
     """
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -57,7 +57,7 @@ FAMILIES = {
 
 
 def add_decoder(build: Builder, prefix: str, family: Family, config: Mapping[str, Any]) -> Decoder:
-    """Add the embeddings, the layers and the last norm. The head is the caller's."""
+    """Add the embeddings, the layers and the final norm. The caller adds the LM head."""
     config = {**family.defaults, **config}
     hidden, heads = size(config, "hidden_size"), size(config, "num_attention_heads")
     layers = size(config, "num_hidden_layers", most=MOST_LAYERS)

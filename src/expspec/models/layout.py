@@ -13,12 +13,12 @@ MOST_LAYERS = 1024
 
 
 class UnknownArchitecture(Exception):
-    """The config is not one whose tensors can be listed. The text says why, as a clause."""
+    """The tensors cannot be derived from this config. The message is a clause that says why."""
 
 
 @dataclass(frozen=True, slots=True)
 class Module:
-    """A module that holds tensors itself. A `weight` is (outputs, inputs, ...). A `tied` one shares another's."""
+    """A module with its own tensors. A `weight` is (outputs, inputs, ...). A `tied` module shares another's weight."""
 
     name: str
     kind: Kind
@@ -89,7 +89,7 @@ class Architecture:
 
     @cached_property
     def linear_elements(self) -> int:
-        """The weights that bitsandbytes quantises: not the embeddings, the head or fused experts."""
+        """The number of weights that bitsandbytes quantizes: not the embeddings, the head or fused experts."""
         return sum(math.prod(module.shapes["weight"]) for module in self.modules if module.kind == "linear")
 
     @cached_property
@@ -127,7 +127,7 @@ class Builder:
 
 
 def size(config: Mapping[str, Any], key: str, default: int | None = None, *, most: int = 2**24) -> int:
-    """A dimension from a config. `default` stands in for one that is absent or null."""
+    """Read a dimension from a config. `default` is used if it is absent or null."""
     value = default if config.get(key) is None else config[key]
     if type(value) is not int or not 0 < value <= most:
         raise UnknownArchitecture(f"its config.json has no usable `{key}`")

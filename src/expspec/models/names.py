@@ -1,4 +1,4 @@
-"""Tensor names: the renames that saving and wrapping bring, and the part of a model that a name belongs to."""
+"""Classifying tensor names by model component, and matching them across wrappers and transformers versions."""
 
 import re
 from collections import defaultdict
@@ -50,7 +50,7 @@ def vision_part(name: str) -> VisionPart | None:
 
 
 def wrapper_in(name: str) -> str | None:
-    """What torch.compile, DDP or FSDP left in the name, such as `_orig_mod.`."""
+    """The prefix that torch.compile, DDP or FSDP added to the name, such as `_orig_mod.`."""
     found = _WRAPPER.search(name)
     return found[0] if found else None
 
@@ -60,7 +60,7 @@ def unwrapped(name: str) -> str:
 
 
 def canonical(name: str) -> str:
-    """The name without what differs between the classes and versions that can load one checkpoint."""
+    """Normalize a name, removing what differs between the classes and versions that can load one checkpoint."""
     name = _NESTING.sub("", unwrapped(name))
     for old, new in _OLD_SPELLINGS.items():
         name = name.replace(old, new)
@@ -85,7 +85,7 @@ def token_embeddings_of(names: Iterable[str]) -> str | None:
 
 
 def match_names(names: Collection[str], base: Collection[str]) -> dict[str, str]:
-    """The base's name for each name that has one. A rename counts only where it is unambiguous on both sides."""
+    """Map each name to the base model's name for that tensor. A rename counts only if unambiguous on both sides."""
     matched = {name: name for name in names if name in base}
 
     def match_by(ours: Callable[[str], str], theirs: Callable[[str], str]) -> None:
@@ -101,7 +101,7 @@ def match_names(names: Collection[str], base: Collection[str]) -> dict[str, str]
 
 
 def _without_root(name: str) -> str:
-    """For an architecture's own prefix, such as `bert.` or `gpt_neox.`."""
+    """The canonical name without an architecture's own prefix, such as `bert.` or `gpt_neox.`."""
     return canonical(name).partition(".")[2]
 
 

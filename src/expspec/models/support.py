@@ -31,5 +31,5 @@ def supports(config: Config, kernel: str) -> bool:
 
 
 def needs_torchvision(config: Config) -> bool:
-    """Its processor has a part for videos, or none for images that runs on Pillow alone."""
+    """Whether the model's processor needs torchvision: it handles videos, or has no Pillow-only image processor."""
     return str(config.get("model_type")) in _table()["needs torchvision"]

@@ -1,4 +1,4 @@
-"""The tensors of the vision encoders, with what joins them to the language model. Each takes the whole config."""
+"""The tensors of the vision encoders and their projectors. Each function takes the model's full config."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -89,7 +89,7 @@ def _qwen_patches(build: Builder, vision: Mapping[str, Any], hidden: int, patch:
 
 
 def _qwen_blocks(build: Builder, tower: Tower, norm_bias: bool) -> list[str]:
-    """Add each block but for its MLP, and return their names."""
+    """Add each block except its MLP, and return their names."""
     blocks = [f"{_VISUAL}.blocks.{index}" for index in range(tower.layers)]
     for block in blocks:
         build.norm(f"{block}.norm1", tower.hidden, norm_bias)

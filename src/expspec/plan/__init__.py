@@ -1,1 +1,1 @@
-"""Pure functions from a contract and its inputs to the plan: arithmetic, rules, trainer arguments, expectations."""
+"""Pure functions from a spec and its inputs to a plan: batch and step arithmetic, rules and trainer arguments."""

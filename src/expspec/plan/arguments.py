@@ -1,4 +1,4 @@
-"""The final arguments of TRL's and PEFT's config classes. Every value that matters is passed, default or not."""
+"""The arguments of TRL's and PEFT's config classes. Every value that matters is passed, even a default."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from expspec.spec.train import Lora
 
 
 def trainer_arguments(spec: Spec, batch: Batch) -> dict[str, Any]:
-    """The keywords of SFTConfig or GRPOConfig, but for `output_dir`."""
+    """The keyword arguments of the method's TRL config class, except `output_dir`."""
     train = spec.train
     warms_up = bool(train.warmup_steps or train.warmup_ratio)
     arguments: dict[str, Any] = {
@@ -47,7 +47,10 @@ def trainer_arguments(spec: Spec, batch: Batch) -> dict[str, Any]:
 
 
 def load_dtype(spec: Spec) -> str:
-    """Trainable weights are fp32 unless the precision is `bf16`; frozen ones are 16 bits unless it is `fp32`."""
+    """The dtype to load the model in.
+
+    Trainable weights are fp32 unless the precision is `bf16`; frozen ones are 16 bits unless it is `fp32`.
+    """
     precision = spec.train.precision
     if precision == "fp32" or (spec.lora is None and precision != "bf16"):
         return "float32"
@@ -62,7 +65,7 @@ def attention_kernel(spec: Spec, config: Config | None) -> str:
 
 
 def lora_arguments(lora: Lora) -> dict[str, Any]:
-    """The keywords of PEFT's LoraConfig."""
+    """The keyword arguments of PEFT's LoraConfig."""
     return {
         "task_type": "CAUSAL_LM",
         "r": lora.rank,

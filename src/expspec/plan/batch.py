@@ -1,4 +1,4 @@
-"""How an update's sequences are spread over devices and passes."""
+"""Splitting the global batch into data-parallel ranks, micro-batches and gradient accumulation steps."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,10 @@ LARGEST_DEFAULT_MICRO_BATCH = 8
 
 @dataclass(frozen=True)
 class Batch:
-    """`size` = `replicas` × `micro` × `accumulation` sequences per update. `rollout` is GRPO's, in sequences."""
+    """The global batch `size` = data-parallel `replicas` × `micro`-batch size × gradient `accumulation` steps.
+
+    `rollout` is the number of sequences in one rollout, for a method that samples them.
+    """
 
     size: int
     replicas: int
@@ -24,12 +27,12 @@ class Batch:
 
 
 def ranks(spec: Spec) -> int:
-    """The number of training processes."""
+    """The world size: the number of training processes."""
     return spec.target.nodes * spec.target.devices_per_node
 
 
 def replicas(spec: Spec) -> int:
-    """How many different sequences are trained on at once; devices that share a sequence count as one."""
+    """The data-parallel size. The ranks of a sequence-parallel group count as one."""
     return max(1, ranks(spec) // spec.target.sequence_parallel)
 
 
@@ -43,10 +46,10 @@ def rollout_size(spec: Spec) -> int | None:
 
 
 def splits(spec: Spec) -> list[Batch]:
-    """The ways to run the batch that the spec leaves open, the largest micro-batch first; none where it cannot."""
-    size, copies, rollout = batch_size(spec), replicas(spec), rollout_size(spec)
+    """The valid splits of the global batch, largest micro-batch first. Empty if there is none."""
+    size, dp_size, rollout = batch_size(spec), replicas(spec), rollout_size(spec)
     if rollout is not None and rollout % size:
         return []
-    asked = spec.target.micro_batch_size
-    micros = [asked] if asked else range(LARGEST_DEFAULT_MICRO_BATCH, 0, -1)
-    return [Batch(size, copies, m, size // (copies * m), rollout) for m in micros if size % (copies * m) == 0]
+    requested = spec.target.micro_batch_size
+    micros = [requested] if requested else range(LARGEST_DEFAULT_MICRO_BATCH, 0, -1)
+    return [Batch(size, dp_size, m, size // (dp_size * m), rollout) for m in micros if size % (dp_size * m) == 0]

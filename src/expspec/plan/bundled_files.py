@@ -1,4 +1,4 @@
-"""The prompt and the code that a bundle carries: where each file goes, and finding them again inside the job."""
+"""The text files and code that are copied into a bundle: where each goes, and how the job finds it again."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,9 +17,9 @@ from expspec.spec.pins import Function
 
 @dataclass(frozen=True)
 class Carried:
-    """Names inside the bundle. `paths` gives each field's file, and `tops` the folder that holds all that it needs.
+    """Paths inside the bundle. `paths` has each field's file, and `tops` the folder with all its dependencies.
 
-    `roots` gives the folders that a function's absolute imports start from; by default its own folder and its top.
+    `roots` has each function's import roots; by default its own folder and its entry in `tops`.
     """
 
     paths: dict[str, str] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class Carried:
 
 
 def gather(inputs: Inputs) -> tuple[Carried, dict[str, Path]]:
-    """What to carry, and the original of each file."""
+    """Decide which files go into the bundle. Also returns the original path of each."""
     carried = Carried()
     originals: dict[str, Path] = {}
     folders: dict[Path, str] = {}
@@ -37,12 +37,12 @@ def gather(inputs: Inputs) -> tuple[Carried, dict[str, Path]]:
     tops = [facts.top for facts in inputs.functions.values()] + ([inputs.code_top] if inputs.code_top else [])
 
     def name_of(path: Path, top: Path) -> str:
-        """Code inside another's folder keeps its place there, so that a module which both import is one module."""
+        """A file's path in the bundle. Nested code folders stay nested, so that a shared module is imported once."""
         outermost = min((other for other in tops if top.is_relative_to(other)), key=lambda other: len(other.parts))
         folder = folders.setdefault(outermost, f"code-{len(folders) + 1}" if folders else "code")
         return (folder / path.relative_to(outermost)).as_posix()
 
-    def carry(top: Path, files: list[Path]) -> str:
+    def include(top: Path, files: list[Path]) -> str:
         originals.update({name_of(file, top): file for file in files})
         return name_of(top, top)
 
@@ -50,9 +50,9 @@ def gather(inputs: Inputs) -> tuple[Carried, dict[str, Path]]:
         carried.paths[name] = f"inputs/{name}{inputs.paths[name].suffix}"
         originals[carried.paths[name]] = inputs.paths[name]
     if inputs.code_top is not None:
-        carried.tops["code"] = carry(inputs.code_top, inputs.code_files)
+        carried.tops["code"] = include(inputs.code_top, inputs.code_files)
     for name, facts in inputs.functions.items():
-        carried.tops[name] = carry(facts.top, [*facts.files, *facts.data])
+        carried.tops[name] = include(facts.top, [*facts.files, *facts.data])
         carried.paths[name] = name_of(facts.file, facts.top)
         carried.roots[name] = [name_of(root, facts.top) for root in facts.found.roots]
     carried.sha256.update({name: sha256_file(originals[name]) for name in sorted(originals)})
@@ -60,13 +60,13 @@ def gather(inputs: Inputs) -> tuple[Carried, dict[str, Path]]:
 
 
 def unpack(carried: Carried, bundle: Path, contract: Contract) -> Inputs:
-    """The bundle's copies as inputs. Raises Refusal where one is not what the compiler checked."""
+    """Use the bundle's copies as inputs. Raises RuleViolation if one is missing or changed since compiling."""
     owners = {file: name for name, file in carried.paths.items()}
     for file, expected in carried.sha256.items():
         path, owner = bundle / file, owners.get(file, "code")
         if not path.is_file():
             raise RuleViolation(
-                PIN_HOLDS.fail(f"The bundle has lost {display_path(path)}.", fix="Compile it again.", field=owner)
+                PIN_HOLDS.fail(f"The bundle is missing {display_path(path)}.", fix="Compile it again.", field=owner)
             )
         if (observed := sha256_file(path)) != expected:
             raise RuleViolation(broken_pin(owner, path, expected, observed))

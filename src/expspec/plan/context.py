@@ -1,4 +1,4 @@
-"""What the rules look at, and the list of rules."""
+"""The input of the validation rules, and the order in which they run."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ from expspec.spec.model import Spec
 
 @dataclass(frozen=True)
 class ValidationContext:
-    """A contract with all that could be learnt of its inputs. Each derived value is None where it cannot be known.
+    """A spec with its resolved inputs. Each derived value is None if it cannot be determined.
 
-    `compiled_batch` is a bundle's, which the job's start must judge instead of choosing anew.
+    `compiled_batch` is the split that a bundle was compiled with. The job checks that one instead of choosing again.
     """
 
     contract: Contract
@@ -44,7 +44,7 @@ class ValidationContext:
 
     @cached_property
     def steps(self) -> int | None:
-        """The step count. For SFT by epochs it holds if tokenizing drops no row, and packing leaves it open."""
+        """The step count. For SFT by epochs, it assumes that tokenization drops no row, and is None with packing."""
         if self.batch is None:
             return self.spec.train.steps
         return count_steps(self.spec, self.batch, None if self.method.packs_rows else self.rows)
@@ -82,13 +82,13 @@ RULE_MODULES = (
 
 
 def check(function: Check) -> Check:
-    """Enlist a rule. It yields findings, and may yield a table for `validate` and `compile` to print."""
+    """Register a validation check. It yields findings, and may yield a table for `validate` and `compile` to print."""
     _CHECKS.setdefault(function.__module__, []).append(function)
     return function
 
 
 def apply_rules(context: ValidationContext) -> tuple[list[Finding], list[Table]]:
-    """The findings on the inputs and of every rule, each with its place in the spec."""
+    """Run every check. Returns the findings, including those on the inputs, with their positions, and the tables."""
     images = any(facts.columns["image"] or facts.columns["images"] for facts in context.inputs.data.values())
     modules = import_used(RULE_MODULES, used_features(context.spec, images=images))
     results = [result for module in modules for rule in _CHECKS[module.__name__] for result in rule(context)]

@@ -1,4 +1,4 @@
-"""What follows from `target.strategy`: trainer arguments, the engine's own settings, and its packages."""
+"""Trainer arguments, config files and packages for the distributed strategy: DDP, FSDP2 or DeepSpeed."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def steps_with_bitsandbytes(spec: Spec) -> bool:
 
 
 def engine_arguments(spec: Spec, batch: Batch) -> dict[str, Any]:
-    """The trainer starts the engine, so that it runs under any launcher. Files are named as in the bundle."""
+    """The arguments with which the trainer sets up FSDP2 or DeepSpeed itself, so that any launcher works."""
     arguments: dict[str, Any] = {"use_cpu": spec.target.device == "cpu"}
     if spec.target.strategy == "fsdp2":
         arguments |= {"fsdp": True, "fsdp_config": FSDP_FILE}
@@ -49,12 +49,12 @@ def fsdp_config(spec: Spec) -> dict[str, Any]:
 
 
 def deepspeed_config(spec: Spec, batch: Batch) -> dict[str, Any]:
-    """It names no optimizer and no scheduler, so DeepSpeed takes the trainer's, which are the contract's."""
+    """The DeepSpeed config. It has no optimizer or scheduler, so DeepSpeed uses the trainer's, as in the spec."""
     precision = spec.train.precision
     bf16 = {"enabled": precision.startswith("bf16"), "check_grad_overflow": True}
     if precision == "bf16":
         bf16 |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
-    # The scaler behaves like torch's, which the other engines use.
+    # The loss scaler behaves like torch's, which the other engines use.
     fp16 = {"enabled": precision == "fp16-mixed", "initial_scale_power": 16, "loss_scale_window": 2000, "hysteresis": 1}
     # `auto` sizes a buffer by the model's width. DeepSpeed's own defaults take gigabytes, whatever the model.
     zero: dict[str, Any] = {"stage": ZERO_STAGES[spec.target.strategy], "reduce_bucket_size": "auto"}

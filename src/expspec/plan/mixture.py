@@ -1,4 +1,4 @@
-"""Which rows of each training source make up an epoch."""
+"""Which rows of each training dataset make up an epoch."""
 
 import random
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def weighted_shares(parts: Sequence[TrainingSource]) -> list[float] | None:
 
 
 def epoch_counts(parts: Sequence[TrainingSource], rows: Sequence[int]) -> list[int]:
-    """Each part's rows in one epoch: the shortest epoch that has the weights' shares and leaves out no kept row."""
+    """Each dataset's rows in one epoch: the shortest epoch that matches the weights and uses every kept row."""
     kept = [kept_count(part, count) for part, count in zip(parts, rows, strict=True)]
     shares = weighted_shares(parts)
     if shares is None:
@@ -39,21 +39,21 @@ def kept_rows(part: TrainingSource, rows: int, seed: int) -> list[int]:
 
 
 def epoch_order(kept: Sequence[int], counts: Sequence[int], seed: int) -> list[int]:
-    """One epoch, as places in the parts' kept rows laid end to end.
+    """The order of one epoch, as indices into the concatenation of the datasets' kept rows.
 
-    A part's rows are repeated equally often, give or take one. The parts are spread evenly, so that the shares
-    also hold for a trainer that does not shuffle.
+    A dataset's rows are repeated equally often, give or take one. The datasets are interleaved evenly, so that the
+    proportions are right even if the trainer does not shuffle.
     """
     spread, start = [], 0
     for size, count in zip(kept, counts, strict=True):
         whole, rest = divmod(count, size or 1)
-        places = [*range(size)] * whole + sorted(_shuffled(size, seed)[:rest])
-        spread += [((turn + 0.5) / count, start + place) for turn, place in enumerate(places)]
+        indices = [*range(size)] * whole + sorted(_shuffled(size, seed)[:rest])
+        spread += [((turn + 0.5) / count, start + place) for turn, place in enumerate(indices)]
         start += size
     return [place for _, place in sorted(spread)]
 
 
 def _shuffled(rows: int, seed: int) -> list[int]:
-    """Of `random`'s methods only `random()` is promised to stay the same between Python's releases."""
+    """A seeded permutation. It uses only `random()`, the one method that is stable across Python versions."""
     generator = random.Random(f"rows {seed} {rows}")
     return sorted(range(rows), key=lambda _: generator.random())

@@ -1,4 +1,4 @@
-"""The plan: what to launch and what must be observed. A bundle stores it as `plan.json`, and a record repeats it."""
+"""The plan: what to launch and what to verify. It is stored in a bundle's `plan.json` and in the run record."""
 
 import json
 import os
@@ -28,7 +28,7 @@ PLAN = "plan.json"
 
 @dataclass(frozen=True)
 class Plan:
-    """`steps` is None where only the job can count them. `trainer` and `lora` are keywords for TRL and PEFT."""
+    """A compiled spec. `steps` is None if only the job can count them. `trainer` and `lora` are for TRL and PEFT."""
 
     contract: Contract
     batch: Batch
@@ -44,7 +44,7 @@ class Plan:
         return self.contract.spec
 
     def to_json(self, folder: Path) -> dict[str, Any]:
-        """The plan as stored in `folder`, from which `root` leads to the spec's own folder."""
+        """Serialize the plan for `folder`. `root` is the spec's folder, relative to `folder`."""
         return {
             "format": FORMAT,
             "expspec": self.version,
@@ -63,7 +63,7 @@ class Plan:
 
 
 def make_plan(context: ValidationContext, carried: Carried, earlier: Requirements | None = None) -> Plan:
-    """The plan of a draft that has passed the rules. `earlier` gives the versions, in place of this machine's."""
+    """Build the plan of a validated spec. `earlier` gives package versions to use instead of the installed ones."""
     spec, batch = context.spec, context.batch
     assert batch is not None, "a batch that does not split fails a rule"
     lora = lora_arguments(spec.lora) if spec.lora else None
@@ -94,7 +94,7 @@ class _Stored:
 
 
 def plan_from_json(data: Any, path: Path) -> Plan:
-    """A stored plan; `path` is the file that held it."""
+    """Parse a stored plan. `path` is the file that it came from."""
     try:
         if not isinstance(data, Mapping) or data.get("format") != FORMAT:
             raise ValueError("it has a format that this expspec does not know")
@@ -102,9 +102,9 @@ def plan_from_json(data: Any, path: Path) -> Plan:
         root = Path(os.path.normpath(path.parent.resolve() / stored.root))
         contract = restored(stored.spec, stored.folder_in_code, root, path)
         if contract.digest != stored.digest:
-            raise ValueError("its spec does not have its digest")
+            raise ValueError("its spec does not match its digest")
         if any(size is not None and size < 1 for size in asdict(stored.batch).values()) or "\0" in stored.root:
-            raise ValueError("its batch or its root is not as expspec writes it")
+            raise ValueError("its batch or its root is invalid")
         packages = Requirements(stored.requirements, stored.requirements_for_code, stored.requirement_urls)
         parts = (stored.batch, stored.steps, stored.trainer, stored.lora, packages, stored.carried)
         return Plan(contract, *parts, stored.expspec)
@@ -129,7 +129,7 @@ def read_plan(bundle: Path) -> Plan:
 
 
 def contract_at(path: Path) -> Contract:
-    """The contract of a spec file, a bundle, or a run, which is that of its last launch."""
+    """Load the spec from a spec file, a bundle, or a run's last launch."""
     if not path.is_dir():
         return load(path)
     record = read_record(path)

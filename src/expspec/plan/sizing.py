@@ -12,7 +12,7 @@ from expspec.spec.model import Spec
 
 
 def choose_batch(spec: Spec, inputs: Inputs) -> Batch | None:
-    """The largest micro-batch whose estimate fits the GPU; where there is no estimate, the largest."""
+    """The largest micro-batch that is estimated to fit the GPU, or the largest of all if there is no estimate."""
     if gpu_of(spec) and "model" in inputs.models:
         with contextlib.suppress(UnknownArchitecture):
             fit = best_fit(spec, inputs, models_of(inputs))

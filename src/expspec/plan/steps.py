@@ -13,12 +13,12 @@ from expspec.spec.model import Spec
 
 
 def training_fields(spec: Spec) -> list[str]:
-    """The field of each training source."""
+    """The spec field of each training dataset."""
     return [item_path("data.train", index, len(spec.data.train)) for index in range(len(spec.data.train))]
 
 
 def source_rows(spec: Spec, inputs: Inputs) -> list[int] | None:
-    """The rows of each training source, as counted or else as pinned."""
+    """The row count of each training dataset, from the data or else from its pin."""
     sources = zip(training_fields(spec), spec.data.train, strict=True)
     counts = [inputs.data[name].rows if name in inputs.data else source.rows for name, source in sources]
     return None if None in counts else [rows or 0 for rows in counts]
@@ -31,7 +31,7 @@ def training_rows(spec: Spec, inputs: Inputs) -> int | None:
 
 
 def steps_per_epoch(spec: Spec, batch: Batch, rows: int) -> int:
-    """With packing, `rows` is the number of packed sequences."""
+    """The optimizer steps in one epoch. With packing, `rows` is the number of packed sequences."""
     return method_of(spec).steps_per_epoch(batch, rows)
 
 
@@ -46,7 +46,7 @@ def warmup_steps(spec: Spec, steps: int) -> int:
 
 
 def learning_rate(spec: Spec, step: int, steps: int) -> float | None:
-    """The rate of the update numbered `step`, from 1. None for a schedule that is not modelled here."""
+    """The learning rate at `step`, counted from 1. None for a schedule that is not modeled here."""
     peak, warmup, done = spec.train.learning_rate, warmup_steps(spec, steps), step - 1
     options: Mapping[str, Any] = spec.trl.get("lr_scheduler_kwargs") or {}
     if spec.train.schedule == "warmup_stable_decay":

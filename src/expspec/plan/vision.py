@@ -1,4 +1,4 @@
-"""The parts of a vision-language model, by the names of their modules, and what a run must show of them."""
+"""Which parts of a vision-language model the spec freezes or trains."""
 
 from expspec.core.rules import Rule
 from expspec.models.names import VISION_PATTERNS, VisionPart, vision_part
@@ -6,12 +6,12 @@ from expspec.spec.vision import Training, Vision
 
 PIXELS_APPLY = Rule(
     "pixel-limits-apply",
-    reason="Image processors size images in different ways, and ignore a limit that they do not know.",
+    reason="Image processors resize images in different ways, and silently ignore a limit that they do not support.",
     fix="Remove the limit, and resize the image files themselves.",
 )
 PARTS_AS_ASKED = Rule(
     "vision-parts-as-asked",
-    reason="A frozen part must keep its weights, and a trained one needs images and something trainable to learn.",
+    reason="The weights of a frozen part must not change. A trained part needs images and trainable parameters.",
     fix="Make `vision.tower` and `vision.projector` agree with the data and with `lora`.",
 )
 
@@ -23,7 +23,7 @@ part_of = vision_part
 
 
 def asked_of(vision: Vision | None) -> dict[VisionPart, Training]:
-    """What the spec says of each part; one that it leaves open is absent."""
+    """Whether the spec freezes or trains each part. A part that it does not set is absent."""
     choices = (vision.tower, vision.projector or vision.tower) if vision else (None, None)
     return {part: choice for part, choice in zip(PARTS, choices, strict=True) if choice}
 

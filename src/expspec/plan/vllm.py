@@ -1,4 +1,4 @@
-"""Sampling with vLLM: the trainer's arguments, the server's, and how far the two may drift apart."""
+"""Generating rollouts with vLLM: the trainer's and the server's arguments, and the log-probability mismatch."""
 
 import json
 from collections.abc import Sequence
@@ -15,15 +15,15 @@ from expspec.spec.target import Vllm
 
 SAMPLER_AGREES = Rule(
     "sampler-matches-trainer",
-    reason="vLLM samples from its own copy of the weights. If that copy is another model, or stops receiving "
-    "updates, the rollouts are no longer the policy's, and the log still looks healthy.",
+    reason="vLLM samples from its own copy of the weights. If that copy is another model, or weight synchronization "
+    "stops, the rollouts are off-policy while the log still looks healthy.",
     fix="Look in vLLM's log for weights that were not loaded. If the gap is only numerical, as it can be with "
     "mixtures of experts, raise `target.vllm.max_logprob_gap` and resume.",
 )
 SERVER_RUNS = Rule(
     "vllm-server-runs",
     reason="In server mode no rollout can be sampled without the server that the launcher starts.",
-    fix="Read vllm.log in the run folder, mend the cause, and launch again with `--resume`.",
+    fix="Read vllm.log in the run folder, fix the error that it shows, and launch again with `--resume`.",
 )
 
 GAP = "sampling/sampling_logp_difference/mean"
@@ -37,7 +37,7 @@ def memory_share(vllm: Vllm) -> float:
 
 
 def server_devices(spec: Spec) -> int:
-    """The GPUs that a server takes, on top of those that train."""
+    """The number of GPUs that the vLLM server needs, in addition to the training GPUs."""
     vllm = spec.target.vllm
     return vllm.tensor_parallel if vllm and vllm.mode == "server" else 0
 
@@ -50,12 +50,12 @@ def server_has_own_node(spec: Spec) -> bool:
 
 
 def measures_gap(spec: Spec) -> bool:
-    """TRL compares the two log-probabilities only to correct for their difference."""
+    """Whether TRL logs the log-probability mismatch, which it does only with importance sampling correction."""
     return bool(spec.trl.get("vllm_importance_sampling_correction", True))
 
 
 def vllm_arguments(spec: Spec) -> dict[str, Any]:
-    """Keywords of GRPOConfig. A server's address is known only to the job."""
+    """The trainer's vLLM arguments, except the server's address, which only the job knows."""
     vllm = spec.target.vllm
     if vllm is None or not method_of(spec).samples_rollouts:
         return {}
@@ -69,7 +69,7 @@ def vllm_arguments(spec: Spec) -> dict[str, Any]:
 
 
 def server_options(spec: Spec) -> dict[str, Any]:
-    """The options of `vllm serve`, but for the model and the address. None marks one that takes no value."""
+    """The options of `vllm serve`, except the model and the address. None marks a flag without a value."""
     vllm, grpo, trl = spec.target.vllm, spec.grpo, spec.trl
     assert vllm and grpo
     options: dict[str, Any] = {
@@ -78,7 +78,7 @@ def server_options(spec: Spec) -> dict[str, Any]:
         "dtype": "float16" if spec.train.precision == "fp16-mixed" else "auto",
         "seed": spec.seed,
         "model-impl": trl.get("vllm_model_impl", "vllm"),
-        # The model's own generation config would cap and reshape what the contract asks for.
+        # The model's own generation config would override the spec's sampling settings.
         "generation-config": "vllm",
         "logprobs-mode": "processed_logprobs",
         "weight-transfer-config": json.dumps({"backend": "nccl"}),
@@ -98,13 +98,13 @@ def server_options(spec: Spec) -> dict[str, Any]:
 
 
 def gaps(steps: Sequence[Step]) -> list[tuple[int, float]]:
-    """Each step at which TRL measured the mean gap per token, with that gap."""
+    """The mean log-probability difference per token, for each step at which TRL measured it."""
     measured = ((step.step, float(step.metrics[GAP])) for step in steps if step.metrics.get(GAP) is not None)
     return [(number, gap) for number, gap in measured if not isnan(gap)]
 
 
 def too_far_apart(window: Sequence[tuple[int, float]], bound: float) -> Finding | None:
-    """Judges the median of a few steps in a row, so that one odd batch fails no run."""
+    """A failure if the median difference over a few steps exceeds `bound`. A single outlier does not fail a run."""
     typical = median(gap for _, gap in window)
     if typical <= bound:
         return None

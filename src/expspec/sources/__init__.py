@@ -1,1 +1,1 @@
-"""Hub, git and local pins, turned into checked local files and facts about them."""
+"""Fetching Hub, git and local sources, verifying their pins, and inspecting their content."""

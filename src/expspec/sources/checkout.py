@@ -1,4 +1,4 @@
-"""A commit's files in the cache, with the content of its submodules and Git LFS files."""
+"""Checking out a commit into the cache, with its submodules and Git LFS files."""
 
 import os
 import posixpath
@@ -19,11 +19,11 @@ _REMOTE = ("https://", "http://", "ssh://", "git://")
 
 
 def checkout(commit: Any, inner: str | None = None, *, offline: bool = False) -> Path:
-    """A folder in the cache that holds the commit's files at or below `inner`, each checked against its blob."""
+    """Check out the commit's files at or below `inner` into the cache, verifying each. Returns the folder."""
     folder = folder_of(commit)
     if not write_files(commit, inner, folder, offline):
         message = f"Commit {commit.hexsha[:12]} has no file {inner}."
-        raise RuleViolation(AVAILABLE.fail(message, fix="Name the file from the top of the repository."))
+        raise RuleViolation(AVAILABLE.fail(message, fix="Give the path relative to the repository root."))
     return folder
 
 
@@ -32,7 +32,7 @@ def folder_of(commit: Any) -> Path:
 
 
 def write_files(commit: Any, inner: str | None, folder: Path, offline: bool) -> int:
-    """Bring the files at or below `inner` into `folder`, fetching only the submodules there. Returns their number."""
+    """Write the files at or below `inner` to `folder`, fetching only the submodules needed. Returns their number."""
     blobs = {name: blob for name, blob in git.files_at(commit, inner).items() if ".." not in Path(name).parts}
     for name, blob in blobs.items():
         if not git.holds(folder / name, blob):
@@ -45,7 +45,7 @@ def write_files(commit: Any, inner: str | None, folder: Path, offline: bool) -> 
 
 
 def overlapping(submodules: dict[str, str], inner: str | None) -> Iterator[tuple[str, str, str | None]]:
-    """Each submodule that holds `inner` or lies below it: its path, its commit, and the part of it that is meant."""
+    """Each submodule that contains `inner` or is inside it: its path, its commit, and the wanted path within it."""
     wanted = Path(inner or ".")
     for path, revision in submodules.items():
         if ".." in Path(path).parts:
@@ -78,7 +78,7 @@ def _lfs_object(commit: Any, blob: Any, digest: str, offline: bool) -> Path:
             raise SourceUnavailable(AVAILABLE.fail(f"{what}, and git-lfs is not installed.", fix="Install git-lfs."))
         if offline:
             raise SourceUnavailable(
-                AVAILABLE.fail(f"{what}, and is not in this machine's cache.", fix="Allow the network once.")
+                AVAILABLE.fail(f"{what}, and is not in this machine's cache.", fix="Run once with network access.")
             )
         try:
             repo.git.lfs("fetch", f"--include={blob.path}", "--exclude=", "origin", commit.hexsha, env=git.NO_PROMPT)
@@ -93,7 +93,7 @@ def _lfs_object(commit: Any, blob: Any, digest: str, offline: bool) -> Path:
 
 
 def _location(commit: Any, path: str) -> str:
-    """A submodule's clone beside a working tree, or else its URL in the commit's .gitmodules."""
+    """Where to fetch a submodule from: its clone in the working tree, or else its URL in .gitmodules."""
     repo = commit.repo
     if not repo.bare and Path(repo.working_dir, path, ".git").exists():
         return str(Path(repo.working_dir, path))
@@ -110,7 +110,7 @@ def _location(commit: Any, path: str) -> str:
     if url.startswith("/"):
         url = f"file://{url}"
     is_remote = url.startswith(_REMOTE) or (is_url(url) and "://" not in url and not url.startswith("-"))
-    # A repository from elsewhere may not have this machine's own repositories copied into a bundle.
+    # A remote repository must not be able to pull local repositories into a bundle.
     if not is_remote and not (url.startswith("file://") and (parent.startswith("file://") or not is_url(parent))):
         message = f"The submodule {path} has no URL that can be fetched: .gitmodules gives `{redact_text(url)}`."
         raise RuleViolation(

@@ -1,4 +1,4 @@
-"""The experiment's code: where each function's files are, and whether they are the pinned ones."""
+"""Locating the files of the experiment's functions, and checking them against their pins."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,10 +19,10 @@ from expspec.spec.pins import Code, Function, clone_top, is_url, locate
 
 @dataclass(frozen=True)
 class FunctionFacts:
-    """A function's file and all that it needs, each below `top`.
+    """A function's file and its dependencies, all under the folder `top`.
 
-    `data` are the other files that go with it: those of its `files`, and those that it names from `__file__`.
-    `left_out` are modules that it imports, and that a spec pinned without them leaves to the job's own Python path.
+    `data` are its other files: those in its `files`, and those that it opens relative to `__file__`. `left_out` are
+    imported modules that the spec does not pin, which the job must find on its own Python path.
     """
 
     top: Path
@@ -41,12 +41,12 @@ class FunctionFacts:
         return {self.name_of(path): sha256_file(path) for path in self.files if path != self.file}
 
     def name_of(self, path: Path) -> str:
-        """A path as `imports` and `files` write it: from the function's folder."""
+        """A path relative to the function's folder, as in `imports` and `files`."""
         return Path(os.path.relpath(path, self.file.parent)).as_posix()
 
 
 def code_top(code: Code, contract: Contract, offline: bool) -> Path:
-    """The top of the code's files: a local clone's working tree, or a checkout of what is used of a URL's commit."""
+    """The code's root folder: a local clone's working tree, or for a URL, a checkout of the files that are used."""
     with git.repository(code.git, contract.root, wanted=code.revision, offline=offline) as repo:
         if not is_url(code.git):
             return clone_top(contract.local(code.git))
@@ -67,9 +67,9 @@ def code_top(code: Code, contract: Contract, offline: bool) -> Path:
 
 
 def function_facts(function: Function, contract: Contract, top: Path | None, *, whole: bool = False) -> FunctionFacts:
-    """`top` is the code's, for a function that `code` pins, and None for one with a hash of its own.
+    """Find a function's files. `top` is the repository root if `code` pins it, and None if it has a `sha256`.
 
-    `whole` follows every import, also where the function's present pins leave some out.
+    `whole` follows every import, even those that the function's current pins leave out.
     """
     code = contract.spec.code
     remote = top is not None and code is not None and is_url(code.git)
@@ -95,7 +95,7 @@ def function_facts(function: Function, contract: Contract, top: Path | None, *, 
 
 
 def facts_of(function: Function, found: Imports, top: Path | None) -> FunctionFacts:
-    """Without a `top`, it is the lowest folder that holds everything."""
+    """Build the facts from the resolved imports. `top` defaults to the common parent folder of all files."""
     file = found.files[0]
     data = {locate(file.parent, name) for name in function.files}.union(*map(neighbours, found.files))
     data = {path for path in data if path.is_file() and (top is None or path.is_relative_to(top))}
@@ -110,12 +110,12 @@ def _in_repository(file: Path, top: Path) -> Imports:
 def _further_roots(
     file: Path, projects: Sequence[Path], pinned: set[Path]
 ) -> tuple[list[Path], Callable[[Path, str], bool]]:
-    """Where else a project's imports start: above the file's package, in each folder up to its top, and in `src`."""
+    """Other possible import roots: the parent of the file's package, each folder up to the project root, and `src`."""
     inside = [folder for folder in file.parents if any(map(folder.is_relative_to, projects))]
     in_project = [package_root(file), *(root for folder in (*inside, *projects) for root in (folder, folder / "src"))]
 
     def is_local(root: Path, name: str) -> bool:
-        """A script that is named like an installed package, as `evaluate.py` may be, does not replace it."""
+        """Whether an import resolves here. A script such as `evaluate.py` does not shadow an installed package."""
         is_own = file.parent.is_relative_to(root / name)
         if name in STACK_MODULES or not (is_own or root in in_project):
             return False
@@ -128,7 +128,7 @@ def _further_roots(
 
 
 def hash_findings(field: str, function: Function, facts: FunctionFacts) -> Iterator[Finding]:
-    """What differs from the function's `sha256` and `imports`."""
+    """Findings for files that do not match the function's `sha256` and `imports`."""
     if function.sha256 and (observed := sha256_file(facts.file)) != function.sha256:
         yield broken_pin(f"{field}.sha256", facts.file, function.sha256, observed)
     imports = facts.imports
@@ -144,12 +144,12 @@ def hash_findings(field: str, function: Function, facts: FunctionFacts) -> Itera
             yield broken_pin(f"{field}.imports", locate(facts.file.parent, name), expected, imports[name])
     if facts.left_out:
         names = join_words(map(facts.name_of, facts.left_out), "and")
-        message = f"{display_path(facts.file)} imports {names}, which no pin covers and the bundle does not carry."
+        message = f"{display_path(facts.file)} imports {names}, which no pin covers and the bundle does not include."
         yield CODE_PINNED.warn(message, fix="Run `expspec pin` on the spec.", field=field)
 
 
 def file_findings(field: str, function: Function, facts: FunctionFacts) -> Iterator[Finding]:
-    """What differs from the function's `files`."""
+    """Findings for files that do not match the function's `files`."""
     for name, expected in function.files.items():
         path = locate(facts.file.parent, name)
         if path not in facts.data:
@@ -163,7 +163,7 @@ def file_findings(field: str, function: Function, facts: FunctionFacts) -> Itera
 
 
 def unpinned_files(contract: Contract, functions: dict[str, FunctionFacts], covered: Iterable[Path]) -> list[Finding]:
-    """A warning for each file that the code names from `__file__`, and that nothing pins."""
+    """A warning for each unpinned file that the code opens relative to `__file__`."""
     known, findings, code = set(covered), [], contract.spec.code
     sections = {field: section for field in functions if isinstance(section := contract.pinned[field], Function)}
     for field, function in sections.items():
@@ -171,7 +171,9 @@ def unpinned_files(contract: Contract, functions: dict[str, FunctionFacts], cove
         known.update(functions[field].data if code and is_url(code.git) and not function.sha256 else ())
     for field, facts in functions.items():
         if names := [facts.name_of(path) for path in facts.data if path not in known]:
-            message = f"{facts.file.name} names {join_words(names, 'and')}, which the bundle carries and no pin covers."
+            message = (
+                f"{facts.file.name} names {join_words(names, 'and')}, which the bundle includes and no pin covers."
+            )
             fix = f"Add `files: [{', '.join(names)}]` to the function, and run `expspec pin`."
             findings.append(CODE_PINNED.warn(message, fix=fix, field=field))
         known.update(facts.data)
@@ -192,7 +194,7 @@ def listed_files(code: Code, top: Path) -> list[Path]:
 def commit_findings(
     code: Code, contract: Contract, functions: Sequence[FunctionFacts], others: Sequence[Path]
 ) -> Iterator[Finding]:
-    """Which of the code's files differ from the pinned commit. A URL's checkout has been compared already."""
+    """Findings for code files that differ from the pinned commit. A URL's checkout was verified already."""
     if is_url(code.git):
         return
     top = clone_top(contract.local(code.git))

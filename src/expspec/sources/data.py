@@ -1,4 +1,4 @@
-"""The rows of a data source, what they look like, and the image files that they name."""
+"""Reading a dataset's rows, collecting statistics on them, and finding the image files that they name."""
 
 import os
 from collections import Counter
@@ -25,11 +25,11 @@ _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".t
 
 @dataclass
 class DataFacts:
-    """What one pass over the rows found, after `columns` renamed them.
+    """Statistics from one pass over the rows, after `columns` renamed them.
 
-    `shapes` has the first place of each kind of row, such as ("prompt", "completion") or ("messages",), with a flag
-    for conversations. `columns` counts the rows that have a value in each. `images` are the files that rows name.
-    The longest prompt and row are in bytes of text; `image_parts` says that some message holds an image or a video.
+    `shapes` maps each row format, such as ("prompt", "completion") or ("messages",) with a flag for conversations, to
+    its first file and line. `columns` counts the non-null values of each column. `images` are the files that rows name.
+    The longest prompt and row are in bytes of text. `image_parts` is true if any message has an image or video.
     """
 
     files: list[Path]
@@ -53,7 +53,7 @@ def data_files(path: Path, source: DataSource, held_out: bool) -> list[Path]:
 
 
 def rows_of(files: Sequence[Path], columns: Mapping[str, str]) -> Iterator[tuple[Path, int, Row]]:
-    """Every row with its place, its columns under TRL's names."""
+    """Every row with its file and line, and its columns renamed to TRL's names."""
     for path in files:
         for line, row in read_rows(path):
             if columns:
@@ -62,10 +62,10 @@ def rows_of(files: Sequence[Path], columns: Mapping[str, str]) -> Iterator[tuple
 
 
 def image_paths(data_file: Path, row: Row) -> list[Path]:
-    """The files that a row names in `image` and `images`, in order, as paths from the data file's folder.
+    """The files that a row names in `image` and `images`, in order, resolved against the data file's folder.
 
-    An image that the row itself holds (Parquet's bytes, a `data:` URL) is no file. Nor is other text in such a
-    column, a container's name for one: a name counts if it ends like an image's, or if the file exists.
+    Embedded images (Parquet bytes, `data:` URLs) are skipped. So is other text in these columns, such as the name of a
+    container image: a value counts only if it has an image file extension or the file exists.
     """
     paths = []
     for name in _image_names(row):
@@ -76,7 +76,7 @@ def image_paths(data_file: Path, row: Row) -> list[Path]:
 
 
 def survey(files: list[Path], source: DataSource) -> DataFacts:
-    """Read every row once. Raises Refusal at the first that could not be trained on."""
+    """Collect statistics in one pass. Raises RuleViolation at the first row that cannot be trained on."""
     facts = DataFacts(files)
     layouts: Counter[tuple[str, ...]] = Counter()
     shapes: dict[tuple[str, ...], tuple[str, ...]] = {}
@@ -93,7 +93,7 @@ def survey(files: list[Path], source: DataSource) -> DataFacts:
         facts.longest_prompt = max(facts.longest_prompt, sizes.get("prompt", 0))
         facts.longest_row = max(facts.longest_row, sum(sizes.values()))
         if "image" in row or "images" in row:
-            _note_images(facts, source, row, path, line)
+            _collect_images(facts, source, row, path, line)
     for present, rows in layouts.items():
         facts.rows += rows
         facts.columns.update(dict.fromkeys(present, rows))
@@ -101,13 +101,13 @@ def survey(files: list[Path], source: DataSource) -> DataFacts:
 
 
 def tally(files: list[Path], source: DataSource) -> DataFacts:
-    """Only `rows` and `images`, which is all that a pin needs; whether the rows can be trained on is left open."""
+    """Collect only `rows` and `images`, which is all that pinning needs. Does not validate the rows."""
     facts = DataFacts(files)
     columns = {ours: theirs for ours, theirs in source.columns.items() if {ours, theirs} & _WITH_IMAGES}
     for path, line, row in rows_of(files, columns):
         facts.rows += 1
         if "image" in row or "images" in row:
-            _note_images(facts, source, row, path, line)
+            _collect_images(facts, source, row, path, line)
     return facts
 
 
@@ -157,7 +157,7 @@ def _image_names(row: Row) -> Iterator[str]:
                 yield name
 
 
-def _note_images(facts: DataFacts, source: DataSource, row: Row, path: Path, line: int) -> None:
+def _collect_images(facts: DataFacts, source: DataSource, row: Row, path: Path, line: int) -> None:
     def violation(message: str, fix: str) -> RuleViolation:
         return RuleViolation(AVAILABLE.fail(message, fix=fix, file=display_path(path), line=line))
 
@@ -168,7 +168,7 @@ def _note_images(facts: DataFacts, source: DataSource, row: Row, path: Path, lin
             )
     for image in image_paths(path, row):
         if image not in facts.images and not os.path.isfile(image):
-            fix = "Name each image by its path from the data file's folder."
+            fix = "Give each image's path relative to the data file's folder."
             if source.path is None:
                 fix = "Only the rows of a repository are fetched. Download it with its images, and pin it by `path`."
             raise violation(f"This row names the image {display_path(image)}, which does not exist.", fix)

@@ -1,4 +1,4 @@
-"""From a source to a local path, and from that path to the check of its pin."""
+"""Fetching a source to a local path, and reporting missing or mismatched pins."""
 
 import codecs
 import contextlib
@@ -17,7 +17,7 @@ from expspec.sources.checkout import checkout
 from expspec.sources.rules import AVAILABLE, PIN_HOLDS, PINNED, SourceUnavailable
 from expspec.spec.pins import REVISION, SHA256, Source, locate
 
-_EXPLAINED_UP_TO = 256 << 20
+_MAX_DIAGNOSED_BYTES = 256 << 20
 
 
 def hub_is_off() -> bool:
@@ -25,7 +25,7 @@ def hub_is_off() -> bool:
 
 
 def fetch(source: Source, root: Path, *, offline: bool, weights: bool = True, held_out: bool = False) -> Path:
-    """The source as a local file or folder. Without `weights`, a Hub model brings only what planning reads."""
+    """The source as a local file or folder. Without `weights`, only a Hub model's config files are downloaded."""
     if source.path is not None:
         path = locate(root, source.path)
         if not path.exists() and (scheme := re.search(r"(?:^|/)(s3|gs|gcs|az|abfs|hf|https?):/", source.path)):
@@ -70,7 +70,7 @@ def missing_pins(
 
 
 def broken_pin(field: str, path: Path, expected: str, observed: str) -> Finding:
-    """The finding for a hash that differs, saying so where only line ends or the encoding are to blame."""
+    """The finding for a hash mismatch. It says so if only the line endings or the encoding differ."""
     message = f"{display_path(path)} has SHA-256 {observed[:12]}, and the pin is {expected[:12]}."
     fix = PIN_HOLDS.fix
     if cause := _cosmetic_change(path, expected):
@@ -90,15 +90,15 @@ def altered_in_cache(folder: Path) -> list[str]:
 
 
 def _cosmetic_change(path: Path, expected: str) -> str | None:
-    if not path.is_file() or path.stat().st_size > _EXPLAINED_UP_TO:
+    if not path.is_file() or path.stat().st_size > _MAX_DIAGNOSED_BYTES:
         return None
     content = path.read_bytes()
-    variants = _saved_otherwise(content)
+    variants = _encoding_variants(content)
     return next((cause for variant, cause in variants if hashlib.sha256(variant).hexdigest() == expected), None)
 
 
-def _saved_otherwise(content: bytes) -> Iterator[tuple[bytes, str]]:
-    """What the pinned file might have been, each with how `content` would differ from it."""
+def _encoding_variants(content: bytes) -> Iterator[tuple[bytes, str]]:
+    """The content with other line endings or encodings, each with a description of the difference."""
     unix = content.replace(b"\r\n", b"\n")
     yield unix, "its line ends: it has CRLF, and the pinned file has LF"
     yield unix.replace(b"\n", b"\r\n"), "its line ends: it has LF, and the pinned file has CRLF"

@@ -1,4 +1,4 @@
-"""Git repositories: resolving a revision, and reading files as a commit has them."""
+"""Git repositories: resolving revisions, and reading files at a commit."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ NO_PROMPT = {"GIT_TERMINAL_PROMPT": "0"}
 
 @contextlib.contextmanager
 def repository(location: str, root: Path, *, wanted: str | None, offline: bool = False) -> Iterator[Any]:
-    """A local clone, or a mirror of a URL in the cache, fetched unless it already has the commit `wanted`."""
+    """Open a local clone, or a cached mirror of a URL. A mirror is fetched unless it has the commit `wanted`."""
     os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
     import git
 
@@ -36,8 +36,9 @@ def repository(location: str, root: Path, *, wanted: str | None, offline: bool =
     except git.GitCommandNotFound:
         raise SourceUnavailable(AVAILABLE.fail("The `git` program is not installed.", fix="Install git.")) from None
     except git.GitCommandError as error:
-        said = redact_text(str(error.stderr)).strip().removeprefix("stderr: ").strip("'\n").splitlines()
-        cause = next((line for line in said if line.startswith("fatal: ")), "".join(said[-1:])).removeprefix("fatal: ")
+        stderr = redact_text(str(error.stderr)).strip().removeprefix("stderr: ").strip("'\n").splitlines()
+        fatal = (line for line in stderr if line.startswith("fatal: "))
+        cause = next(fatal, "".join(stderr[-1:])).removeprefix("fatal: ")
         fix = "Check the address and your access to it, or pass `--offline`."
         if "dubious ownership" in cause:
             folder = cause.partition("'")[2].rstrip("'")
@@ -60,7 +61,7 @@ def commit_of(repo: Any, revision: str | None) -> Any:
 
 
 def files_at(commit: Any, inner: str | None) -> dict[str, Any]:
-    """The blobs at or below a path of the commit, by their path from the top. Links are left out."""
+    """The commit's blobs at or below a path, by path from the repository root. Symlinks are skipped."""
     try:
         item = commit.tree if inner in (None, ".") else commit.tree / inner
     except KeyError:
@@ -70,7 +71,7 @@ def files_at(commit: Any, inner: str | None) -> dict[str, Any]:
 
 
 def submodules(commit: Any) -> dict[str, str]:
-    """The commit of each submodule, by its path from the top."""
+    """The commit of each submodule, by path from the repository root."""
     return _submodules(commit) if files_at(commit, ".gitmodules") else {}
 
 
@@ -134,7 +135,7 @@ def _mirror(url: str, wanted: str | None, offline: bool) -> Any:
         return repo
     if offline and not url.startswith("file://"):
         raise SourceUnavailable(
-            AVAILABLE.fail(f"{redact_text(url)} is not in this machine's cache.", fix="Allow the network once.")
+            AVAILABLE.fail(f"{redact_text(url)} is not in this machine's cache.", fix="Run once with network access.")
         )
     if repo is not None:
         repo.git.fetch("--prune", "origin", env=NO_PROMPT)

@@ -1,4 +1,4 @@
-"""The Hugging Face Hub: revisions and snapshots, with a message of its own for each way in which it says no."""
+"""Resolving revisions and downloading snapshots from the Hugging Face Hub, with a clear message for each error."""
 
 import contextlib
 import glob
@@ -27,7 +27,7 @@ _TIMEOUT_SECONDS = 30
 _PAUSES_SECONDS = (1, 2, 4, 8, 16)
 _LONGEST_PAUSE_SECONDS = 300
 _GIVE_UP_AFTER_SECONDS = 20
-"""Of one attempt. The Hub's client retries some requests itself, and has then waited long enough."""
+"""A request that took longer is not retried: the Hub's client has already retried it."""
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def resolve_revision(repo: str, revision: str | None, repo_type: str = "model") 
 
 
 def list_files(repo: str, revision: str, repo_type: str = "model") -> list[str]:
-    """The files of a commit, from every page of its tree. They never change, so the Hub is asked once."""
+    """List all files of a commit. The list is cached, since it never changes."""
     if (names := known_files(repo, revision, repo_type, paged=True)) is not None:
         return names
     from huggingface_hub import HfApi
@@ -56,9 +56,9 @@ def list_files(repo: str, revision: str, repo_type: str = "model") -> list[str]:
 
 
 def known_files(repo: str, revision: str, repo_type: str = "model", *, paged: bool = False) -> list[str] | None:
-    """The files of a commit as last listed here, by expspec or by the Hub's library; None if they never were.
+    """The cached file list of a commit, from expspec or huggingface_hub. None if there is none.
 
-    `paged` passes over a listing that came from the repository's summary, which is cut short for a large one.
+    `paged` ignores a list that came from the repository's summary, which is truncated for large repositories.
     """
     theirs = _snapshot_folder(repo, revision, repo_type).parents[1] / "trees" / f"{revision}.json"
     for listing in (theirs, _own_listing(repo, revision, repo_type)):
@@ -70,9 +70,9 @@ def known_files(repo: str, revision: str, repo_type: str = "model", *, paged: bo
 
 
 def request(call: Callable[[], T], repo: str, revision: str) -> T:
-    """Call the Hub, backing off on HTTP 429 and 5xx. Raises Refusal with the reason where it still says no."""
+    """Call the Hub, with backoff on HTTP 429 and 5xx. Raises RuleViolation if the request still fails."""
     pauses = iter(_PAUSES_SECONDS)
-    with _explained(repo, revision):
+    with _translated_errors(repo, revision):
         while True:
             started = time.monotonic()
             try:
@@ -100,13 +100,13 @@ def snapshot(repo: str, revision: str, offline: bool = False) -> Path:
 
 
 def holds_model(folder: Path, names: Sequence[str] | None) -> bool:
-    """Whether a snapshot has all that loading reads. `names` is the repository's listing, where it is known."""
+    """Whether a snapshot has all files needed to load the model. `names` is the repository's file list, if known."""
     needed = {"config.json", "tokenizer_config.json"} if names is None else set(names) & set(_ALWAYS_LOADED)
     return all((folder / name).is_file() for name in needed) and holds_weights(folder)
 
 
 def holds_weights(folder: Path) -> bool:
-    """Whether a snapshot has its weights, and of sharded ones every shard."""
+    """Whether a snapshot has its weights, including every shard."""
     try:
         shards = set(json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values())
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -115,7 +115,7 @@ def holds_weights(folder: Path) -> bool:
 
 
 def below(names: Sequence[str], folder: str | None) -> list[str]:
-    """The names inside a folder of the repository, from that folder."""
+    """The names inside a folder of the repository, relative to that folder."""
     prefix = f"{folder}/" if folder else ""
     return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
@@ -131,7 +131,7 @@ def model_files(names: Sequence[str], folder: str | None = None) -> list[str]:
 
 
 def download(repo: str, revision: str, repo_type: str, names: Sequence[str]) -> Path:
-    """The snapshot's folder, once it holds these files."""
+    """Download the files that are not yet cached, and return the snapshot's folder."""
     folder = _snapshot_folder(repo, revision, repo_type)
     missing = [name for name in names if not (folder / name).is_file()]
     if not missing:
@@ -141,7 +141,7 @@ def download(repo: str, revision: str, repo_type: str, names: Sequence[str]) -> 
     options: dict[str, Any] = {"revision": revision, "repo_type": repo_type}
     options["allow_patterns"] = [glob.escape(name) for name in missing]
     folder = Path(str(request(lambda: snapshot_download(repo, **options), repo, revision)))
-    # Where the Hub stops answering, its library hands back whatever the cache has.
+    # If the Hub stops responding, huggingface_hub returns whatever is cached.
     if lacking := [name for name in missing if not (folder / name).is_file()]:
         message = f"The Hub did not deliver {lacking[0]} of {repo}."
         raise SourceUnavailable(AVAILABLE.fail(message, fix="Check your access to it, or try again later."))
@@ -149,7 +149,7 @@ def download(repo: str, revision: str, repo_type: str, names: Sequence[str]) -> 
 
 
 def cached(repo: str, revision: str, repo_type: str = "model") -> Path:
-    """The snapshot's folder, without any use of the network. It may hold only some of the files."""
+    """The snapshot's folder, without using the network. It may be incomplete."""
     folder = _snapshot_folder(repo, revision, repo_type)
     if not folder.is_dir():
         raise not_cached(repo, revision)
@@ -159,12 +159,12 @@ def cached(repo: str, revision: str, repo_type: str = "model") -> Path:
 def not_cached(repo: str, revision: str) -> SourceUnavailable:
     message = f"{repo} at {revision[:12]} is not, or only partly, in this machine's Hub cache."
     return SourceUnavailable(
-        AVAILABLE.fail(message, fix="Fetch it on a machine with a network, or allow the network here.")
+        AVAILABLE.fail(message, fix="Download it on a machine with network access, or allow network access here.")
     )
 
 
 def _snapshot_folder(repo: str, revision: str, repo_type: str) -> Path:
-    """Follows the Hub cache's documented layout, since importing its library costs more than a whole validation."""
+    """A snapshot's folder, by the Hub cache's documented layout. Importing huggingface_hub would be too slow."""
     cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
     home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     hub = Path(os.path.expandvars(cache or os.path.join(home, "hub"))).expanduser()
@@ -176,21 +176,21 @@ def _own_listing(repo: str, revision: str, repo_type: str) -> Path:
 
 
 @contextlib.contextmanager
-def _explained(repo: str, revision: str) -> Iterator[None]:
+def _translated_errors(repo: str, revision: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
         yield
     except Exception as raised:
         cause = raised.__cause__
-        violation = _refusal(cause if isinstance(cause, errors.HfHubHTTPError) else raised, repo, revision)
+        violation = _translate_error(cause if isinstance(cause, errors.HfHubHTTPError) else raised, repo, revision)
         if violation is None:
             raise
         raise violation from None
 
 
-def _refusal(error: BaseException, repo: str, revision: str) -> RuleViolation | None:
-    """NotHere where a later try may succeed, and None for an error that is not the Hub's."""
+def _translate_error(error: BaseException, repo: str, revision: str) -> RuleViolation | None:
+    """Translate a Hub error: SourceUnavailable if a retry may succeed, and None if it is not a Hub error."""
     from huggingface_hub import errors
 
     status = getattr(getattr(error, "response", None), "status_code", None)
@@ -217,7 +217,7 @@ def _refusal(error: BaseException, repo: str, revision: str) -> RuleViolation | 
         return None
     cause = f"HTTP {status}" if status else redact_text(str(error).partition("\n")[0]) or "no answer"
     if isinstance(error, json.JSONDecodeError):
-        cause = "the answer is not the Hub's; a proxy may be in the way"
+        cause = "the response is not JSON; it may come from a proxy"
     message = f"The Hub is down or out of reach, so {repo} could not be read ({cause})."
     return SourceUnavailable(AVAILABLE.fail(message, fix="Try again later, or pass `--offline`."))
 

@@ -1,4 +1,4 @@
-"""The images of a row: the ways in which datasets hold them, brought to the one form that TRL reads."""
+"""Converting the ways in which datasets store images to the format that TRL reads."""
 
 import base64
 import binascii
@@ -15,30 +15,30 @@ from expspec.sources.rows import Row
 
 IMAGES_READ = Rule(
     "images-usable",
-    reason="TRL opens a row's images only when its batch comes up, so a bad one ends the job hours in.",
-    fix="Give each image as a path from the data file's folder, as a `data:` URL, or as Parquet's bytes.",
+    reason="TRL opens a row's images only when it reaches that batch, so a bad image can crash the job hours in.",
+    fix="Give each image as a path relative to the data file, as a `data:` URL, or as bytes in Parquet.",
 )
 
 TAG = "<image>"
 Image = Path | bytes
 Message = dict[str, Any]
-_Refuse = Callable[..., RuleViolation]
+_MakeError = Callable[..., RuleViolation]
 
 
 def placed(row: Row, data_file: Path, line: int) -> Row:
     """The row with a list of paths or bytes in `images`, and a placeholder for each in its messages.
 
     Images go where the messages have image parts, else where their text has `<image>`, else before the first user's
-    text. Raises Refusal where the two do not match.
+    text. Raises RuleViolation if the numbers of images and placeholders differ.
     """
 
-    def refuse(message: str, fix: str = IMAGES_READ.fix) -> RuleViolation:
+    def error(message: str, fix: str = IMAGES_READ.fix) -> RuleViolation:
         return RuleViolation(IMAGES_READ.fail(message, fix=fix, file=display_path(data_file), line=line))
 
     values = [item for name in ("image", "images") for item in _as_list(row.get(name))]
-    images = [_image(value, data_file, refuse) for value in values]
+    images = [_image(value, data_file, error) for value in values]
     if any(inline_image(part) for part in image_parts(row)):
-        raise refuse("This row has images both in a column and in its messages.", "Keep one of the two.")
+        raise error("This row has images both in a column and in its messages.", "Keep one of the two.")
     row = {name: value for name, value in row.items() if name != "image"} | {"images": images}
     for column, role in (("prompt", "user"), ("completion", "assistant")):
         if isinstance(row.get(column), str):
@@ -49,7 +49,7 @@ def placed(row: Row, data_file: Path, line: int) -> Row:
         row[column] = [_in_parts(message, by_tags) for message in row[column]]
         messages = row[column]
         if any(m["role"] != "user" and part["type"] == "image" for m in messages for part in m.get("content") or ()):
-            raise refuse(f"`{column}` has an image outside a user's message.", "Move it to a message of the user.")
+            raise error(f"`{column}` has an image outside a user's message.", "Move it to a user message.")
         if column == "completion":
             continue
         places = sum(1 for _ in image_parts({column: messages}))
@@ -61,7 +61,7 @@ def placed(row: Row, data_file: Path, line: int) -> Row:
                 f"This row has {pluralize(len(images), 'image')}, and `{column}` has {pluralize(places, 'place')} "
                 "for one."
             )
-            raise refuse(message, f"Give each image one `{TAG}` or one part of type `image`, or mark none.")
+            raise error(message, f"Give each image one `{TAG}` or one part of type `image`, or mark none.")
     return row
 
 
@@ -69,35 +69,39 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
-def _image(value: Any, data_file: Path, refuse: _Refuse) -> Image:
+def _image(value: Any, data_file: Path, error: _MakeError) -> Image:
     if isinstance(value, dict):
         value = value.get("bytes") or value.get("path")
     if isinstance(value, bytes) and value:
         return value
     if not isinstance(value, str) or not value:
-        raise refuse("One of this row's images is neither a path nor the bytes of an image.")
+        raise error("One of this row's images is neither a path nor the bytes of an image.")
     if value.startswith("data:"):
         try:
             return base64.b64decode("".join(value.partition(";base64,")[2].split()) or "?", validate=True)
         except (binascii.Error, ValueError):
-            raise refuse("This row's `data:` URL does not hold base64.") from None
+            raise error("This row's `data:` URL is not valid base64.") from None
     paths = image_paths(data_file, {"image": value})
     if not paths:
-        fix = f"{IMAGES_READ.fix} If the column holds no images, rename it: `columns: {{container: image}}`."
-        raise refuse(f"TRL takes `{value[:80]}` for an image, and there is no such file.", fix)
+        fix = f"{IMAGES_READ.fix} If the column does not contain images, rename it: `columns: {{container: image}}`."
+        raise error(f"TRL treats `{value[:80]}` as an image, and there is no such file.", fix)
     with paths[0].open("rb") as file:
         head = file.read(len(LFS_POINTER))
     if head == LFS_POINTER:
-        raise refuse(
+        raise error(
             f"{display_path(paths[0])} is a Git LFS pointer, not the image.", "Run `git lfs pull`, and pin again."
         )
     if not head:
-        raise refuse(f"{display_path(paths[0])} is empty.", "Restore the image, and pin again.")
+        raise error(f"{display_path(paths[0])} is empty.", "Restore the image, and pin again.")
     return paths[0]
 
 
 def _in_parts(message: Message, by_tags: bool) -> Message:
-    """Parquet gives every part every key, and chat templates take any part with the key `image` for one."""
+    """Convert a message's content to a list of parts.
+
+    Null keys are dropped: Parquet gives every part every key, and chat templates treat any part with an `image` key as
+    an image.
+    """
     message = {key: value for key, value in message.items() if value is not None}
     parts: list[dict[str, Any]] = []
     content = message.get("content", [])

@@ -1,4 +1,4 @@
-"""Following a file's imports without running it: the local modules, the installed packages, and the files it names."""
+"""Static analysis of a Python file's dependencies: local modules, installed packages and data files."""
 
 import ast
 import os
@@ -16,12 +16,12 @@ from expspec.core.secrets import holds_secret
 from expspec.sources.python import parse
 
 STACK_MODULES = frozenset({"accelerate", "datasets", "expspec", "peft", "torch", "transformers", "trl"})
-_LARGEST_NEIGHBOUR = 1 << 20
+_MAX_DATA_FILE_BYTES = 1 << 20
 _PRIVATE_NAME = re.compile(r"(^|[\W_])(keys?|tokens?|secrets?|credentials?|passwords?|auth|env|pem|log)($|[\W_])", re.I)
 
 
 class Need(IntEnum):
-    """How surely an import runs: only under `except ImportError`, inside a function or branch, or with the file."""
+    """When an import runs: guarded by `try`, inside a function or branch, or always."""
 
     OPTIONAL = 0
     WHEN_REACHED = 1
@@ -30,9 +30,9 @@ class Need(IntEnum):
 
 @dataclass
 class Imports:
-    """What a file needs. `files` starts with the file itself, and `roots` are where its absolute imports resolve.
+    """A file's dependencies. `files` starts with the file itself, and `roots` are where absolute imports resolve.
 
-    `looked_up` has every place where a module was sought, and `external` the names that no local file provides.
+    `looked_up` has every path that was searched for a module, and `external` the names that no local file provides.
     """
 
     files: list[Path]
@@ -48,9 +48,9 @@ def follow(
     further: Sequence[Path] = (),
     is_local: Callable[[Path, str], bool] = lambda root, name: True,
 ) -> Imports:
-    """The imports of a file, direct or not, among the modules below `top`.
+    """Find a file's direct and indirect imports among the modules under `top`.
 
-    A name is sought in all of `roots`, and then in the first of `further` that has it and that `is_local` accepts.
+    A name is searched in all of `roots`, and then in the first of `further` that has it and that `is_local` accepts.
     """
     found = Imports([file], list(dict.fromkeys(roots)))
     certainty, waiting = {file: Need.ALWAYS}, [file]
@@ -65,7 +65,7 @@ def follow(
         return bool(present)
 
     def add_package(root: Path, need: Need) -> None:
-        """The file is then imported by its package's name, which runs each `__init__.py` above it."""
+        """Add `root` and each `__init__.py` above the file, since importing it through its package runs those."""
         found.roots += [] if root in found.roots else [root]
         add([folder / "__init__.py" for folder in file.parents if root in folder.parents], need)
 
@@ -75,17 +75,17 @@ def follow(
             need, first = min(own, certainty[importer]), name.partition(".")[0]
             if level:
                 folder = importer.parents[min(level, len(importer.parents)) - 1]
-                is_module = add(_places(folder, name), need)
+                is_module = add(_module_paths(folder, name), need)
                 needs_package = not is_module or not folder.is_relative_to(file.parent)
                 if needs_package and (root := package_root(file)) in further and folder.is_relative_to(root):
                     add_package(root, need)
                 continue
-            is_found = any([add(_places(root, name), need) for root in roots])  # noqa: C419
+            is_found = any([add(_module_paths(root, name), need) for root in roots])  # noqa: C419
             for root in (*roots, *further) if first not in sys.stdlib_module_names else ():
                 is_own = file.parent.is_relative_to(root / first)
                 if root in roots or (is_found and not is_own) or not is_local(root, first):
                     continue
-                if add(_places(root, name), need):
+                if add(_module_paths(root, name), need):
                     is_found = True
                     found.roots += [] if root in found.roots else [root]
                     if is_own:
@@ -94,7 +94,7 @@ def follow(
                 found.external[name] = max(need, found.external.get(name, need))
     found.files += sorted(certainty.keys() - {file})
     if any(re.search(rb"\bsys\.path\b|\baddsitedir\b", module.read_bytes()) for module in found.files):
-        found.external = dict.fromkeys(found.external, Need.OPTIONAL)  # only running it would show where it looks
+        found.external = dict.fromkeys(found.external, Need.OPTIONAL)  # it changes its own import path
     return found
 
 
@@ -110,9 +110,9 @@ def is_installed(name: str) -> bool:
 
 
 def neighbours(module: Path, *, present: bool = True) -> set[Path]:
-    """The small files that a module names from `__file__`, but for any that may hold a credential.
+    """The small files that a module opens relative to `__file__`, except any that may contain a credential.
 
-    Without `present`, every path that it may mean, whether a file is there or not.
+    With `present=False`, every candidate path, whether or not it exists.
     """
     source = module.read_bytes()
     if b"__file__" not in source:
@@ -123,34 +123,34 @@ def neighbours(module: Path, *, present: bool = True) -> set[Path]:
         for name in _path_literals(parse(module))
         for folder in module.parents[: 3 if climbs else 1]
     }
-    return {path for path in paths if (_may_be_carried(path) if present else path.suffix)}
+    return {path for path in paths if (_may_be_bundled(path) if present else path.suffix)}
 
 
-def _may_be_carried(path: Path) -> bool:
+def _may_be_bundled(path: Path) -> bool:
     if not os.path.isfile(path) or path.suffix == ".py" or path.name.startswith(".") or _PRIVATE_NAME.search(path.name):
         return False
-    small = path.stat().st_size <= _LARGEST_NEIGHBOUR
+    small = path.stat().st_size <= _MAX_DATA_FILE_BYTES
     return small and not holds_secret(path.read_text(errors="replace"), prose=True)
 
 
 def _path_literals(tree: ast.AST) -> Iterator[str]:
     """Each string, and each run of strings that is joined by `/` or in one call."""
     for node in ast.walk(tree):
-        parts = node.args if isinstance(node, ast.Call) else list(_divided(node))
+        parts = node.args if isinstance(node, ast.Call) else list(_division_operands(node))
         texts = [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]
         name = "/".join(texts).lstrip("/") if len(texts) > 1 or isinstance(node, ast.Constant) else ""
         if 0 < len(name) < 200 and name.isprintable():
             yield name
 
 
-def _divided(node: ast.AST) -> Iterator[ast.AST]:
+def _division_operands(node: ast.AST) -> Iterator[ast.AST]:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div):
-        yield from (*_divided(node.left), node.right)
+        yield from (*_division_operands(node.left), node.right)
     else:
         yield node
 
 
-def _places(folder: Path, name: str) -> list[Path]:
+def _module_paths(folder: Path, name: str) -> list[Path]:
     parts = [part for part in name.split(".") if part and part != "*"]
     stems = (folder.joinpath(*parts[:length]) for length in range(1, len(parts) + 1))
     return [place for stem in stems for place in (stem.with_suffix(".py"), stem / "__init__.py")]
@@ -173,6 +173,6 @@ def _need_inside(node: ast.AST, child: ast.AST) -> Need:
     if isinstance(node, ast.With) and "suppress" in ast.unparse(node.items[0]):
         return Need.OPTIONAL
     if isinstance(node, ast.If):
-        is_dormant = child in node.body and re.search(r"TYPE_CHECKING|__main__|_available", ast.unparse(node.test))
-        return Need.OPTIONAL if is_dormant else Need.WHEN_REACHED
+        is_guarded = child in node.body and re.search(r"TYPE_CHECKING|__main__|_available", ast.unparse(node.test))
+        return Need.OPTIONAL if is_guarded else Need.WHEN_REACHED
     return Need.WHEN_REACHED if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) else Need.ALWAYS

@@ -1,4 +1,4 @@
-"""Resolving every pin of a contract. `validate` and the job's start run the same code."""
+"""Fetching and verifying every pinned input of a spec, for both `validate` and the job."""
 
 import contextlib
 import os
@@ -25,11 +25,11 @@ from expspec.spec.pins import Function, ModelSource, Source, TextSource
 
 @dataclass
 class Inputs:
-    """What is known of each source and function, by its field. One that could not be reached is in none of these.
+    """The resolved sources and functions, by spec field. Unavailable ones are absent.
 
-    `hashes` has the SHA-256 of what was found; a Hub model has one only once its weights are here.
-    `code_files` are those of `code.paths`, below `code_top`; `code_hashes` has the SHA-256 of all code.
-    `stamps` has a fingerprint of each model's file sizes and times, from before it was hashed.
+    `hashes` has the SHA-256 of each; a Hub model has one only once its weights are downloaded. `code_files` are the
+    files of `code.paths`, under the repository root `code_top`; `code_hashes` has the SHA-256 of all code. `stamps` has
+    a fingerprint of each model's file sizes and times, taken before hashing.
     """
 
     paths: dict[str, Path] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class Inputs:
 def resolve(
     contract: Contract, *, offline: bool = False, weights: bool = False, carried: Inputs | None = None
 ) -> Inputs:
-    """Fetch and check every pin. `carried` has what a bundle brought along, which is used instead of the originals."""
+    """Fetch and check every pin. `carried` has a bundle's copies, which are used instead of the originals."""
     resolver = _Resolver(contract, offline, weights, carried or Inputs())
     for name, pinned in contract.pinned.items():
         if isinstance(pinned, Source):
@@ -67,10 +67,10 @@ def is_held_out(name: str) -> bool:
 
 
 def content_hash(source: Source, path: Path, held_out: bool, images: Collection[Path] | None = None) -> str:
-    """What the source's `sha256` must be. `images` saves a pass over rows that have been surveyed.
+    """Compute a source's `sha256`. Passing the `images` that its rows name saves reading the rows again.
 
-    A Hub model is hashed over the files that load it and a remote dataset over those of its split, since a cache may
-    hold any of the others. Local data is hashed with the image files that its rows name.
+    A Hub model is hashed over the files needed to load it and a remote dataset over the files of its split, since a
+    cache may or may not have the others. Local data is hashed together with its image files.
     """
     if isinstance(source, ModelSource) and source.repo is not None:
         return sha256_listing(hash_files(path, hub.model_files(files_below(path))))
@@ -94,7 +94,7 @@ def _with_images(path: Path, images: Collection[Path]) -> str:
 
 
 def broken_data_pin(name: str, path: Path, expected: str, observed: str, images: Collection[Path]) -> Finding:
-    """The finding for a source's hash that differs, where it may cover images as well."""
+    """The finding for a hash mismatch in a source whose hash may also cover image files."""
     finding = broken_pin(f"{name}.sha256", path, expected, observed)
     if not images:
         return finding
@@ -119,7 +119,7 @@ def read_text(path: Path) -> str:
 
 
 def _texts(files: Collection[Path]) -> dict[Path, str]:
-    """The files that are small enough to be source or settings."""
+    """Read the files that are small enough to be source code or configuration."""
     return {file: file.read_text(errors="replace") for file in files if file.stat().st_size <= 1 << 20}
 
 
@@ -133,7 +133,7 @@ class _Resolver:
 
     @contextlib.contextmanager
     def checking(self, name: str) -> Iterator[None]:
-        """Turn whatever goes wrong with one source into findings on its field, and go on to the next."""
+        """Report errors in one source as findings on its field, so that the other sources are still checked."""
         findings = self.inputs.findings
         before = len(findings)
         try:
@@ -166,16 +166,16 @@ class _Resolver:
         if isinstance(source, DataSource):
             inputs.data[name] = data.survey(data.data_files(path, source, is_held_out(name)), source)
             images = inputs.data[name].images
-        whole = self.weights or source.repo is None or not isinstance(source, ModelSource)
-        if whole and isinstance(source, ModelSource):
+        complete = self.weights or source.repo is None or not isinstance(source, ModelSource)
+        if complete and isinstance(source, ModelSource):
             inputs.stamps[name] = digest_of(list(stamps([path]).values()))
-        if whole and not unpinned:
+        if complete and not unpinned:
             inputs.hashes[name] = content_hash(source, path, is_held_out(name), images)
         broken = source.sha256 is not None and inputs.hashes.get(name, source.sha256) != source.sha256
         if broken:
             inputs.findings.append(broken_data_pin(name, path, source.sha256 or "", inputs.hashes[name], images))
         if isinstance(source, ModelSource):
-            self.model(name, source, path, whole)
+            self.model(name, source, path, complete)
         elif isinstance(source, DataSource):
             self.size(f"{name}.rows", path, None if broken else source.rows, inputs.data[name].rows, "row")
         elif isinstance(source, TextSource):
@@ -183,14 +183,14 @@ class _Resolver:
             self.size(f"{name}.bytes", path, None if broken else source.bytes, path.stat().st_size, "byte")
             self.no_secret(name, {path: inputs.texts[name]})
 
-    def model(self, name: str, source: ModelSource, path: Path, whole: bool) -> None:
-        if source.repo and whole and (altered := altered_in_cache(path)):
+    def model(self, name: str, source: ModelSource, path: Path, complete: bool) -> None:
+        if source.repo and complete and (altered := altered_in_cache(path)):
             message = f"{join_words(altered, 'and')} of {source.repo} changed in the Hub's cache after the download."
             blobs = join_words(((path / name).resolve() for name in altered), "and")
             raise RuleViolation(PIN_HOLDS.fail(message, fix=f"Delete {blobs}, and launch again."))
         names = hub.known_files(source.repo, source.revision or "") if source.repo else None
         files = os.listdir(path) if names is None and path.is_dir() else hub.below(names or [], source.file)
-        self.inputs.models[name] = replace(model_facts(path, weights=whole), files=files)
+        self.inputs.models[name] = replace(model_facts(path, weights=complete), files=files)
 
     def size(self, name: str, path: Path, expected: int | None, observed: int, unit: str) -> None:
         if expected is not None and expected != observed:

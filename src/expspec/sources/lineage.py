@@ -1,4 +1,4 @@
-"""Tracing what a contract's models descend from: what their folders have on record, and what the spec declares."""
+"""Building a run's lineage from the lineage files in its models' folders and from the spec's declarations."""
 
 import re
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from expspec.spec.pins import ModelSource
 
 @dataclass
 class Trace:
-    """The lineage of the run that a contract asks for.
+    """The lineage of the run that a spec describes.
 
     `parents` and `data` have its direct sources by field. `unread` are the models whose folders could not be read.
     """
@@ -62,7 +62,7 @@ def model_sources(contract: Contract) -> dict[str, ModelSource]:
 
 
 def data_of(contract: Contract, hashes: Mapping[str, str]) -> dict[str, Data]:
-    """All data that the run trains on, by field. Held-out data is no part of a lineage."""
+    """All training data, by field. Held-out data is not part of a lineage."""
     return {
         name: Data(
             _name(source),
@@ -79,9 +79,9 @@ def data_of(contract: Contract, hashes: Mapping[str, str]) -> dict[str, Data]:
 
 
 def on_record(folder: Path, *, weights: bool = True) -> Model | None:
-    """What is on record of the model in a folder. With `weights`, they must be the ones that it is about.
+    """The recorded lineage of the model in a folder. With `weights`, also check that it matches the weights.
 
-    A checkpoint, or an export that lost its lineage, is known by the run that it lies in.
+    For a checkpoint, or an exported model without a lineage file, the enclosing run's lineage is used.
     """
     folder = folder.resolve()
     if not (folder / LINEAGE).is_file():
@@ -89,7 +89,7 @@ def on_record(folder: Path, *, weights: bool = True) -> Model | None:
         return read_lineage(folder.parent) if in_run else None
     model = read_lineage(folder)
     if weights and weights_described(folder) != weight_hashes(folder):
-        message = f"The weights in {display_path(folder)} are not those that its {LINEAGE} is about."
+        message = f"The weights in {display_path(folder)} are not those that its {LINEAGE} describes."
         raise RuleViolation(LINEAGE_INTACT.fail(message))
     return model
 
@@ -99,7 +99,7 @@ def weight_hashes(folder: Path) -> dict[str, str]:
 
 
 def _declared(model: Model, declared: Declared | None) -> Model:
-    """A declaration adds to what is on record, and takes nothing from it."""
+    """Add the spec's declared lineage to the recorded one. A declaration never removes anything."""
     if declared is None:
         return model
     ancestors = [Parent("declared", Model(item.name, "outside", item.role)) for item in declared.ancestors]
@@ -115,5 +115,5 @@ def _declared(model: Model, declared: Declared | None) -> Model:
 
 
 def _name(source: ModelSource | DataSource) -> str:
-    """Without the folders above it, which are one machine's and would be published with the model."""
+    """A source's name without its parent folders, which are machine-specific and would be published with the model."""
     return source.repo or Path(source.file or source.location).name or source.location

@@ -16,7 +16,7 @@ _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """`has_chat_template` is None, and `files` empty, where only a copy of `config.json` was at hand."""
+    """A model's config and files. With only a copy of `config.json`, the other fields keep their defaults."""
 
     config: dict[str, Any]
     has_chat_template: bool | None = None
@@ -24,15 +24,15 @@ class ModelFacts:
 
 
 def model_facts(folder: Path, *, weights: bool) -> ModelFacts:
-    """Raises Refusal for a folder that transformers could not load. Weights are checked where they should be here."""
+    """Inspect a model folder, and its weights if `weights`. Raises RuleViolation if transformers cannot load it."""
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-        message = f"{display_path(folder)} holds an adapter, not a whole model."
+        message = f"{display_path(folder)} contains an adapter, not a full model."
         raise RuleViolation(MODEL_WHOLE.fail(message, fix="Merge it into its base first, with `expspec merge`."))
-    lacking = [] if (folder / "config.json").is_file() else ["config.json"]
-    lacking += [] if any((folder / name).is_file() for name in _TOKENIZERS) else ["tokenizer"]
-    lacking += ["safetensors weights"] if weights and not any(folder.glob("*.safetensors")) else []
-    if lacking:
-        raise RuleViolation(MODEL_WHOLE.fail(f"{display_path(folder)} has no {join_words(lacking)}."))
+    missing = [] if (folder / "config.json").is_file() else ["config.json"]
+    missing += [] if any((folder / name).is_file() for name in _TOKENIZERS) else ["tokenizer"]
+    missing += ["safetensors weights"] if weights and not any(folder.glob("*.safetensors")) else []
+    if missing:
+        raise RuleViolation(MODEL_WHOLE.fail(f"{display_path(folder)} has no {join_words(missing)}."))
     if weights:
         read_headers(folder)
     tokenizer = folder / "tokenizer_config.json"

@@ -1,4 +1,4 @@
-"""Image parts inside messages, which may be placeholders or name an image themselves."""
+"""Image parts inside chat messages, which are either placeholders or inline images."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +9,7 @@ CONVERSATIONS = ("prompt", "completion", "messages")
 
 
 def lifted(row: Row) -> Row:
-    """A row whose messages name their images themselves, with those moved to `images`, where the pin covers them."""
+    """Move a row's inline images from its messages to the `images` column, so that the pin covers them."""
     inline = [image for part in image_parts(row) if (image := inline_image(part))]
     if not inline or row.get("images") or row.get("image"):
         return row

@@ -1,4 +1,4 @@
-"""Working out the pins that a spec lacks, and writing them into it."""
+"""`expspec pin`: computing a spec's missing pins and writing them into its files."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -19,7 +19,7 @@ from expspec.spec.pins import REVISION, SHA256, Code, Function, Source, TextSour
 
 
 def pin(contract: Contract, *, update: bool = False) -> Report:
-    """Fill each missing pin; with `update`, also move the existing ones. One that fails does not hold up the rest."""
+    """Fill in missing pins; with `update`, also refresh existing ones. A pin that fails does not stop the others."""
     pinner = _pinned(contract, update)
     files = set_pins(contract.tree, pinner.pins) if contract.tree else []
     if files and update and contract.tree and inherits_pins(contract.tree, contract.pinned):
@@ -62,7 +62,7 @@ def _pinned(contract: Contract, update: bool) -> "_Pinner":
     return pinner
 
 
-def _is_measured(source: Source) -> bool:
+def _needs_download(source: Source) -> bool:
     """Whether pinning a remote source downloads it. A model or a whole dataset is pinned by its revision alone."""
     if isinstance(source, DataSource):
         return source.file is not None or source.sha256 is not None or source.rows is not None
@@ -88,13 +88,13 @@ class _Pinner:
         if not self.keeps(source.revision, REVISION):
             values["revision"] = self.revision(source)
             source = source.model_copy(update=values)
-        at_hand = source.git is not None and not is_url(source.git) and self.contract.local(source.git).exists()
-        if (values or at_hand) and _is_measured(source):
+        is_local_clone = source.git is not None and not is_url(source.git) and self.contract.local(source.git).exists()
+        if (values or is_local_clone) and _needs_download(source):
             values |= self.contents(name, source)
         return values
 
     def contents(self, name: str, source: Source) -> dict[str, Any]:
-        """The pins that are read off the content itself."""
+        """The pins that are computed from the content: its hash and size."""
         held_out = is_held_out(name)
         path = fetch(source, self.contract.root, offline=False, held_out=held_out)
         sizes, images = {}, set()
@@ -110,7 +110,7 @@ class _Pinner:
         return {"sha256": sha256} | {k: size for k, size in sizes.items() if not kept or getattr(source, k) is None}
 
     def revision(self, source: Source | Code) -> str:
-        """The commit of a branch, tag or short hash; for no revision, or a full one, the newest."""
+        """Resolve a branch, tag or short hash to a commit. For no revision or a full hash, take the newest commit."""
         wanted = None if REVISION.fullmatch(source.revision or "") else source.revision or None
         if isinstance(source, Source) and source.repo is not None:
             return hub.resolve_revision(source.repo, wanted, source.repo_type)

@@ -1,4 +1,4 @@
-"""Reading Python source without running it: what a file defines."""
+"""Inspecting the definitions in a Python file without running it."""
 
 import ast
 import functools
@@ -22,7 +22,7 @@ class Signature:
 
 
 def find(path: Path, name: str) -> Signature | None:
-    """The signature of what the file defines as `name`, or None where only running it could tell."""
+    """The signature of `name` in the file, or None if it cannot be determined statically."""
     definitions = dict(_definitions(parse(path).body))
     if name not in definitions and "*" not in definitions:
         own = [key for key, node in definitions.items() if isinstance(node, _CALLABLES)]

@@ -1,4 +1,4 @@
-"""Reading rows from JSONL, JSON, CSV and Parquet files, as people save them. Validation and the job share this."""
+"""Reading rows from JSONL, JSON, CSV and Parquet files, for both validation and the job."""
 
 import csv
 import itertools
@@ -23,22 +23,28 @@ _NOT_BLANK = re.compile(r"\S")
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, Row]]:
-    """Each row with its line, or its number where the format has no lines. Raises Refusal at the first bad one."""
+    """Each row with its line number, or row number if it has no line. Raises RuleViolation at the first bad row."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise _bad(path, None, f"The name does not end in {join_words(SUFFIXES)}.", "Rename or convert the file.")
+        raise _read_error(
+            path, None, f"The name does not end in {join_words(SUFFIXES)}.", "Rename or convert the file."
+        )
     with path.open("rb") as file:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
-            raise _bad(path, 1, "This is a Git LFS pointer, not the data.", "Run `git lfs pull`, and pin it by `path`.")
+            raise _read_error(
+                path, 1, "This is a Git LFS pointer, not the data.", "Run `git lfs pull`, and pin it by `path`."
+            )
     reader = _parquet if suffix == ".parquet" else _table if suffix in (".csv", ".tsv") else _json
     try:
         yield from reader(path)
     except UnicodeError:
-        raise _bad(path, _first_undecodable(path), "The text is not UTF-8 or UTF-16.", "Save it as UTF-8.") from None
+        raise _read_error(
+            path, _first_undecodable(path), "The text is not UTF-8 or UTF-16.", "Save it as UTF-8."
+        ) from None
 
 
 def _json(path: Path) -> Iterator[tuple[int, Row]]:
-    """One object a line, or one document, whatever the file's name says."""
+    """Read JSON Lines or a JSON document, detected from the content."""
     with open_text(path) as file:
         lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
         head = list(itertools.islice(lines, 2))
@@ -67,13 +73,13 @@ def _document(path: Path, text: str) -> Iterator[tuple[int, Row]]:
         else:
             content = [content]
     if not isinstance(content, list):
-        raise _bad(path, 1, "The file holds no list of rows.", "Write a list of objects, or one object a line.")
+        raise _read_error(path, 1, "The file holds no list of rows.", "Write a list of objects, or one object a line.")
     for number, row in enumerate(content, 1):
         yield number, _row(path, None, row, f"Item {number}")
 
 
 def _values(text: str) -> list[Any]:
-    """The JSON values of a text, one after another, as `jq` writes them."""
+    """Parse concatenated JSON values, as `jq` writes them."""
     values, end = [], 0
     while start := _NOT_BLANK.search(text, end):
         value, end = _DECODER.raw_decode(text, start.start())
@@ -86,13 +92,15 @@ def _parse(path: Path, text: str, first_line: int, decode: Callable[[str], Any] 
         return decode(text)
     except json.JSONDecodeError as error:
         message = f"Not valid JSON: {_cause(text, error)}, column {error.colno}."
-        raise _bad(path, first_line + error.lineno - 1, message) from None
+        raise _read_error(path, first_line + error.lineno - 1, message) from None
     except (RecursionError, ValueError):
-        raise _bad(path, first_line, "The JSON is nested too deeply, or holds an absurdly long number.") from None
+        raise _read_error(
+            path, first_line, "The JSON is nested too deeply, or contains a number that is too long."
+        ) from None
 
 
 def _cause(text: str, error: json.JSONDecodeError) -> str:
-    """What people write that JSON does not allow, by name."""
+    """Describe a JSON syntax error, naming the common mistakes."""
     here, before = text[error.pos : error.pos + 8], text[max(0, error.pos - 200) : error.pos].rstrip()
     if (here.startswith(("}", "]")) and before.endswith(",")) or here.strip() == ",":
         return "a comma after the last item"
@@ -101,12 +109,12 @@ def _cause(text: str, error: json.JSONDecodeError) -> str:
 
 def _row(path: Path, line: int | None, value: Any, what: str = "The line") -> Row:
     if not isinstance(value, dict):
-        raise _bad(path, line, f"{what} is not a JSON object.", 'Write each row as `{"prompt": …}`.')
+        raise _read_error(path, line, f"{what} is not a JSON object.", 'Write each row as `{"prompt": …}`.')
     return value
 
 
 def _table(path: Path) -> Iterator[tuple[int, Row]]:
-    """Every cell stays text, so that `007` is not read as 7."""
+    """Read CSV or TSV. Every cell stays a string, so that `007` is not read as 7."""
     csv.field_size_limit(1 << 30)
     with open_text(path) as file:
         skipped, line = 0, file.readline()
@@ -123,22 +131,22 @@ def _table(path: Path) -> Iterator[tuple[int, Row]]:
                     continue
                 if len(cells) < len(header) or any(cells[len(header) :]):
                     message = f"The row has {pluralize(len(cells), 'cell')}, and the header on line {skipped + 1} has "
-                    fix = f"Start the file with its header, and quote each cell that holds {delimiter!r}."
-                    raise _bad(path, skipped + reader.line_num, f"{message}{len(header)}.", fix)
+                    fix = f"Start the file with its header, and quote each cell that contains {delimiter!r}."
+                    raise _read_error(path, skipped + reader.line_num, f"{message}{len(header)}.", fix)
                 row = dict(zip(header, cells, strict=False))
                 row.pop("", None)
                 yield skipped + reader.line_num, row
         except csv.Error as error:
-            raise _bad(path, skipped + reader.line_num, f"Not valid CSV: {error}.") from None
+            raise _read_error(path, skipped + reader.line_num, f"Not valid CSV: {error}.") from None
 
 
 def _header(path: Path, line: int, cells: list[str]) -> list[str]:
-    """The columns' names, up to the last that has one. A nameless one before it is an index, as pandas writes."""
+    """The column names, without trailing empty ones. An earlier empty name is an index column, as pandas writes."""
     names = [cell.strip() for cell in cells]
     while names and not names[-1]:
         names.pop()
     if repeated := [name for name, times in Counter(names).items() if name and times > 1]:
-        raise _bad(path, line, f"The header repeats {join_words(repeated, 'and')}.", "Rename one column.")
+        raise _read_error(path, line, f"The header repeats {join_words(repeated, 'and')}.", "Rename one column.")
     return names
 
 
@@ -150,7 +158,7 @@ def _parquet(path: Path) -> Iterator[tuple[int, Row]]:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
     except (pyarrow.ArrowException, OSError) as error:
-        raise _bad(path, None, f"Not valid Parquet: {error}", "Copy or write the file again.") from None
+        raise _read_error(path, None, f"Not valid Parquet: {error}", "Copy or write the file again.") from None
 
 
 def _first_undecodable(path: Path) -> int | None:
@@ -158,10 +166,10 @@ def _first_undecodable(path: Path) -> int | None:
         return next((n for n, line in enumerate(file, 1) if line.decode(errors="ignore").encode() != line), None)
 
 
-def _bad(path: Path, line: int | None, message: str, fix: str = DATA_READS.fix) -> RuleViolation:
+def _read_error(path: Path, line: int | None, message: str, fix: str = DATA_READS.fix) -> RuleViolation:
     return RuleViolation(DATA_READS.fail(message, fix=fix, file=display_path(path), line=line))
 
 
 def label(value: Any) -> str | None:
-    """A column's value as a prior names it."""
+    """A column's value as a category name."""
     return value if value is None or isinstance(value, str) else dumps(value)

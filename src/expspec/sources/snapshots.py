@@ -36,30 +36,35 @@ def downloaded(source: Source, weights: bool, held_out: bool) -> Path:
         card = hub.download(repo, revision, source.repo_type, cards) / f"{prefix}README.md"
         wanted = [prefix + name for name in splits.choose(inner, source, held_out, card)]
     else:
-        message = f"{repo} has no file {source.file} at {revision[:12]}." if source.file else f"{repo} is many files."
+        message = (
+            f"{repo} has no file {source.file} at {revision[:12]}." if source.file else f"{repo} has several files."
+        )
         raise RuleViolation(AVAILABLE.fail(message, fix="Set `file` to one of the repository's files."))
     return hub.download(repo, revision, source.repo_type, wanted) / (source.file or "")
 
 
 def cached(source: Source, weights: bool, held_out: bool) -> Path:
-    """The source in the Hub's cache, without the network. Raises NotHere unless all of it is known to be there."""
+    """The source in the Hub's cache, without the network.
+
+    Raises SourceUnavailable unless it is known to be complete.
+    """
     repo, revision = source.repo or "", source.revision or ""
     path = hub.cached(repo, revision, source.repo_type) / (source.file or "")
     names = hub.known_files(repo, revision, source.repo_type)
     inner = None if names is None else hub.below(names, source.file)
     if isinstance(source, ModelSource):
-        whole = hub.holds_model(path, inner) if weights else _can_be_planned(path, inner)
+        complete = hub.holds_model(path, inner) if weights else _can_be_planned(path, inner)
     elif isinstance(source, DataSource) and path.is_dir():
-        whole = _holds_split(path, inner, source, held_out)
+        complete = _has_split(path, inner, source, held_out)
     else:
-        whole = path.is_file()
-    if not whole:
+        complete = path.is_file()
+    if not complete:
         raise hub.not_cached(repo, revision)
     return path
 
 
 def _can_be_planned(folder: Path, names: list[str] | None) -> bool:
-    """Without the repository's listing, only a model that was loaded whole shows which templates it has."""
+    """Whether the files that planning reads are cached. Without a file list, the whole model must be."""
     if names is None:
         return hub.holds_model(folder, None)
     needed = [name for name in names if name.startswith(_PLANNING_FILES)]
@@ -67,8 +72,8 @@ def _can_be_planned(folder: Path, names: list[str] | None) -> bool:
     return has_weights and bool(needed) and all((folder / name).is_file() for name in needed)
 
 
-def _holds_split(folder: Path, names: list[str] | None, source: DataSource, held_out: bool) -> bool:
-    """The repository's listing decides. Without it, the pin's hash or a card's numbered shards must vouch."""
+def _has_split(folder: Path, names: list[str] | None, source: DataSource, held_out: bool) -> bool:
+    """Whether a whole split is cached: by the repository's file list, or else by the pin's hash or shard numbers."""
     card = folder / "README.md"
     if names is not None:
         if "README.md" in names and not card.is_file():

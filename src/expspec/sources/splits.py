@@ -23,10 +23,10 @@ _GLOB = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def choose(names: Sequence[str], source: DataSource, held_out: bool, card: Path | None = None) -> list[str]:
-    """The files of the source's split: as a dataset card declares them, or else by the words in their paths."""
+    """The files of the source's split: as the dataset card declares them, or else by keywords in their paths."""
     names = [name for name in names if name.lower().endswith(SUFFIXES) and Path(name).name not in _NOT_DATA]
     declared = _declared(card, source.subset, names) if card is not None and card.is_file() else {}
-    splits = declared or _by_words(names, source, held_out)
+    splits = declared or _by_keywords(names, source, held_out)
     usual = ["validation", "test"] if held_out else ["train"]
     wanted = [source.split] if source.split else usual
     for split in wanted:
@@ -41,7 +41,7 @@ def choose(names: Sequence[str], source: DataSource, held_out: bool, card: Path 
 
 
 def is_whole_series(names: Sequence[str]) -> bool:
-    """Whether these are numbered shards, such as `train-00001-of-00003.parquet`, of which none is missing."""
+    """Whether these are a complete set of numbered shards, such as `train-00001-of-00003.parquet`."""
     series: dict[tuple[str, int], set[str]] = {}
     for name in names:
         shard = re.fullmatch(r"(.*?)(\d+)-of-(\d+)[^/]*", name)
@@ -51,7 +51,7 @@ def is_whole_series(names: Sequence[str]) -> bool:
     return all(len(numbers) == total for (_, total), numbers in series.items())
 
 
-def _by_words(names: Sequence[str], source: DataSource, held_out: bool) -> dict[str, list[str]]:
+def _by_keywords(names: Sequence[str], source: DataSource, held_out: bool) -> dict[str, list[str]]:
     inside = [name for name in names if source.subset is None or source.subset in Path(name).parts[:-1]]
     words: dict[str, Sequence[str]] = dict(_WORDS)
     if source.split:
@@ -67,7 +67,7 @@ def _mentions(name: str, words: Sequence[str]) -> bool:
 
 
 def _declared(card: Path, subset: str | None, names: Sequence[str]) -> dict[str, list[str]]:
-    """The splits that a dataset card's front matter lists; nothing where it has none that can be read."""
+    """The splits in a dataset card's front matter. Empty if it has none or cannot be parsed."""
     front = re.match(r"\s*---\s*\n(.*?)\n---", card.read_text(encoding="utf-8-sig", errors="replace"), re.DOTALL)
     try:
         config = _config(yaml.load(front[1] if front else "", yaml.BaseLoader)["configs"], subset)

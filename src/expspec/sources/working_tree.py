@@ -12,7 +12,7 @@ from expspec.sources.checkout import overlapping
 from expspec.sources.rules import PIN_HOLDS
 
 _COMMIT_OR_RESTORE = "Commit the change and run `expspec pin --update`, or restore the files of that commit."
-# For each way in which files can differ from the commit, what is said of them and the fix.
+# For each way in which files can differ from the commit, the message and the fix.
 _CAUSES = {
     "changed": ("{names} {differ} from commit {commit}.", _COMMIT_OR_RESTORE),
     "line ends": (
@@ -30,9 +30,9 @@ _CAUSES = {
 
 
 def differences(commit: Any, top: Path, used: Collection[str], looked_up: Collection[str]) -> Iterator[Finding]:
-    """What keeps the working tree from being the commit.
+    """Findings for the files in which the working tree differs from the commit.
 
-    `used` must be in it; of `looked_up`, what it has must match.
+    Files in `used` must be in the commit. Files in `looked_up` must match only if the commit has them.
     """
     comparison = _Comparison(top)
     comparison.add(commit, "", {*used, *looked_up})
@@ -75,6 +75,6 @@ def _difference(path: Path, blob: Any) -> str | None:
             return "pointer" if file.read(len(LFS_POINTER)) == LFS_POINTER else "changed"
     if path.read_bytes().splitlines() != blob.data_stream.read().splitlines():
         return "changed"
-    # Python reads both kinds of line end alike, so source that git itself converted is still the commit's.
+    # Python reads LF and CRLF alike, so a source file that git itself converted still matches the commit.
     is_converted_source = path.suffix == ".py" and blob.repo.git.hash_object("--", str(path)) == blob.hexsha
     return None if is_converted_source else "line ends"

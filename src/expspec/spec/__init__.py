@@ -1,1 +1,1 @@
-"""YAML with positions, turned into frozen, strict models."""
+"""The spec format: its pydantic models, and a YAML loader that keeps source positions."""

@@ -1,4 +1,4 @@
-"""Writing the hashes that several functions share once, with YAML anchors."""
+"""Deduplicating the hashes that several functions share, with YAML anchors."""
 
 import json
 import re

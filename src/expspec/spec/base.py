@@ -1,4 +1,4 @@
-"""The base class of every section, the way to declare a field, and the types that turn YAML text into values."""
+"""The base class of spec sections, field declarations, and the types that parse YAML scalars."""
 
 import functools
 import math
@@ -33,21 +33,21 @@ def setting(
     """Declare a field.
 
     `kind` defaults to that of the enclosing section, and to `experiment` at the top. `trl` gives TRL's names for the
-    setting: they are refused under `trl:` and suggested for this field elsewhere. `pin` marks a field that only
-    locates or fingerprints a source; the source's identity stands for it in digests and diffs.
+    setting: they are rejected under `trl:`, and errors suggest this field instead. `pin` marks a field that only
+    locates or fingerprints a source; the source's identity replaces it in digests and diffs.
     """
     extra: dict[str, Any] = {"x-kind": kind, "x-trl": [trl] if isinstance(trl, str) else list(trl), "x-pin": pin}
     return Field(default, description=doc, json_schema_extra={k: v for k, v in extra.items() if v}, **constraints)
 
 
 def marker(info: FieldInfo, name: str) -> Any:
-    """What `setting` was given for `kind`, `trl` or `pin`."""
+    """The `kind`, `trl` or `pin` argument that was passed to `setting`."""
     extra = info.json_schema_extra
     return extra.get(f"x-{name}") if isinstance(extra, dict) else None
 
 
 class Section(BaseModel):
-    """Holds shape only. Whatever relates two fields is a rule in `plan`."""
+    """A section of a spec. It validates types and ranges only; checks across fields are rules in `plan`."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, protected_namespaces=()
@@ -56,7 +56,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _as_typed(cls, data: Any) -> Any:
-        """`null` means the default where a field cannot be null, and a choice may be written in any letter case."""
+        """Treat `null` as the default for a field that is not nullable, and match choices case-insensitively."""
         if not isinstance(data, dict):
             return data
         result = {}
@@ -65,7 +65,7 @@ class Section(BaseModel):
             if shape.none_is_null and isinstance(value, Scalar) and value.lower() == "none":
                 value = None
             if value is not None or shape.nullable:
-                result[name] = shape.spelt(value)
+                result[name] = shape.normalized(value)
         return result
 
 
@@ -80,15 +80,15 @@ class MethodSection(Section):
 
 
 class _Shape(NamedTuple):
-    """What a field takes. `none_is_null` where the word `None` could mean nothing else."""
+    """The values that a field accepts. `none_is_null` if the text `None` can only mean null."""
 
     nullable: bool
     none_is_null: bool
     choices: dict[str, Any]
 
-    def spelt(self, value: Any) -> Any:
+    def normalized(self, value: Any) -> Any:
         if self.choices and isinstance(value, list):
-            return [self.spelt(item) for item in value]
+            return [self.normalized(item) for item in value]
         return self.choices.get(_fold(value), value) if self.choices and isinstance(value, str) else value
 
 
@@ -108,7 +108,7 @@ def alternatives(annotation: Any) -> Iterator[Any]:
 
 
 def section_in(annotation: Any) -> type[Section] | None:
-    """The section class that a field holds: alone, or as the items of a list or mapping."""
+    """The section class of a field, or of the items of a list or mapping field."""
     for option in alternatives(annotation):
         if get_origin(option) in (tuple, dict):
             return section_in(get_args(option)[get_origin(option) is dict])
@@ -139,7 +139,7 @@ def _fold(text: str) -> str:
 
 
 def whole_number(value: Any) -> Any:
-    """Accepts `4,041`, `1e3` and `20.0`; never a boolean, nor `1.000`, which is a thousand in much of the world."""
+    """Parse an integer such as `4,041`, `1e3` or `20.0`. Rejects booleans, and `1.000`, which depends on locale."""
     if isinstance(value, bool):
         raise ValueError("must be a whole number")
     if isinstance(value, str):
@@ -158,7 +158,7 @@ def whole_number(value: Any) -> Any:
 
 
 def free_value(value: Any) -> Any:
-    """Type a value that no field describes: quoted text stays text, and bare text may be a number or a boolean."""
+    """Infer the type of a free-form value: quoted text stays text, and unquoted text may be a number or a boolean."""
     if isinstance(value, dict):
         return {str(key): free_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -174,7 +174,7 @@ def free_value(value: Any) -> Any:
 
 
 def rebase(value: Any, text: str | None = None) -> Any:
-    """Make a path relative to the spec that was asked for, whichever file of its `extends` chain wrote it."""
+    """Make a path relative to the loaded spec, even if it was written in a file that the spec extends."""
     if not isinstance(value, Scalar):
         return value if text is None else text
     path = str(value if text is None else text).replace("\\", "/")
@@ -195,4 +195,4 @@ Positive = Annotated[float, Field(gt=0)]
 LocalPath = Annotated[str, BeforeValidator(rebase)]
 FreeMapping = Annotated[dict[str, Any], BeforeValidator(free_value)]
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
-"""A list, for which one bare item may stand."""
+"""A list. A single item may be written without the brackets."""

@@ -1,4 +1,4 @@
-"""Finding credentials in a spec: to refuse one that is written now, and to mask one that was stored earlier."""
+"""Finding credentials in a spec, to reject a new spec or to redact a stored one."""
 
 import itertools
 import re
@@ -33,7 +33,7 @@ Path = tuple[str | int, ...]
 
 
 def secret_findings(root: Node) -> list[Finding]:
-    """A finding for each value that holds a credential, without the line's text."""
+    """A finding for each value that contains a credential. The source line is left out."""
     hidden = environment_secrets()
 
     def found() -> Iterator[Finding]:
@@ -60,7 +60,7 @@ def stored_secrets(*specs: Spec) -> list[str]:
 
 
 def _values(value: Any, path: Path, name: str) -> Iterator[tuple[Path, str, str]]:
-    """Each text, with its path and the name that its author gave it. The format's own field names say nothing."""
+    """Each string value, with its path and its user-chosen key. The key is empty for the spec's own field names."""
     if isinstance(value, dict):
         for key, item in value.items():
             general = ".".join(part for part in (*path, key) if isinstance(part, str))

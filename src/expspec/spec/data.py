@@ -13,34 +13,34 @@ class DataSource(Described, Source):
 
     repo_type: ClassVar[str] = "dataset"
 
-    rows: Natural | None = setting(None, doc="The number of rows. It lets the steps be planned offline.", pin=True)
+    rows: Natural | None = setting(None, doc="The number of rows, so that steps can be counted offline.", pin=True)
     split: str | None = setting(
         None,
         doc="The split of a folder or repository. Default: `train`; for held-out data `validation`, else `test`.",
         trl="dataset_train_split",
     )
-    subset: str | None = setting(None, doc="The configuration of a folder or repository.", trl="dataset_config")
+    subset: str | None = setting(None, doc="The dataset configuration of a folder or repository.", trl="dataset_config")
     columns: dict[str, str] = setting(
-        {}, doc="For each column that TRL expects, the name that it has in the data: `{prompt: question}`."
+        {}, doc="Renames columns, from TRL's name to the name in the data: `{prompt: question}`."
     )
 
 
 class TrainingSource(DataSource):
-    """A source of training rows: all of them, or one part of a mixture."""
+    """A training dataset, alone or as part of a mixture."""
 
     weight: Positive | None = setting(
         None,
-        doc="The part's share of each epoch, against the other parts' weights. Rows are repeated to reach it, and "
-        "never left out. Default: every row once.",
+        doc="The dataset's relative share of each epoch in a mixture. Rows are repeated to reach it, and never "
+        "dropped. Default: every row once.",
     )
-    fraction: Share = setting(1.0, doc="Keep only this share of the rows, chosen by `seed`.", gt=0)
+    fraction: Share = setting(1.0, doc="Keep only this fraction of the rows, chosen by `seed`.", gt=0)
 
 
 class Data(Section):
-    """What the model trains on, and what is held out."""
+    """The training data and the held-out evaluation data."""
 
     train: Many[TrainingSource] = setting(
-        doc="The training data: a source, or a list of them.", trl="dataset_name", min_length=1
+        doc="The training dataset, or a list of datasets to mix.", trl="dataset_name", min_length=1
     )
-    eval: DataSource | None = setting(None, doc="Held-out data.")
-    sampling: Sampling | None = setting(None, doc="How GRPO draws its tasks. Default: all rows, in shuffled order.")
+    eval: DataSource | None = setting(None, doc="The held-out evaluation dataset.")
+    sampling: Sampling | None = setting(None, doc="How GRPO samples its tasks. Default: all rows, in shuffled order.")

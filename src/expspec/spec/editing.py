@@ -1,4 +1,4 @@
-"""Writing values into a spec's files in place, keeping comments, layout, encoding and line ends."""
+"""Editing a spec's files in place, keeping comments, layout, encoding and line endings."""
 
 import codecs
 import json
@@ -16,7 +16,7 @@ from expspec.spec import anchors
 from expspec.spec.loader import field_parts
 from expspec.spec.tree import LINE_END, Document, Node, Place, parse_tree
 
-# A pin is written in the nearest file that says what is pinned, beside the most specific key that does.
+# A pin is written to the nearest file that defines its source, next to the first of these keys that it has.
 _BESIDE = ("file", "split", "subset", "revision", "path", "repo", "git", "function")
 _PINS = ("revision", "sha256", "rows", "bytes", "imports", "files")
 _SHARED = ("sha256", "imports")
@@ -32,9 +32,9 @@ Position = tuple[int, int]
 
 
 def set_pins(tree: Node, pins: Mapping[str, Mapping[str, Any]]) -> list[Path]:
-    """For each source's field, set its keys in whichever file names that source. Returns the files written.
+    """Write each source's pins into the file that defines that source. Returns the files written.
 
-    Raises ExpspecError, before any file is touched, where one could not be edited without loss.
+    Raises ExpspecError, before changing any file, if one cannot be edited without loss.
     """
     files: dict[Document, _File] = {}
     for name, values in pins.items():
@@ -63,7 +63,7 @@ def inherits_pins(tree: Node, fields: Iterable[str]) -> bool:
 
 @dataclass
 class _File:
-    """The edits of one file. `holders` gives, for the position of each key, the mapping in which it is written."""
+    """The pending edits of one file. `holders` maps each key's position to the mapping that contains it."""
 
     document: Document
     pins: dict[tuple[Position, str], tuple[Node, Node, Any]] = field(default_factory=dict)
@@ -77,10 +77,10 @@ class _File:
 
     def set(self, sibling: Node, key: str, value: Any) -> None:
         """Set `key` in the mapping in which `sibling` is written."""
-        home = self.holders.get(_start(_key(sibling)))
-        if home is None:
+        mapping = self.holders.get(_start(_key(sibling)))
+        if mapping is None:
             raise self.violation("The pins cannot be written into this layout")
-        if self.pins.setdefault((_start(home.place), key), (home, sibling, value))[2] != value:
+        if self.pins.setdefault((_start(mapping.place), key), (mapping, sibling, value))[2] != value:
             raise self.violation(f"Two sources share one mapping through an alias, and each needs its own `{key}`")
 
     def edits(self) -> list[tuple[Position, Position, str]]:
@@ -91,17 +91,19 @@ class _File:
         shared.sort(key=lambda place: self.edit(place, "")[0])
         values = []
         for place in shared:
-            home, _, value = self.pins[place]
-            old, function = self.written(home, place[1]), home.child("function")
+            mapping, _, value = self.pins[place]
+            old, function = self.written(mapping, place[1]), mapping.child("function")
             file = str(function and function.value).rpartition(":")[0]
             values.append(anchors.Value(file, value, _anchor(old) if old else None))
         texts |= zip(shared, anchors.shared_texts(values, self.document.text), strict=True)
         return sorted((self.edit(place, text) for place, text in texts.items()), key=lambda edit: edit[:2])
 
     def shared_hashes(self) -> list[tuple[Position, str]]:
-        """The pins of functions that import local modules. If one is set, all are, since they refer to each other."""
-        functions = {_start(home.place): home for home in self.holders.values() if home.child("function")}
-        importing = [at for at, home in functions.items() if home.child("imports") or (at, "imports") in self.pins]
+        """The pins of functions that import local modules. They alias each other, so all are rewritten together."""
+        functions = {_start(mapping.place): mapping for mapping in self.holders.values() if mapping.child("function")}
+        importing = [
+            at for at, mapping in functions.items() if mapping.child("imports") or (at, "imports") in self.pins
+        ]
         if self.tree.flow or not any((at, key) in self.pins for at in importing for key in _SHARED):
             return []  # a spec that is written as JSON stays JSON
         for at in importing:
@@ -110,23 +112,23 @@ class _File:
                     self.pins.setdefault((at, key), (functions[at], old, old.plain()))
         return [place for place in self.pins if place[0] in importing and place[1] in _SHARED]
 
-    def written(self, home: Node, key: str) -> Node | None:
+    def written(self, mapping: Node, key: str) -> Node | None:
         """The mapping's own value for a key, and not one from a merge key."""
-        old = home.child(key)
-        return old if old is not None and self.holders.get(_start(_key(old))) is home else None
+        old = mapping.child(key)
+        return old if old is not None and self.holders.get(_start(_key(old))) is mapping else None
 
     def edit(self, place: tuple[Position, str], text: str) -> tuple[Position, Position, str]:
-        (home, sibling, _), key = self.pins[place], place[1]
-        if old := self.written(home, key):
+        (mapping, sibling, _), key = self.pins[place], place[1]
+        if old := self.written(mapping, key):
             return _replacement(old, text)
-        start, inserted = _insertion(home, sibling, key, text)
+        start, inserted = _insertion(mapping, sibling, key, text)
         return start, start, inserted
 
     def edited(self) -> bytes:
         path = self.document.path
         raw = path.read_bytes()
         if decode(raw) != self.document.text:
-            raise self.violation("The file changed while its pins were worked out", "Run the command again.")
+            raise self.violation("The file changed while its pins were being computed", "Run the command again.")
         if not os.access(path, os.W_OK):
             raise self.violation("The file is read-only", "Make it writable.")
         mark = next((mark for mark in _MARKED if raw.startswith(mark)), b"")
@@ -137,7 +139,7 @@ class _File:
         return content
 
     def is_intact(self, text: str) -> bool:
-        """Whether the edited text means what the file did, but for pins that read back as they were written."""
+        """Whether the edited text differs from the original only in its pins, and these parse as they were written."""
         try:
             tree = parse_tree(text, self.document.path)
         except ExpspecError:
@@ -193,7 +195,7 @@ def _own(node: Node) -> list[Node]:
 
 
 def _end(node: Node) -> Position:
-    """Where a value's text ends. An alias keeps its anchor's place, and a block runs on to the next key."""
+    """The end position of a value's text. An alias has its anchor's position, and a block extends to the next key."""
     key, place = _key(node), node.place
     lines = key.document.lines
     if node.shared and _start(place) < _start(key):
@@ -209,7 +211,7 @@ def _end(node: Node) -> Position:
 
 
 def _replacement(node: Node, text: str) -> tuple[Position, Position, str]:
-    """A value on a line of its own stays there, since a comment may stand between it and its key."""
+    """The edit that replaces a value. A value on its own line stays there, since a comment may precede it."""
     key, place = _key(node), node.place
     after_key = (key.end_line, key.end_column)
     text = f"&{anchor} {text}" if (anchor := _anchor(node)) else text
@@ -225,12 +227,12 @@ def _anchor(node: Node) -> str | None:
     return found[1] if found else None
 
 
-def _insertion(home: Node, sibling: Node, key: str, text: str) -> tuple[Position, str]:
-    if home.flow:
-        return max(map(_end, _own(home))), f", {key}: {text}"
+def _insertion(mapping: Node, sibling: Node, key: str, text: str) -> tuple[Position, str]:
+    if mapping.flow:
+        return max(map(_end, _own(mapping))), f", {key}: {text}"
     line = _end(sibling)[0]
     indent = " " * _key(sibling).column
-    return (line, len(home.place.document.lines[line])), f"\n{indent}{key}: {text}"
+    return (line, len(mapping.place.document.lines[line])), f"\n{indent}{key}: {text}"
 
 
 def _texts(node: Node) -> set[str]:

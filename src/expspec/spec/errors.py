@@ -1,4 +1,4 @@
-"""Everything that makes a spec malformed, as findings with a position and a fix."""
+"""Reporting a malformed spec, with a position and a fix for each error."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,10 +18,10 @@ from expspec.spec.tree import MAX_FAULTS, Node, Place
 
 KEY_KNOWN = Rule(
     "key-known",
-    reason="A key that nothing reads is a setting that silently does nothing.",
+    reason="An unknown key would be silently ignored.",
     fix="Correct or remove the key. `expspec schema` lists every field.",
 )
-FIELD_PRESENT = Rule("field-present", reason="The field has no default that would be safe to guess.", fix="Add it.")
+FIELD_PRESENT = Rule("field-present", reason="The field has no safe default.", fix="Add it.")
 VALUE_VALID = Rule(
     "value-valid",
     reason="Each field has one type and range. TRL accepts many wrong values and fails, or does nothing, much later.",
@@ -29,7 +29,7 @@ VALUE_VALID = Rule(
 )
 TRL_KEY_FREE = Rule(
     "trl-key-not-shadowing",
-    reason="A setting has one home. A `trl:` key for what a typed field or the launcher sets would override it unseen.",
+    reason="A `trl:` key must not silently override a value that a typed field or the launcher sets.",
     fix="Use the typed field.",
 )
 
@@ -57,7 +57,7 @@ _EXPECTED = {
 
 
 def place_of(root: Node, path: Sequence[str | int], *, key: bool = False) -> Place:
-    """Where a field is written or, failing that, the nearest section that would hold it."""
+    """The source position of a field or, if it is absent, of the nearest enclosing section."""
     node = root
     for part in path:
         child = node.child(part)
@@ -70,20 +70,20 @@ def place_of(root: Node, path: Sequence[str | int], *, key: bool = False) -> Pla
 
 def at(root: Node, path: Sequence[str | int], *, key: bool = False) -> dict[str, Any]:
     field = ".".join(map(str, path))
-    if _lone(root):
+    if _has_single_dataset(root):
         field = re.sub(r"^data\.train\.0", "data.train", field)
     return {"field": redact_text(field)[:200] or None, **place_of(root, path, key=key).details()}
 
 
 def validation_faults(root: Node, error: ValidationError, top: type[Section] = Spec) -> Iterator[Finding]:
-    """Pydantic's errors in our words. A misspelt key is not reported again as a missing one."""
+    """Convert pydantic's errors to findings. A misspelled key is not also reported as missing."""
     problems = error.errors(include_url=False)[:MAX_FAULTS]
     unknown = [_unknown_key(root, p["loc"], top) for p in problems if p["type"] == "extra_forbidden"]
     yield from unknown
     for problem in problems:
         path, kind = problem["loc"], problem["type"]
-        if kind == "missing" and not any(f.expected == _general(path) for f in unknown):
-            info = declared(top).get(_general(path))
+        if kind == "missing" and not any(f.expected == _without_indices(path) for f in unknown):
+            info = declared(top).get(_without_indices(path))
             fix = f"Add it: {_lower(info[1].description or '')}" if info else "Add it."
             yield FIELD_PRESENT.fail(f"`{at(root, path)['field']}` is required.", fix=fix, **at(root, path))
         elif kind == "too_short" and problem["input"]:
@@ -93,7 +93,7 @@ def validation_faults(root: Node, error: ValidationError, top: type[Section] = S
 
 
 def section_faults(root: Node, data: dict[str, Any]) -> Iterator[Finding]:
-    """A spec has the section of its method, and one measure of length."""
+    """Check that the spec has its method's section and no other's, and exactly one of `steps` and `epochs`."""
     method = str(data.get("method")).lower()
     for other in _other_methods(method):
         if data.get(other) is not None:
@@ -115,7 +115,7 @@ def section_faults(root: Node, data: dict[str, Any]) -> Iterator[Finding]:
 
 
 def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
-    """The `trl:` section with each value in its real type, and what is wrong with the rest."""
+    """Convert the values of the `trl:` section to their types. Also returns the errors."""
     known = trl_keys.table()[method]
     result: dict[str, Any] = {}
     faults: list[Finding] = []
@@ -146,7 +146,7 @@ def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[s
 
 
 def field_for(trl_name: str, method: str | None = None) -> str | None:
-    """Our field for one of TRL's names."""
+    """The spec field that corresponds to one of TRL's arguments."""
     others = _other_methods(method)
     for path, (_, info) in declared().items():
         if trl_name in (marker(info, "trl") or ()) and path.split(".")[0] not in others:
@@ -163,7 +163,7 @@ def _shadow(name: str, ours: str, here: dict[str, Any]) -> Finding:
 
 
 def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> Finding:
-    key, parent = redact_text(str(path[-1]))[:80], _general(path[:-1])
+    key, parent = redact_text(str(path[-1]))[:80], _without_indices(path[:-1])
     method = str(node.value).lower() if (node := root.child("method")) else None
     siblings = {name.rpartition(".")[2]: name for name in declared(top) if name.rpartition(".")[0] == parent}
     elsewhere = [name for name in declared(top) if name.rpartition(".")[2] == key]
@@ -181,7 +181,7 @@ def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> F
     elif top is Spec and any(
         key in trl_keys.table()[name] for name in METHOD_SECTIONS if name not in _other_methods(method)
     ):
-        fix = "That is an argument of TRL's; move it under `trl:`."
+        fix = "That is a TRL argument; move it under `trl:`."
     elif match := closest(key, siblings) or {"lr": "learning_rate"}.get(key):
         meant, fix = siblings.get(match), f"Did you mean `{match}`?"
     where = f"in `{parent}`" if parent else "at the top level"
@@ -194,20 +194,20 @@ def _bad_value(root: Node, problem: Any, top: type[Section]) -> Finding:
         expected = _EXPECTED[kind].format(**problem.get("ctx", {})).replace("'", "" if kind == "literal_error" else "'")
     except (KeyError, ValueError):
         expected = f"is not valid: {_lower(problem['msg'])}"
-    info = declared(top).get(_general(path))
+    info = declared(top).get(_without_indices(path))
     fix = f"What it sets: {_lower(info[1].description or '')}" if info else VALUE_VALID.fix
     if kind == "literal_error" and (match := closest(str(value), re.findall(r"'([^']+)'", problem["ctx"]["expected"]))):
         fix = f"Did you mean `{match}`?"
-    elif kind == "model_type" and isinstance(value, str) and f"{_general(path)}.repo" in declared(top):
+    elif kind == "model_type" and isinstance(value, str) and f"{_without_indices(path)}.repo" in declared(top):
         fix = (
             f"Write `{{path: {value}}}` for a local source or `{{repo: {value}}}` for the Hub, then run `expspec pin`."
         )
-    elif kind == "model_type" and isinstance(value, str) and f"{_general(path)}.function" in declared(top):
+    elif kind == "model_type" and isinstance(value, str) and f"{_without_indices(path)}.function" in declared(top):
         fix = f'Write `{{function: "{value}"}}`, then run `expspec pin`.'
     elif kind == "float_parsing" and re.fullmatch(r"\d+,\d+([eE][-+]?\d+)?", str(value)):
         fix = "Write a decimal point, and no separator between thousands."
     elif kind == "float_parsing" and re.fullmatch(r"[\d.]+ ?%", str(value)):
-        fix = "Write a share of 1, such as 0.05 for 5%."
+        fix = "Write a fraction, such as 0.05 for 5%."
     elif path == ("expspec",):
         fix = "Write `expspec: 1`. A higher number needs a newer expspec."
     details = at(root, path)
@@ -220,12 +220,12 @@ def _not(value: Any) -> str:
     return f", not `{redact_text(value)[:60]}`" if isinstance(value, str) and value else ""
 
 
-def _lone(root: Node) -> bool:
+def _has_single_dataset(root: Node) -> bool:
     train = (data := root.child("data")) and data.child("train")
     return not (train and isinstance(train.value, list) and len(train.value) > 1)
 
 
-def _general(path: Sequence[str | int]) -> str:
+def _without_indices(path: Sequence[str | int]) -> str:
     return ".".join(part for part in path if isinstance(part, str))
 
 

@@ -15,35 +15,35 @@ class Scorer(FunctionOrBuiltin):
 
 
 class Eval(Section):
-    """How the held-out rows of `data.eval` are scored: at step 0, at the last step, and on an interval."""
+    """How `data.eval` is scored: at step 0, at the last step, and optionally at an interval."""
 
     scorer: Scorer | None = setting(
         None,
         doc="What scores a row. Default: `loss` for SFT, `reward` or `environment` for GRPO, and `outside` without "
         "`data.eval`.",
     )
-    lower_is_better: bool = setting(False, doc="The score counts errors. `loss` always does.")
-    every: Count | None = setting(None, doc="Also evaluate every this many updates.", kind="execution")
-    id: str | None = setting(None, doc="The column that names each row. Default: the row's number, from 1.")
+    lower_is_better: bool = setting(False, doc="Lower scores are better. This is always so for `loss`.")
+    every: Count | None = setting(None, doc="Also evaluate every this many steps.", kind="execution")
+    id: str | None = setting(None, doc="The column with each row's unique id. Default: the row's number, from 1.")
     category: str | None = setting(None, doc="The column by which scores are broken down.")
     group: str | None = setting(
         None,
-        doc="The column that rows of one origin share, such as a video. No group may be in both the training and the "
-        "held-out data, and intervals count groups, not rows.",
+        doc="The column that identifies related rows, such as frames of one video. No group may be in both the "
+        "training and the held-out data, and confidence intervals count groups, not rows.",
     )
     max_completion_tokens: Count | None = setting(
-        None, doc="The longest answer. Default: `grpo.max_completion_tokens`, or 256 for SFT."
+        None, doc="The maximum length of a generated answer. Default: `grpo.max_completion_tokens`, or 256 for SFT."
     )
-    temperature: NonNegative = setting(0.0, doc="The sampling temperature; 0 takes the likeliest token.")
+    temperature: NonNegative = setting(0.0, doc="The sampling temperature; 0 is greedy decoding.")
     batch_size: Count | None = setting(
-        None, doc="Answers generated at once on each device. Default: the micro-batch.", kind="execution"
+        None, doc="The generation batch size per device. Default: the micro-batch size.", kind="execution"
     )
-    judge: str | None = setting(
-        None, doc="The model or rubric that judges answers, as you declare it. Scores carry it."
-    )
+    judge: str | None = setting(None, doc="A label for the judge model or rubric. It is stored with the scores.")
     hardware: str | None = setting(
-        None, doc="The machine that scoring depends on, as you declare it. Scores carry it.", kind="execution"
+        None, doc="A label for the hardware that scoring depends on. It is stored with the scores.", kind="execution"
     )
     allow_overlap: Natural = setting(
-        0, doc="Only warn while at most this many held-out rows are also in the training data.", kind="execution"
+        0,
+        doc="Warn instead of failing if at most this many held-out rows are also in the training data.",
+        kind="execution",
     )

@@ -1,4 +1,4 @@
-"""A spec as a flat table of fields. The digest, `diff` and `verify` all read this one table."""
+"""Flattening a spec into a table of fields, for the digest, `diff` and `verify`."""
 
 import functools
 from collections.abc import Iterator
@@ -16,13 +16,13 @@ from expspec.spec.trl_keys import EXECUTION_KEYS
 
 @dataclass(frozen=True)
 class Entry:
-    """A field's value as JSON. `is_default` fields are left out of the digest, so that adding one changes none."""
+    """A field's value as JSON. `is_default` fields are not in the digest, so new fields keep old digests valid."""
 
     kind: Kind
     value: Any
     is_default: bool = False
     alternatives: tuple[Any, ...] = field(default=(), compare=False)
-    """What the job may use instead, since the spec leaves the field unset."""
+    """Other values that the job may use, because the spec leaves the field unset."""
 
 
 def entries(spec: Spec, context: Context) -> dict[str, Entry]:
@@ -59,7 +59,7 @@ def pinned(spec: Spec) -> dict[str, Pinned]:
 
 
 def item_path(path: str, index: int, length: int) -> str:
-    """The path of a list's item. A lone training source is `data.train`, as it is written."""
+    """The dotted path of a list item. A single training dataset is `data.train`, without an index."""
     return path if path == "data.train" and length == 1 else f"{path}.{index}"
 
 
@@ -79,15 +79,15 @@ def declared(
 
 @functools.cache
 def _settings(section: type[Section]) -> list[tuple[str, FieldInfo, bool]]:
-    """A section's fields but for its pins, each with whether it holds sections."""
+    """A section's fields except its pins, each with a flag that says whether it contains sections."""
     own = section.model_fields.items()
     return [(name, info, section_in(info.annotation) is not None) for name, info in own if not marker(info, "pin")]
 
 
 def _walk(section: Section, prefix: str, kind: Kind) -> Iterator[tuple[str, Kind, Any, FieldInfo]]:
-    for name, info, holds_sections in _settings(type(section)):
+    for name, info, has_sections in _settings(type(section)):
         path, own, value = prefix + name, marker(info, "kind") or kind, getattr(section, name)
-        if not holds_sections:
+        if not has_sections:
             yield path, own, value, info
             continue
         if isinstance(value, tuple):

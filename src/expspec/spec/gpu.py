@@ -6,12 +6,14 @@ from expspec.spec.base import Positive, Section, setting
 
 
 class GpuFacts(Section):
-    """Describe a GPU that the table lacks, or correct one that it has. A new one needs the first two fields."""
+    """Describe a GPU that expspec does not know, or override a known one. A new GPU needs the first two fields."""
 
     memory_gib: Positive | None = setting(None, doc="The memory of one GPU, in GiB.", le=65536)
     compute_capability: Positive | None = setting(None, doc="Its CUDA compute capability, such as 8.9.")
     reports_as: str | None = setting(
-        None, doc="Words in the name that the driver reports. Default: those of `target.device`.", min_length=1
+        None,
+        doc="Words that must appear in the device name that the driver reports. Default: `target.device`.",
+        min_length=1,
     )
     slurm_name: str | None = setting(None, doc="Its type in Slurm's GRES.", kind="label", pattern=r"^[\w.-]+$")
     skypilot_name: str | None = setting(None, doc="Its name in SkyPilot.", kind="label", pattern=r"^[\w.-]+$")

@@ -21,32 +21,43 @@ class Reward(FunctionOrBuiltin):
 
 
 class Grpo(MethodSection):
-    """Group relative policy optimisation."""
+    """Group relative policy optimization."""
 
     needs: ClassVar[str] = "`group_size` and `rewards`"
 
-    group_size: Count = setting(doc="Completions sampled for each prompt.", trl="num_generations")
+    group_size: Count = setting(
+        doc="Completions sampled for each prompt: TRL's `num_generations`.", trl="num_generations"
+    )
     prompts_per_rollout: Count | None = setting(
         None,
-        doc="Prompts sampled at once. Default: the fewest that fill whole batches, or 4 without `train.batch_size`.",
+        doc="Prompts in each rollout (generation batch). Default: the fewest that fill whole batches, or 4 without "
+        "`train.batch_size`.",
         trl=("generation_batch_size", "steps_per_generation"),
     )
-    max_completion_tokens: Count = setting(128, doc="The longest completion.", trl="max_completion_length")
-    rewards: Many[Reward] = setting((), doc="The rewards, which are summed by weight.", trl="reward_funcs")
+    max_completion_tokens: Count = setting(
+        128, doc="Completions are truncated at this many tokens.", trl="max_completion_length"
+    )
+    rewards: Many[Reward] = setting(
+        (), doc="The reward functions. The reward is their weighted sum.", trl="reward_funcs"
+    )
     environment: Environment | None = setting(
-        None, doc="Play episodes of several turns, each turn one completion.", trl="environment_factory"
+        None, doc="A multi-turn environment. Each turn of an episode is one completion.", trl="environment_factory"
     )
-    shaping: Shaping | None = setting(None, doc="Reward the progress that the environment's potential measures.")
+    shaping: Shaping | None = setting(None, doc="Potential-based reward shaping for the environment.")
     teachers: dict[TeacherName, Teacher] = setting(
-        {}, doc="Models to distil from, on the student's own completions, by name.", trl="teacher_model_name_or_path"
+        {}, doc="Teacher models for on-policy distillation, by name.", trl="teacher_model_name_or_path"
     )
-    routing: Routing | None = setting(None, doc="Which teacher scores which row. A lone teacher needs none.")
-    overlong: Overlong | None = setting(None, doc="Penalise completions that come near the length limit.")
-    dynamic_sampling: DynamicSampling | None = setting(None, doc="Replace groups whose rewards are all equal.")
-    kl_beta: NonNegative = setting(0.0, doc="Weight of the KL penalty against the starting model.", trl="beta")
+    routing: Routing | None = setting(None, doc="Which teacher scores which row. Not needed with a single teacher.")
+    overlong: Overlong | None = setting(None, doc="DAPO's overlong penalty, for completions close to the length limit.")
+    dynamic_sampling: DynamicSampling | None = setting(
+        None, doc="DAPO's dynamic sampling: replace groups whose rewards are all equal."
+    )
+    kl_beta: NonNegative = setting(
+        0.0, doc="The KL penalty coefficient. The reference is the starting model.", trl="beta"
+    )
     temperature: Positive = setting(1.0, doc="The sampling temperature.", trl="temperature")
-    top_p: Share = setting(1.0, doc="Sample from the likeliest tokens that add up to this.", trl="top_p", gt=0)
-    top_k: Natural = setting(0, doc="Sample from this many of the likeliest tokens; 0 means all.", trl="top_k")
+    top_p: Share = setting(1.0, doc="The probability mass for nucleus sampling.", trl="top_p", gt=0)
+    top_k: Natural = setting(0, doc="Sample from the k most likely tokens; 0 disables this.", trl="top_k")
     loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo", "luspo", "vespo"] = setting(
         "dapo", doc="TRL's loss. `dapo` averages over all tokens of a batch, `grpo` over sequences.", trl="loss_type"
     )
@@ -54,12 +65,14 @@ class Grpo(MethodSection):
     clip_high: NonNegative | None = setting(
         None, doc="The ratio is clipped at 1 plus this. Default: `clip_low`, or 5 for `cispo`.", trl="epsilon_high"
     )
-    iterations: Count = setting(1, doc="Passes of training over each rollout.", trl="num_iterations")
+    iterations: Count = setting(1, doc="How many times each rollout is trained on.", trl="num_iterations")
     scale_rewards: Literal["group", "batch", "none"] = setting(
-        "group", doc="Whose standard deviation divides the advantages.", trl="scale_rewards"
+        "group",
+        doc="Divide advantages by the reward's standard deviation in the group, in the batch, or not at all.",
+        trl="scale_rewards",
     )
     mask_truncated: bool = setting(
-        False, doc="Leave completions that hit the length limit out of the loss.", trl="mask_truncated_completions"
+        False, doc="Exclude truncated completions from the loss.", trl="mask_truncated_completions"
     )
 
     def with_defaults(self, batch_size: int | None) -> tuple[Self, int]:

@@ -1,4 +1,4 @@
-"""Where models and data come from, and the `policy` section, which says where they may come from."""
+"""The declared provenance of models and data, and the `policy` section that restricts it."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,32 +15,32 @@ def _named(value: Any) -> Any:
 
 
 class Described(Section):
-    """What the spec's author says of some data. It describes the content, so it is no part of the digest."""
+    """Metadata about a dataset. It is not part of the digest."""
 
     origin: Text | None = setting(None, doc="Where the rows come from: a data set's name, or a URL.", kind="label")
-    licence: Text | None = setting(None, doc="The data's licence, best as an SPDX id.", kind="label")
+    licence: Text | None = setting(None, doc="The dataset's license, preferably as an SPDX id.", kind="label")
     labeller: Text | None = setting(None, doc="The model or the people who wrote the answers.", kind="label")
 
 
 class DeclaredData(Described):
-    """Data that a model was trained on elsewhere. A bare name may stand for it."""
+    """A dataset that a model was trained on outside expspec. It may be written as just its name."""
 
     name: Text = setting(doc="The data set's name, such as its Hub repository.")
 
 
 class Ancestor(Section):
-    """A model that another was trained, merged or distilled from. A bare name may stand for it."""
+    """A model that another was trained, merged or distilled from. It may be written as just its name."""
 
     name: Text = setting(doc="The model's name, such as its Hub repository.")
-    role: Role | None = setting(None, doc="What that model was made for.")
+    role: Role | None = setting(None, doc="That model's purpose.")
 
 
 class Declared(Section):
-    """The past of a model that expspec did not make. `{}` says that it was trained from scratch."""
+    """The lineage of a model that expspec did not make. `{}` means that it was trained from scratch."""
 
-    role: Role | None = setting(None, doc="What this model was made for.")
+    role: Role | None = setting(None, doc="This model's purpose.")
     ancestors: Many[Annotated[Ancestor, BeforeValidator(_named)]] = setting(
-        (), doc="Every model that it descends from, however distantly."
+        (), doc="All of its direct and indirect ancestors."
     )
     data: Many[Annotated[DeclaredData, BeforeValidator(_named)]] | None = setting(
         None, doc="The data that it and its ancestors were fine-tuned on; `[]` for none. Default: unknown."
@@ -48,21 +48,21 @@ class Declared(Section):
 
 
 class Filter(Section):
-    """Patterns, in which `*` stands for any text and letter case does not count."""
+    """Case-insensitive patterns, in which `*` matches any text."""
 
-    allow: Many[Text] | None = setting(None, doc="Each must match one of these. Default: any may.")
-    forbid: Many[Text] = setting((), doc="None may match one of these.")
+    allow: Many[Text] | None = setting(None, doc="Every entry must match one of these. Default: anything is allowed.")
+    forbid: Many[Text] = setting((), doc="No entry may match one of these.")
 
 
 class RoleFilter(Section):
     """Roles that the models in a lineage may have. A model without a role passes both lists."""
 
-    allow: Many[Role] | None = setting(None, doc="No other role may occur. Default: any may.")
-    forbid: Many[Role] = setting((), doc="None of these may occur.")
+    allow: Many[Role] | None = setting(None, doc="Only these roles are allowed. Default: all.")
+    forbid: Many[Role] = setting((), doc="These roles are forbidden.")
 
 
 class Policy(Section):
-    """What the run may descend from, through its starting model and its teachers, however distantly."""
+    """Restrictions on the run's lineage: its starting model, its teachers and all of their ancestors."""
 
     ancestors: Filter | None = setting(None, doc="Models, by run name, repository, `repo@revision` or SHA-256.")
     roles: RoleFilter | None = setting(None, doc="Models, by role.")

@@ -1,4 +1,4 @@
-"""The one way in which a spec is loaded."""
+"""Loading a spec: parsing, `extends`, overlays and validation."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -13,8 +13,7 @@ from expspec.core.errors import ExpspecError, SpecError
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import display_path
-from expspec.spec import errors as faults
-from expspec.spec import fields
+from expspec.spec import errors, fields
 from expspec.spec.base import Section
 from expspec.spec.credentials import secret_findings
 from expspec.spec.model import METHOD_SECTIONS, Spec, with_defaults
@@ -25,14 +24,14 @@ S = TypeVar("S", bound=Section)
 
 EXTENDS_RESOLVES = Rule(
     "extends-resolves",
-    reason="`extends` names one other spec file, and the chain must end.",
+    reason="`extends` names one other spec file, and the chain must not have a cycle.",
     fix="Give the path of the parent, relative to this file.",
 )
 
 _LOCATIONS = ("repo", "git", "path", "function", "builtin")
-# What a parent measured no longer holds once a child picks other content from the same location.
+# A child spec that changes one of these selects other content, so the parent's hash and sizes no longer apply.
 _SELECTORS = ("revision", "file", "split", "subset")
-_RIVALS = {"steps": "epochs", "epochs": "steps", "warmup_steps": "warmup_ratio", "warmup_ratio": "warmup_steps"}
+_EXCLUDES = {"steps": "epochs", "epochs": "steps", "warmup_steps": "warmup_ratio", "warmup_ratio": "warmup_steps"}
 
 
 @dataclass(frozen=True)
@@ -67,13 +66,13 @@ class Contract:
     def _located(self, finding: Finding) -> Finding:
         if self.tree is None or finding.field is None or finding.file is not None or finding.status == "pass":
             return finding
-        return replace(finding, **faults.place_of(self.tree, field_parts(finding.field)).details())
+        return replace(finding, **errors.place_of(self.tree, field_parts(finding.field)).details())
 
 
 def load(path: Path | str, *, target: Path | None = None, overlay: Node | None = None) -> Contract:
-    """Load a spec and its parents. `target` is a site's file, laid over the `target` section; `overlay` over all.
+    """Load a spec and its parents. The site file `target` overrides its `target` section; `overlay`, any field.
 
-    Raises ExpspecError where a file cannot be read, and SpecError, with every fault, where the spec is malformed.
+    Raises ExpspecError if a file cannot be read, and SpecError, with every error, if the spec is malformed.
     """
     path = Path(path)
     root = Path(os.path.realpath(path.parent))
@@ -88,15 +87,15 @@ def load(path: Path | str, *, target: Path | None = None, overlay: Node | None =
 
 
 def parse_section(section: type[S], tree: Node) -> S:
-    """Validate another kind of file with the errors that a spec gets."""
+    """Validate another kind of file, with the same error messages as a spec."""
     try:
         return section.model_validate(_mapping(tree).plain())
     except ValidationError as error:
-        raise SpecError(*_in_order(faults.validation_faults(tree, error, section))) from None
+        raise SpecError(*_in_order(errors.validation_faults(tree, error, section))) from None
 
 
 def stored(contract: Contract) -> dict[str, Any]:
-    """What a bundle keeps of a contract."""
+    """Serialize a contract for a bundle."""
     spec = contract.spec.model_dump(mode="json", exclude_defaults=True)
     if contract.spec.target.chooses_attention:  # also where it is `sdpa`, the default
         spec["target"]["attention"] = contract.spec.target.attention
@@ -104,13 +103,13 @@ def stored(contract: Contract) -> dict[str, Any]:
 
 
 def restored(fields: Mapping[str, Any], folder_in_code: str, root: Path, path: Path) -> Contract:
-    """The inverse of `stored`. Raises ValueError on anything else."""
+    """Rebuild a contract from the output of `stored`. Raises ValueError on any other input."""
     spec = with_defaults(Spec.model_validate(fields))
     return Contract(spec, root, Context(spec.code is not None, folder_in_code), path)
 
 
 def merge(parent: Node, child: Node) -> Node:
-    """Lay `child` over `parent`. Mappings merge; lists, and sources that name a new location, replace."""
+    """Merge `child` into `parent`. Mappings are merged; lists, and sources with a new location, are replaced."""
     if not isinstance(parent.value, dict) or not isinstance(child.value, dict):
         return child
     if any(key in child.value for key in _LOCATIONS) and any(key in parent.value for key in _LOCATIONS):
@@ -120,8 +119,8 @@ def merge(parent: Node, child: Node) -> Node:
         for pin in _outdated(parent.value, child.value):
             merged.pop(pin, None)
     for key, node in child.value.items():
-        if node.value is not None and key in _RIVALS and _RIVALS[key] not in child.value:
-            merged.pop(_RIVALS[key], None)
+        if node.value is not None and key in _EXCLUDES and _EXCLUDES[key] not in child.value:
+            merged.pop(_EXCLUDES[key], None)
         merged[key] = merge(parent.value[key], node) if key in parent.value else node
     if method := child.value.get("method"):
         for section in METHOD_SECTIONS.keys() - {str(method.value).lower(), *child.value}:
@@ -145,11 +144,11 @@ def _inherited(path: Path, root: Path, children: tuple[Path, ...], budget: Budge
         raise SpecError(EXTENDS_RESOLVES.fail("`extends` must be one path.", **here))
     parent, chain = locate(path.parent.resolve(), link.value.replace("\\", "/")), (*children, path.resolve())
     if Path(os.path.realpath(parent)) in chain:
-        circle = " → ".join(display_path(file) for file in (*chain, parent))
-        raise SpecError(EXTENDS_RESOLVES.fail(f"`extends` runs in a circle: {circle}.", fix="Break it.", **here))
+        cycle = " → ".join(display_path(file) for file in (*chain, parent))
+        raise SpecError(EXTENDS_RESOLVES.fail(f"`extends` has a cycle: {cycle}.", fix="Remove one link.", **here))
     if len(chain) >= MAX_FILES:
         message = f"The chain of `extends` has more than {MAX_FILES} files."
-        raise SpecError(WITHIN_LIMITS.fail(message, fix="Fold some of them into one.", **here))
+        raise SpecError(WITHIN_LIMITS.fail(message, fix="Merge some of them.", **here))
     try:
         return merge(_inherited(parent, root, chain, budget), tree)
     except SpecError:
@@ -166,49 +165,51 @@ def _mapping(tree: Node) -> Node:
     if not isinstance(tree.value, dict):
         message = "The file is empty." if tree.value is None else "The file must be a mapping of keys to values."
         raise SpecError(
-            faults.VALUE_VALID.fail(message, fix="`expspec init` writes a spec to start from.", **tree.place.details())
+            errors.VALUE_VALID.fail(message, fix="`expspec init` writes a spec to start from.", **tree.place.details())
         )
     return tree
 
 
 def spec_of(tree: Node) -> Spec:
-    """The spec that a finished tree describes. Raises SpecError, with every fault, where it is malformed."""
+    """Validate a merged tree as a spec. Raises SpecError, with every error, if it is malformed."""
     data = {key: value for key, value in tree.plain().items() if not key.startswith("x-")}
     if isinstance(code := data.get("code"), dict) and is_url(str(code.get("git"))):
-        _name_from_top(data)
+        _keep_function_paths(data)
     secrets = secret_findings(tree)
-    found = list(faults.section_faults(tree, data))
+    found = list(errors.section_faults(tree, data))
     method = str(data.get("method")).lower()
     if isinstance(data.get("trl"), dict) and method in METHOD_SECTIONS:
-        data["trl"], wrong = faults.checked_trl(tree, method, data["trl"])
+        data["trl"], wrong = errors.checked_trl(tree, method, data["trl"])
         found += wrong
     try:
         spec = Spec.model_validate(data)
     except ValidationError as error:
-        found += faults.validation_faults(tree, error)
+        found += errors.validation_faults(tree, error)
     if found or secrets:
         hidden = {(secret.file, secret.line) for secret in secrets}
-        found = [replace(fault, snippet=None) if (fault.file, fault.line) in hidden else fault for fault in found]
+        found = [
+            replace(finding, snippet=None) if (finding.file, finding.line) in hidden else finding for finding in found
+        ]
         raise SpecError(*_in_order([*secrets, *found]))
     return with_defaults(spec)
 
 
-def _name_from_top(value: Any) -> None:
-    """A function that a `code` URL pins is named from the repository's top, in whichever file it is written."""
+def _keep_function_paths(value: Any) -> None:
+    """With a `code` URL, keep function paths relative to the repository root, not to the spec that wrote them."""
     if isinstance(value, dict):
         if isinstance(value.get("function"), str) and value.get("sha256") is None:
             value["function"] = Scalar(value["function"])
         value = list(value.values())
     for item in value if isinstance(value, list) else ():
-        _name_from_top(item)
+        _keep_function_paths(item)
 
 
 def _in_order(found: Iterable[Finding]) -> list[Finding]:
-    return sorted(found, key=lambda fault: (fault.file or "", fault.line or 0, fault.column or 0))
+    return sorted(found, key=lambda finding: (finding.file or "", finding.line or 0, finding.column or 0))
 
 
 def field_parts(field: str) -> list[str]:
-    """A field's path through the tree, where a lone training source may be written as a list of one."""
+    """Split a dotted field into a path through the tree. A single training dataset gets the index 0."""
     parts = field.split(".")
     if parts[:2] == ["data", "train"] and not "".join(parts[2:3]).isdecimal():
         parts.insert(2, "0")

@@ -1,4 +1,4 @@
-"""The spec itself."""
+"""The top level of a spec."""
 
 from typing import Annotated, Literal
 
@@ -21,43 +21,53 @@ METHOD_SECTIONS: dict[str, type[MethodSection]] = {"sft": Sft, "grpo": Grpo}
 
 
 class Spec(Section):
-    """A contract for one fine-tuning experiment."""
+    """The definition of one fine-tuning experiment."""
 
     expspec: Literal[1] = setting(doc="The format's version.", kind="label")
-    name: Annotated[str, Field(min_length=1, max_length=200)] = setting(doc="Names bundles and runs.", kind="label")
+    name: Annotated[str, Field(min_length=1, max_length=200)] = setting(
+        doc="The name of the experiment's bundles and runs.", kind="label"
+    )
     description: str = setting("", doc="Free text.", kind="label")
-    role: Role | None = setting(None, doc="What the model is made for. Later runs inherit it.", kind="label")
+    role: Role | None = setting(None, doc="The purpose of the trained model. Later runs inherit it.", kind="label")
     extends: LocalPath | None = setting(None, doc="A spec whose fields this one inherits.", kind="label", pin=True)
     method: Literal["grpo", "sft"] = setting(doc="The training method.")
-    seed: Natural = setting(0, doc="Seeds initialisation, data order and sampling.", trl="seed", lt=2**32 - 4096)
+    seed: Natural = setting(0, doc="The seed for initialization, data order and sampling.", trl="seed", lt=2**32 - 4096)
     model: ModelSource = setting(doc="The model that training starts from.", trl="model_name_or_path")
     prompt: TextSource | None = setting(
-        None, doc="A system prompt, put first in every conversation exactly as the file has it.", trl="system_prompt"
+        None, doc="A system prompt, prepended verbatim to every conversation.", trl="system_prompt"
     )
     chat_template: TextSource | None = setting(
-        None, doc="A Jinja chat template, in place of the model's own.", trl="chat_template_path"
+        None, doc="A Jinja chat template that replaces the model's own.", trl="chat_template_path"
     )
-    data: Data = setting(doc="The data.")
-    code: Code | None = setting(None, doc="The commit that holds the experiment's code.")
-    train: Train = setting(doc="Optimisation.")
-    lora: Lora | None = setting(None, doc="Train an adapter instead of all weights.", trl="use_peft")
+    data: Data = setting(doc="The training and evaluation datasets.")
+    code: Code | None = setting(None, doc="The git commit of the experiment's code.")
+    train: Train = setting(doc="Training hyperparameters.")
+    lora: Lora | None = setting(None, doc="Train a LoRA adapter instead of all weights.", trl="use_peft")
     vision: Vision | None = setting(None, doc="Settings for a vision-language model.")
     sft: Sft | None = setting(None, doc="Settings for `method: sft`.")
     grpo: Grpo | None = setting(None, doc="Settings for `method: grpo`.")
-    eval: Eval | None = setting(None, doc="Held-out evaluation. `data.eval` alone is scored with the defaults.")
+    eval: Eval | None = setting(
+        None, doc="Evaluation settings. Without this section, `data.eval` is scored with the defaults."
+    )
     target: Target = setting(doc="Where and how the job runs.", kind="execution")
     stack: dict[str, str] = setting(
-        {}, doc="Package versions that the job must find. Default: the newest supported.", kind="execution"
+        {}, doc="Exact package versions that the job requires. Default: the newest supported.", kind="execution"
     )
-    expect: Expect = setting(Expect.model_construct(), doc="What the run must show.", kind="execution")
-    serve: Serve | None = setting(None, doc="How the model is served, and its serving gates.", kind="execution")
-    policy: Policy | None = setting(None, doc="The models and data that the run may descend from.", kind="label")
+    expect: Expect = setting(
+        Expect.model_construct(), doc="Conditions for the run to pass, and early stopping.", kind="execution"
+    )
+    serve: Serve | None = setting(
+        None, doc="How to serve the model, and the checks that the server must pass.", kind="execution"
+    )
+    policy: Policy | None = setting(
+        None, doc="Which models and datasets are allowed in the run's lineage.", kind="label"
+    )
     logging: Logging = setting(Logging.model_construct(), doc="Experiment trackers.", kind="execution")
     trl: FreeMapping = setting({}, doc="Any other argument of TRL's config class, checked by name and type.")
 
 
 def with_defaults(spec: Spec) -> Spec:
-    """Fill in the defaults that depend on other experiment fields, so that writing one out changes nothing."""
+    """Fill in the defaults that depend on other fields, so that stating one explicitly keeps the digest."""
     section = getattr(spec, spec.method) or METHOD_SECTIONS[spec.method]()
     section, batch_size = section.with_defaults(spec.train.batch_size)
     train = spec.train.model_copy(update={"batch_size": batch_size})

@@ -1,4 +1,4 @@
-"""Things that a spec names and pins: files, folders, repositories and functions.
+"""The inputs that a spec pins by hash or commit: files, folders, repositories and functions.
 
 Any field of one of these classes, anywhere in a spec, is pinned by `expspec pin`, checked by `validate` and by the
 job, covered by the digest, and compared by `verify`.
@@ -51,12 +51,12 @@ def _function(value: Any) -> Any:
 
 
 def _names_to_pin(value: Any) -> Any:
-    """A list of names stands for a mapping whose hashes `expspec pin` has yet to fill in."""
+    """Accept a list of names as a mapping whose hashes `expspec pin` will fill in."""
     names = [value] if isinstance(value, str) else value
     if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
         names = dict.fromkeys(map(str, names))
     if isinstance(names, dict) and any(os.path.isabs(name) or name.startswith("~") or "\0" in name for name in names):
-        raise ValueError("must name files by their path from the function's folder")
+        raise ValueError("must list paths relative to the function's folder")
     return names
 
 
@@ -66,12 +66,12 @@ InnerPath = Annotated[str, AfterValidator(_inside)]
 
 
 class Pinned(Section):
-    """`carried` says that a bundle holds a copy."""
+    """An input that is pinned by a hash or commit. `carried` is true if it is copied into the bundle."""
 
     carried: ClassVar[bool] = False
 
     def identity(self, context: "Context") -> dict[str, Any]:
-        """What this is, by content. Where it lies is no part of that."""
+        """The values that identify the content, independent of its location."""
         raise NotImplementedError
 
 
@@ -84,7 +84,7 @@ class Source(Pinned):
     git: GitLocation | None = setting(None, doc="A git repository: a URL, or a path inside a clone.", pin=True)
     path: LocalPath | None = setting(None, doc="A local file or folder, relative to the file that names it.", pin=True)
     revision: Hex | None = setting(None, doc="The commit of `repo` or `git`: 40 hex digits.", pin=True)
-    file: InnerPath | None = setting(None, doc="One file or folder of the repository, from its top.", pin=True)
+    file: InnerPath | None = setting(None, doc="One file or folder, relative to the repository root.", pin=True)
     sha256: Hex | None = setting(None, doc="SHA-256 of the file or folder. It is the pin of a `path`.", pin=True)
 
     @model_validator(mode="after")
@@ -111,12 +111,14 @@ class ModelSource(Source):
 
     config: LocalPath | None = setting(None, doc="A local copy of `config.json`, for planning offline.", pin=True)
     lineage: Declared | None = setting(
-        None, doc="What the model descends from, where it is not the result of a run or a merge.", kind="label"
+        None,
+        doc="The model's ancestors and training data, if it was not made by an expspec run or merge.",
+        kind="label",
     )
 
 
 class TextSource(Source):
-    """A small text file, which the bundle carries."""
+    """A small text file, which is copied into the bundle."""
 
     carried: ClassVar[bool] = True
 
@@ -124,16 +126,16 @@ class TextSource(Source):
 
 
 class Code(Pinned):
-    """The commit that holds the experiment's code.
+    """The git commit of the experiment's code.
 
-    The pin holds while the code's files equal that commit's, whatever HEAD is. The code's files are those that the
-    spec names as functions, the local modules that they import, and `paths`.
+    The pin is valid while the code's files match that commit, whatever HEAD is. These files are the spec's function
+    files, the local modules that they import, and `paths`.
     """
 
     git: GitLocation = setting(doc="The repository: a path inside a clone, such as `.`, or a URL.", pin=True)
     revision: Hex | None = setting(None, doc="The commit: 40 hex digits.", pin=True)
     paths: Many[InnerPath] = setting(
-        (), doc="More files or folders that belong to the code, from the repository's top.", pin=True
+        (), doc="Other files or folders of the code, relative to the repository root.", pin=True
     )
 
     def identity(self, context: "Context") -> dict[str, Any]:
@@ -141,21 +143,21 @@ class Code(Pinned):
 
 
 class Function(Pinned):
-    """A Python function or class in a file, pinned by the file's `sha256` or by `code`. The bundle carries it."""
+    """A Python function or class, pinned by its file's `sha256` or by `code`, and copied into the bundle."""
 
     carried: ClassVar[bool] = True
 
     function: Annotated[str, BeforeValidator(_function)] | None = setting(
-        None, doc="`file.py:name`. With a `code` URL, the file is named from the repository's top.", pin=True
+        None, doc="`file.py:name`. With a `code` URL, the path is relative to the repository root.", pin=True
     )
     sha256: Hex | None = setting(None, doc="SHA-256 of the file.", pin=True)
     imports: dict[str, Hex] = setting(
-        {}, doc="SHA-256 of each local module that the file imports, by its path from the file's folder.", pin=True
+        {}, doc="SHA-256 of each local module that the file imports, by path relative to the file's folder.", pin=True
     )
     files: Annotated[dict[str, Hex | None], BeforeValidator(_names_to_pin)] = setting(
         {},
-        doc="Other files that the function reads, by their path from its folder. Write a list, and `expspec pin` adds "
-        "each one's SHA-256.",
+        doc="Other files that the function reads, relative to its folder. Write a list, and `expspec pin` adds the "
+        "SHA-256 of each.",
         pin=True,
     )
     args: FreeMapping = setting({}, doc="Keyword arguments for the function or class.")
@@ -183,7 +185,7 @@ class Function(Pinned):
 
 
 class FunctionOrBuiltin(Function):
-    """Each subclass says which names `builtin` may have."""
+    """A function, or the name of a built-in one. Each subclass defines the allowed names."""
 
     builtin: str | None = None
 
@@ -199,7 +201,7 @@ class FunctionOrBuiltin(Function):
 
 @dataclass(frozen=True)
 class Context:
-    """What an identity needs from outside its section. `folder` is the spec's, from the top of the code's clone."""
+    """What `Pinned.identity` needs from the rest of the spec. `folder` is the spec's, relative to the code's root."""
 
     has_code: bool = False
     folder: str = "."
@@ -215,11 +217,11 @@ class Context:
 
 
 def clone_top(folder: Path) -> Path:
-    """The top of the clone that holds `folder`; `folder` itself where there is none."""
+    """The root of the git clone that contains `folder`, or `folder` itself if there is none."""
     clones = (above for above in (folder, *folder.parents) if (above / ".git").exists())
     return next(clones, folder) if folder.exists() else folder
 
 
 def locate(root: Path, path: str) -> Path:
-    """Where a spec's path leads, given the spec's folder."""
+    """Resolve a path from a spec against the spec's folder."""
     return Path(os.path.normpath(root / os.path.expanduser(path)))

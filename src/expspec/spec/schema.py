@@ -15,7 +15,7 @@ _NUMBER_AS_TEXT = {"type": "string", "pattern": r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Describes files rather than models: YAML 1.1 tools read `2e-7` as text, and one item may stand for a list."""
+    """A schema for the YAML as written: YAML 1.1 tools read `2e-7` as text, and a single item may replace a list."""
 
     def float_schema(self, schema: Any) -> dict[str, Any]:
         return {"anyOf": [super().float_schema(schema), _NUMBER_AS_TEXT]}
@@ -25,7 +25,7 @@ class _AsWritten(GenerateJsonSchema):
         return {"anyOf": [array["items"], array]} if "items" in array else array
 
     def function_before_schema(self, schema: Any) -> dict[str, Any]:
-        """A field that converts its value before a section sees it takes a bare name for that section."""
+        """Also allow a plain string for a section whose validator accepts a bare name."""
         described = super().function_before_schema(schema)
         wraps_section = schema["schema"]["type"] in ("model", "definition-ref")
         return {"anyOf": [described, {"type": "string"}]} if wraps_section else described

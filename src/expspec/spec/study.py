@@ -14,7 +14,7 @@ from expspec.core.errors import ExpspecError, SpecError
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import closest
-from expspec.spec import errors as faults
+from expspec.spec import errors
 from expspec.spec.base import LocalPath, Many, Natural, Section, marker, setting
 from expspec.spec.credentials import secret_findings
 from expspec.spec.fields import declared
@@ -22,13 +22,13 @@ from expspec.spec.loader import Contract, load, merge, parse_section
 from expspec.spec.pins import locate
 from expspec.spec.tree import Budget, Node, Scalar, read_tree
 
-MOST_RUNS = 1000
+MAX_RUNS = 1000
 _NAMES_CONTENT = ("repo", "git", "path", "function", "revision", "file", "split", "subset")
 
 STUDY_VALID = Rule(
     "study-well-formed",
-    reason=f"A study has at least two arms with names of their own, and at most {MOST_RUNS:,} runs. An arm is a spec "
-    "file, or changes to `base`.",
+    reason=f"A study has at least two uniquely named arms, and at most {MAX_RUNS:,} runs. An arm is a spec file, or "
+    "changes to `base`.",
     fix="Correct the study at the marked place.",
 )
 
@@ -41,15 +41,15 @@ class StudyFile(Section):
     description: str = setting("", doc="Free text.")
     base: LocalPath | None = setting(None, doc="The spec that the arms and the grid change.")
     vary: Many[str] = setting(doc="The fields or sections in which arms may differ.", min_length=1)
-    known_confounds: Many[str] = setting((), doc="Other fields that may differ. `compare` still names them.")
+    known_confounds: Many[str] = setting((), doc="Other fields that may differ. `compare` still reports them.")
     seeds: Many[Annotated[Natural, Field(lt=2**32 - 4096)]] = setting((), doc="Each arm runs once with each of these.")
-    arms: dict[str, Any] = setting({}, doc="By name: changes to `base`, or the path of a spec.")
-    grid: dict[str, Any] = setting({}, doc="By field: its values. Each arm is run with every combination.")
+    arms: dict[str, Any] = setting({}, doc="The variants to compare, by name: overrides of `base`, or a spec's path.")
+    grid: dict[str, Any] = setting({}, doc="A list of values for each field. Each arm is run with every combination.")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One run of a study. `name` is that of its bundle and its run folder, and `entry` is where its arm is written."""
+    """One run of a study. `name` names its bundle and run folder, and `entry` is its arm's YAML node."""
 
     arm: str
     name: str
@@ -72,7 +72,7 @@ class Study:
 
 
 def is_study(path: Path) -> bool:
-    """A file that cannot be parsed is left to the spec loader, which says why."""
+    """Whether a file is a study. False if it cannot be parsed, so that the spec loader reports the error."""
     try:
         tree = read_tree(path) if path.is_file() else None
     except ExpspecError:
@@ -88,7 +88,7 @@ def load_study(path: Path, *, target: Path | None = None) -> Study:
     if secrets := secret_findings(tree):
         raise SpecError(*secrets)
     file = parse_section(StudyFile, tree)
-    if found := list(_faults(file, tree)):
+    if found := list(_study_errors(file, tree)):
         raise SpecError(*found)
     cells = [cell for arm in file.arms or [None] for cell in _cells(path, file, arm, target)]
     names = [cell.name.lower() for cell in cells]
@@ -103,7 +103,7 @@ def place(node: Node) -> dict[str, Any]:
 
 
 def unknown_field(name: str) -> tuple[str, str] | None:
-    """What is wrong with a name that should be a field or a section of a spec, and the fix."""
+    """The error and its fix if `name` is not a field or section of a spec."""
     fields, general = declared(), re.sub(r"\.\d+(?=\.|$)", "", name)
     if general in fields and marker(fields[general][1], "pin"):
         return f"`{name}` only locates content.", f"Name the whole source, `{name.rpartition('.')[0] or 'model'}`."
@@ -114,13 +114,13 @@ def unknown_field(name: str) -> tuple[str, str] | None:
     return f"A spec has no field `{name}`.", f"Did you mean `{match}`?" if match else "`expspec schema` lists them."
 
 
-def _faults(file: StudyFile, tree: Node) -> Iterator[Finding]:
+def _study_errors(file: StudyFile, tree: Node) -> Iterator[Finding]:
     for key in ("vary", "known_confounds"):
         for index, name in enumerate(getattr(file, key)):
             if problem := unknown_field(name):
-                yield STUDY_VALID.fail(problem[0], fix=problem[1], **faults.at(tree, [key, index]))
+                yield STUDY_VALID.fail(problem[0], fix=problem[1], **errors.at(tree, [key, index]))
     if len(set(file.seeds)) < len(file.seeds):
-        yield STUDY_VALID.fail("A seed is listed twice.", fix="Remove one.", **faults.at(tree, ["seeds"]))
+        yield STUDY_VALID.fail("A seed is listed twice.", fix="Remove one.", **errors.at(tree, ["seeds"]))
     arms = max(1, len(file.arms))
     for name, values in file.grid.items():
         arms *= len(values) if isinstance(values, list) and values else 2
@@ -128,26 +128,26 @@ def _faults(file: StudyFile, tree: Node) -> Iterator[Finding]:
             message = (
                 f"`{name}` needs a list of values." if name not in ("seed", "name") else f"The study sets `{name}`."
             )
-            yield STUDY_VALID.fail(message, **faults.at(tree, ["grid", name], key=True))
+            yield STUDY_VALID.fail(message, **errors.at(tree, ["grid", name], key=True))
     for name, arm in file.arms.items():
         if isinstance(arm, list):
-            yield STUDY_VALID.fail("An arm is a mapping of changes, or a path.", **faults.at(tree, ["arms", name]))
+            yield STUDY_VALID.fail("An arm is a mapping of changes, or a path.", **errors.at(tree, ["arms", name]))
     if file.base is None and not (file.arms and all(isinstance(arm, str) for arm in file.arms.values())):
         yield STUDY_VALID.fail(
-            "The study has no spec to change.", fix="Add `base: FILE`.", **faults.at(tree, ["study"])
+            "The study has no spec to change.", fix="Add `base: FILE`.", **errors.at(tree, ["study"])
         )
     if arms < 2:
         fix = "Add `arms`, or a `grid`."
-        yield STUDY_VALID.fail("The study has fewer than two arms.", fix=fix, **faults.at(tree, ["study"]))
-    elif (runs := arms * max(1, len(file.seeds))) > MOST_RUNS:
-        message = f"The study has {runs:,} runs, and may have {MOST_RUNS:,}."
-        yield STUDY_VALID.fail(message, fix="Split it.", **faults.at(tree, ["study"]))
+        yield STUDY_VALID.fail("The study has fewer than two arms.", fix=fix, **errors.at(tree, ["study"]))
+    elif (runs := arms * max(1, len(file.seeds))) > MAX_RUNS:
+        message = f"The study has {runs:,} runs, and the limit is {MAX_RUNS:,}."
+        yield STUDY_VALID.fail(message, fix="Split it.", **errors.at(tree, ["study"]))
 
 
 def _cells(path: Path, file: StudyFile, arm: str | None, target: Path | None) -> Iterator[Cell]:
     own = file.arms[arm] if arm is not None else None
     spec = locate(path.parent, own.replace("\\", "/") if isinstance(own, str) else file.base or "")
-    # Read again for this spec, so that the study's paths lead from the spec's folder, and it comes before the spec.
+    # Parse the study again, so that its paths are relative to this spec's folder and it takes precedence over the spec.
     folder = os.path.relpath(os.path.realpath(path.parent), os.path.realpath(spec.parent))
     tree = read_tree(path, folder, Budget(files=-1))
     entry = _children(tree.child("arms"))[arm] if arm is not None else tree.child("grid") or tree
@@ -178,17 +178,17 @@ def _children(node: Node | None) -> dict[str, Node]:
 
 
 def _label(name: str, node: Node, index: int) -> str:
-    """`rank-8`; a source goes by its file's name, and any other value by its place in the list."""
+    """A grid value's label, such as `rank-8`. A source uses its file name, and other mappings their list index."""
     where = next((child for key in ("file", "path", "repo") if (child := node.child(key))), None)
     value = node.value if isinstance(node.value, str) else Path(str(where.value)).stem if where else f"{index}"
     return f"{name.rpartition('.')[2]}-{'none' if node.value is None else value}"
 
 
 def _nested(name: str, node: Node, spec: Path, overlay: Node) -> Node:
-    """`train.steps: 4` as `train: {steps: 4}`. A number picks one item of the base's list, and keeps the others."""
+    """Expand `train.steps: 4` to `train: {steps: 4}`. An index changes one item of the base's list."""
     parts = name.split(".")
     if name == "extends" or (len(parts) > 1 and parts[-1] in _NAMES_CONTENT):
-        fix = f"Write it as `{'.'.join(parts[:-1])}: {{{parts[-1]}: …}}`, so that its pins have a place."
+        fix = f"Write it as `{'.'.join(parts[:-1])}: {{{parts[-1]}: …}}`, so that it can be pinned."
         fix = "Make the arm the path of a spec." if name == "extends" else fix
         raise SpecError(STUDY_VALID.fail(f"`{name}` cannot be set alone.", fix=fix, **place(node)))
     below = load(spec, overlay=overlay).tree if any(part.isdecimal() for part in parts) else None

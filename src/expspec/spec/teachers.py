@@ -11,7 +11,7 @@ from expspec.spec.pins import ModelSource
 
 def _plain_name(name: str) -> str:
     if not re.fullmatch(r"[^\W\d][\w-]*", name):
-        raise ValueError("must start with a letter and hold only letters, digits, `_` and `-`")
+        raise ValueError("must start with a letter and contain only letters, digits, `_` and `-`")
     return name
 
 
@@ -21,9 +21,9 @@ TeacherName = Annotated[str, AfterValidator(_plain_name)]
 class Teacher(ModelSource):
     """A frozen model that scores each token that the student sampled. It must share the student's tokenizer."""
 
-    serves: Many[str] = setting((), doc="The values of the routing column that this teacher gets. Default: its name.")
+    serves: Many[str] = setting((), doc="The values of the routing column that select this teacher. Default: its name.")
     weight: Positive = setting(
-        1.0, doc="A token's advantage gains this times log p(teacher) − log p(student), beside the reward's."
+        1.0, doc="This times log p(teacher) − log p(student) is added to each token's advantage."
     )
 
 
@@ -34,7 +34,7 @@ class Routing(Section):
 
 
 class Overlong(Section):
-    """DAPO's soft penalty on long completions, a further reward."""
+    """DAPO's soft overlong penalty, added as another reward."""
 
     buffer_tokens: Count = setting(
         doc="The penalty falls from 0 to −1 over this many tokens, ending at `max_completion_tokens`."
@@ -43,8 +43,9 @@ class Overlong(Section):
 
 
 class DynamicSampling(Section):
-    """DAPO's dynamic sampling: a group whose rewards are all equal gives way to one of another prompt."""
+    """DAPO's dynamic sampling: a group whose rewards are all equal is replaced by a group for another prompt."""
 
     max_retries: Count = setting(
-        3, doc="The most further rollouts sampled to fill one. After them, it keeps the groups that it has."
+        3,
+        doc="The maximum number of extra rollouts sampled to fill a batch. After that, the remaining groups are kept.",
     )

@@ -36,16 +36,17 @@ Names = Annotated[Many[str], AfterValidator(lambda names: tuple(sorted(set(names
 
 
 class Train(Section):
-    """How long and how hard to train."""
+    """Training length, batch size, precision, optimizer and checkpoints."""
 
     learning_rate: NonNegative = setting(doc="The peak learning rate.", trl="learning_rate")
-    steps: Natural | None = setting(None, doc="Optimizer updates. Give this or `epochs`.", trl="max_steps")
+    steps: Natural | None = setting(None, doc="The number of optimizer steps. Give this or `epochs`.", trl="max_steps")
     epochs: NonNegative | None = setting(
-        None, doc="Passes over the data, whole or not. Give this or `steps`.", trl="num_train_epochs"
+        None, doc="The number of epochs, which may be fractional. Give this or `steps`.", trl="num_train_epochs"
     )
     batch_size: Count | None = setting(
         None,
-        doc="Sequences per update, all devices together. Default: 8 for SFT, one rollout for GRPO.",
+        doc="Global batch size: micro-batch × gradient accumulation × data-parallel ranks. Default: 8 for SFT, one "
+        "rollout for GRPO.",
         trl="gradient_accumulation_steps",
     )
     precision: Precision = setting(
@@ -53,15 +54,17 @@ class Train(Section):
         doc="`-mixed` computes in 16 bits and keeps the trainable weights in fp32; `bf16` keeps them in bf16.",
         trl=("bf16", "fp16", "dtype", "torch_dtype"),
     )
-    schedule: Schedule = setting("linear", doc="How the rate changes after the warm-up.", trl="lr_scheduler_type")
-    warmup_steps: Natural = setting(0, doc="Updates over which the rate rises from 0.", trl="warmup_steps")
-    warmup_ratio: Share = setting(0.0, doc="The warm-up as a share of all updates.", trl="warmup_ratio", lt=1)
+    schedule: Schedule = setting("linear", doc="The learning rate schedule after the warm-up.", trl="lr_scheduler_type")
+    warmup_steps: Natural = setting(0, doc="Steps over which the learning rate rises from 0.", trl="warmup_steps")
+    warmup_ratio: Share = setting(0.0, doc="The warm-up as a fraction of all steps.", trl="warmup_ratio", lt=1)
     optimizer: Optimizer = setting("adamw_torch_fused", doc="The optimizer, by its name in transformers.", trl="optim")
-    weight_decay: NonNegative = setting(0.0, doc="Weight decay, on all but biases and norms.", trl="weight_decay")
-    max_grad_norm: NonNegative = setting(1.0, doc="Clip the gradient to this norm; 0 never clips.", trl="max_grad_norm")
+    weight_decay: NonNegative = setting(0.0, doc="Weight decay. Biases and norms are exempt.", trl="weight_decay")
+    max_grad_norm: NonNegative = setting(
+        1.0, doc="The gradient clipping norm; 0 disables clipping.", trl="max_grad_norm"
+    )
     save_every: Count | None = setting(
         None,
-        doc="Save a checkpoint every this many updates. Default: only the final model.",
+        doc="Save a checkpoint every this many steps. Default: only the final model.",
         kind="execution",
         trl=("save_steps", "save_strategy"),
     )
@@ -70,7 +73,7 @@ class Train(Section):
     )
     activation_checkpointing: bool = setting(
         True,
-        doc="Recompute activations in the backward pass, to save memory.",
+        doc="Gradient checkpointing: recompute activations in the backward pass, to save memory.",
         kind="execution",
         trl=("gradient_checkpointing", "activation_checkpointing"),
     )
@@ -84,20 +87,22 @@ class Lora(Section):
     dropout: Share = setting(0.0, doc="Dropout on the adapter's input.", trl="lora_dropout")
     targets: Names = setting(
         ("all-linear",),
-        doc="`all-linear`, the last parts of module names (`[q_proj, v_proj]`), or one regular expression.",
+        doc="The modules to adapt: `all-linear`, module name suffixes (`[q_proj, v_proj]`), or one regular expression.",
         trl=("lora_target_modules", "target_modules"),
         min_length=1,
     )
     train_fully: Names = setting(
         (),
-        doc="Modules that are trained whole and saved with the adapter.",
+        doc="Modules that are trained in full and saved with the adapter: PEFT's `modules_to_save`.",
         trl=("lora_modules_to_save", "modules_to_save"),
     )
-    rslora: bool = setting(False, doc="Scale by alpha / √rank instead.", trl="use_rslora")
-    quantize: Literal["nf4"] | None = setting(None, doc="Hold the frozen base in 4 bits (QLoRA).", trl="load_in_4bit")
+    rslora: bool = setting(False, doc="Rank-stabilized LoRA: scale by alpha / √rank.", trl="use_rslora")
+    quantize: Literal["nf4"] | None = setting(
+        None, doc="Load the frozen base model in 4 bits (QLoRA).", trl="load_in_4bit"
+    )
     double_quantize: bool = setting(
         False,
-        doc="With `quantize`, quantise the scales too.",
+        doc="With `quantize`, also quantize the quantization constants.",
         trl=("use_bnb_nested_quant", "bnb_4bit_use_double_quant"),
     )
 
@@ -106,11 +111,14 @@ class Sft(MethodSection):
     """Supervised fine-tuning."""
 
     max_tokens: Count | None = setting(
-        1024, doc="Longer rows are cut to this length; `null` cuts none.", trl=("max_length", "max_seq_length")
+        1024,
+        doc="Longer rows are truncated to this many tokens; `null` disables truncation.",
+        trl=("max_length", "max_seq_length"),
     )
     loss_on: Literal["auto", "all", "completion", "assistant"] = setting(
         "auto",
-        doc="Which tokens are supervised. `auto` is `completion` for prompt-completion rows and `all` for the rest.",
+        doc="Which tokens the loss is computed on. `auto` is `completion` for prompt-completion rows and `all` for "
+        "the rest.",
         trl=("completion_only_loss", "assistant_only_loss"),
     )
     loss_type: Literal["nll", "dft"] = setting("nll", doc="Cross-entropy, or dynamic fine-tuning.", trl="loss_type")
@@ -118,9 +126,11 @@ class Sft(MethodSection):
 
 
 class Logging(Section):
-    """Where the trainer sends its own metrics. The run record is written in any case."""
+    """Experiment trackers for the trainer's metrics. The run record is always written."""
 
     report_to: Many[Literal["wandb", "tensorboard"]] = setting((), doc="Trackers to log to.", trl="report_to")
     project: str | None = setting(None, doc="The W&B project.", kind="label", trl=("project", "wandb_project"))
     entity: str | None = setting(None, doc="The W&B team or user.", kind="label", trl="wandb_entity")
-    run_name: str | None = setting(None, doc="The run's name there. Default: `name`.", kind="label", trl="run_name")
+    run_name: str | None = setting(
+        None, doc="The run's name in the tracker. Default: `name`.", kind="label", trl="run_name"
+    )

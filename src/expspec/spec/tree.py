@@ -1,4 +1,4 @@
-"""YAML as a tree of positioned nodes.
+"""Parsing YAML into a tree of nodes with source positions.
 
 Scalars stay text until the field that receives them gives them a type. No stock loader does that: they read `2e-7`
 as text, `no` as false, `12:00:00` as a number, and a commit of digits as an integer.
@@ -35,15 +35,15 @@ YAML_PARSES = Rule(
 )
 WITHIN_LIMITS = Rule(
     "spec-within-limits",
-    reason=f"A spec file holds at most {MAX_BYTES >> 20} MiB and {MAX_DEPTH} levels. With its parents, of which a "
-    f"chain has at most {MAX_FILES} files, and with aliases expanded, a spec holds at most {MAX_NODES:,} values and "
-    f"{MAX_EXPANDED_BYTES >> 20} MiB of text.",
+    reason=f"A spec file has at most {MAX_BYTES >> 20} MiB and {MAX_DEPTH} levels. An `extends` "
+    f"chain has at most {MAX_FILES} files. With parents and aliases expanded, a spec has at most "
+    f"{MAX_NODES:,} values and {MAX_EXPANDED_BYTES >> 20} MiB of text.",
     fix="Keep data and long prompts in files of their own, and name those files in the spec.",
 )
 
 LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 
-_IDLE_TABS = re.compile(r"^\t[ \t]*+(?=#|$)", re.MULTILINE)  # before a comment or nothing, they indent nothing
+_HARMLESS_TABS = re.compile(r"^\t[ \t]*+(?=#|$)", re.MULTILINE)  # before a comment or nothing, they indent nothing
 _PASTED_SPACES = re.compile(r"^[ \xa0]+|(?<=[:,-])\xa0+|\xa0(?=#)", re.MULTILINE)
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -51,7 +51,7 @@ _TAGS = {None, "!", *(f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", 
 
 
 class Scalar(str):
-    """A scalar's text. `folder` is where its file lies, relative to the spec that was asked for."""
+    """A scalar's text. `folder` is the folder of its file, relative to the loaded spec."""
 
     quoted: bool = False
     folder: str = "."
@@ -59,7 +59,7 @@ class Scalar(str):
 
 @dataclass(frozen=True, eq=False)
 class Document:
-    """`generation` is 0 for the spec that was asked for, 1 for its parent, and so on."""
+    """One YAML file. `generation` is 0 for the loaded spec, 1 for its parent, and so on."""
 
     path: Path
     text: str
@@ -73,7 +73,7 @@ class Document:
 
 @dataclass
 class Budget:
-    """What the files of one spec have spent, together, of the limits."""
+    """How much of the size limits the files of one spec have used so far."""
 
     files: int = 0
     nodes: int = 0
@@ -91,7 +91,7 @@ class Place:
     end_column: int
 
     def details(self) -> dict[str, Any]:
-        """The keywords that put a finding here."""
+        """This position as keyword arguments for a finding."""
         lines = self.document.lines
         line = min(self.line, len(lines) - 1)
         text = lines[line]
@@ -108,7 +108,7 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """`flow` marks `{…}` and `[…]`; `shared` marks what was reached through an alias or a merge key."""
+    """A YAML value. `flow` marks `{…}` and `[…]`; `shared` marks a value from an alias or a merge key."""
 
     value: "Scalar | list[Node] | dict[str, Node] | None"
     place: Place
@@ -124,7 +124,7 @@ class Node:
         return self.value
 
     def child(self, name: str | int) -> "Node | None":
-        """The named child. Index 0 of anything but a list is the node itself: one item may stand for a list."""
+        """The named child. Index 0 of a non-list is the node itself, since a single item may replace a list."""
         if isinstance(self.value, dict) and str(name) in self.value:
             return self.value[str(name)]
         if not str(name).isdecimal():
@@ -161,7 +161,7 @@ def parse_tree(text: str, path: Path, folder: str = ".", budget: Budget | None =
     try:
         return _built(document, text, budget)
     except SpecError as error:
-        # Text from a web page has no-break spaces. They count as spaces only where it is no YAML otherwise.
+        # Text from a web page has no-break spaces. They are read as spaces only if parsing fails otherwise.
         respaced = _PASTED_SPACES.sub(lambda match: " " * len(match[0]), text) if "\xa0" in text else text
         if respaced == text or error.findings[0].rule != YAML_PARSES.id:
             raise
@@ -169,13 +169,13 @@ def parse_tree(text: str, path: Path, folder: str = ".", budget: Budget | None =
 
 
 def _built(document: Document, text: str, budget: Budget) -> Node:
-    builder = _Builder(document, yaml.parse(_IDLE_TABS.sub("", text), Loader=_LOADER), budget)
+    builder = _Builder(document, yaml.parse(_HARMLESS_TABS.sub("", text), Loader=_LOADER), budget)
     try:
         root = builder.root()
     except yaml.YAMLError as error:
-        raise SpecError(*builder.faults, _syntax_fault(error, document, text)) from None
-    if builder.faults:
-        raise SpecError(*builder.faults)
+        raise SpecError(*builder.errors, _syntax_error(error, document, text)) from None
+    if builder.errors:
+        raise SpecError(*builder.errors)
     return root
 
 
@@ -183,7 +183,7 @@ class _Builder:
     def __init__(self, document: Document, events: Iterator[Any], budget: Budget) -> None:
         self.document = document
         self.events = events
-        self.faults: list[Finding] = []
+        self.errors: list[Finding] = []
         self.anchors: dict[str, tuple[Node, int, int, int]] = {}
         self.spent = budget
         self.deepest = 0
@@ -192,7 +192,7 @@ class _Builder:
         roots = [self.node(next(self.events), 0) for e in self.events if isinstance(e, yaml.DocumentStartEvent)]
         filled = [root for root in roots if root.value is not None]
         if len(filled) > 1:
-            self.fault(filled[1].place, "A second YAML document starts here.", "Keep one document in each file.")
+            self.report(filled[1].place, "A second YAML document starts here.", "Keep one document in each file.")
         return filled[0] if filled else Node(None, Place(self.document, 0, 0, 0, 0))
 
     def node(self, event: Any, depth: int) -> Node:
@@ -203,7 +203,7 @@ class _Builder:
         nodes, text, deepest, self.deepest = self.spent.nodes, self.spent.text, self.deepest, 0
         self.spend(place, 1, len(getattr(event, "value", "")), depth)
         if event.tag not in _TAGS:
-            self.fault(place, f"The tag {event.tag} has no meaning in a spec.", "Remove the tag, or quote the value.")
+            self.report(place, f"The tag {event.tag} has no meaning in a spec.", "Remove the tag, or quote the value.")
         if isinstance(event, yaml.ScalarEvent):
             node = Node(self.scalar(event), place)
         else:
@@ -231,7 +231,9 @@ class _Builder:
 
     def alias(self, name: str, place: Place, depth: int) -> Node:
         if name not in self.anchors:
-            self.fault(place, f"No finished anchor &{name} comes before this alias.", "Define it above, or quote this.")
+            self.report(
+                place, f"The anchor &{name} is not defined before this alias.", "Define it above, or quote this."
+            )
             self.spend(place, 1, 0, depth)
             return Node(None, place)
         node, nodes, text, height = self.anchors[name]
@@ -243,37 +245,37 @@ class _Builder:
         merged: dict[str, Node] = {}
         for key, node in zip(items[::2], items[1::2], strict=True):
             if not isinstance(key.value, Scalar):
-                self.fault(key.place, "A key must be a name.", "Quote the text if the braces are part of it.")
+                self.report(key.place, "A key must be a name.", "Quote the text if the braces are part of it.")
             elif key.value == "<<" and not key.value.quoted:
                 self.merge(merged, key.place, node)
             elif key.value[:1] == "\xa0" and not key.value.quoted:
-                self.fault(key.place, "This key starts with a no-break space.", "Use plain spaces.")
+                self.report(key.place, "This key starts with a no-break space.", "Use plain spaces.")
             elif key.value in own:
                 first = (own[key.value].key or key.place).line + 1
-                self.fault(key.place, f"`{key.value}` is already set on line {first}.", "Keep one of the two.")
+                self.report(key.place, f"`{key.value}` is already set on line {first}.", "Keep one of the two.")
             else:
                 own[str(key.value)] = Node(node.value, node.place, key.place, node.flow, node.shared)
         return merged | own
 
     def merge(self, merged: dict[str, Node], place: Place, sources: Node) -> None:
-        """The earlier source wins."""
+        """Apply a `<<` merge key. Earlier sources take precedence."""
         for source in sources.value if isinstance(sources.value, list) else [sources]:
             if not isinstance(source.value, dict):
-                self.fault(place, "`<<` merges mappings only.", "Give it an alias of a mapping.")
+                self.report(place, "`<<` merges mappings only.", "Give it an alias of a mapping.")
                 continue
             for name, item in source.value.items():
                 if name not in merged:
                     merged[name] = item if item.shared else Node(item.value, item.place, item.key, item.flow, True)
 
     def check_commas(self, items: list[Node]) -> None:
-        """Inside brackets `4,041` is two items, which is rarely what was meant."""
+        """Reject `4,041` inside brackets, which YAML reads as two items."""
         scalars = [item for item in items if isinstance(item.value, Scalar) and not item.value.quoted]
         for left, right in pairwise(scalars):
             touching = (right.place.line, right.place.column) == (left.place.line, left.place.end_column + 1)
             if touching and re.fullmatch(r"\d{1,3},\d{3}", written := f"{left.value},{right.value}"):
                 fix = f"Write {left.value}{right.value} for one number, or put a space after the comma for two."
                 place = replace(left.place, end_column=right.place.end_column)
-                self.fault(place, f"Inside brackets, {written} could be one number or two values.", fix)
+                self.report(place, f"Inside brackets, {written} could be one number or two values.", fix)
 
     def spend(self, place: Place, nodes: int, text: int, depth: int) -> None:
         self.spent.nodes += nodes
@@ -282,20 +284,20 @@ class _Builder:
         if depth > MAX_DEPTH:
             raise SpecError(WITHIN_LIMITS.fail(f"Values are nested more than {MAX_DEPTH} deep.", **place.details()))
         if self.spent.nodes > MAX_NODES or self.spent.text > MAX_EXPANDED_BYTES:
-            message = f"With aliases expanded, the spec passes {MAX_NODES:,} values or {MAX_EXPANDED_BYTES >> 20} MiB."
+            message = f"With aliases expanded, the spec exceeds {MAX_NODES:,} values or {MAX_EXPANDED_BYTES >> 20} MiB."
             raise SpecError(WITHIN_LIMITS.fail(message, **place.details()))
 
-    def fault(self, place: Place, message: str, fix: str) -> None:
-        if len(self.faults) < MAX_FAULTS:
-            self.faults.append(YAML_PARSES.fail(message, fix=fix, **place.details()))
+    def report(self, place: Place, message: str, fix: str) -> None:
+        if len(self.errors) < MAX_FAULTS:
+            self.errors.append(YAML_PARSES.fail(message, fix=fix, **place.details()))
 
 
-def _syntax_fault(error: yaml.YAMLError, document: Document, text: str) -> Finding:
+def _syntax_error(error: yaml.YAMLError, document: Document, text: str) -> Finding:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         odd = re.search("[^\t\n\x20-\x7e\x85\xa0-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]", text)
         line = text.count("\n", 0, odd.start() if odd else 0) + 1
-        message = f"The file holds the control character {odd[0]!a}." if odd else "The file is not text."
+        message = f"The file contains the control character {odd[0]!a}." if odd else "The file is not text."
         return YAML_PARSES.fail(
             message, fix="Remove it, or check the path.", file=display_path(document.path), line=line
         )
@@ -309,9 +311,9 @@ def _syntax_fault(error: yaml.YAMLError, document: Document, text: str) -> Findi
     if source.startswith("```"):
         return YAML_PARSES.fail("This line is a Markdown fence.", fix="Remove both fences.", **details)
     if re.match(r"(<{7}|={7}|>{7})( |$)", source) or "\n=======\n" in text:
-        return YAML_PARSES.fail("The file holds the markers of a merge conflict.", fix="Resolve it.", **details)
+        return YAML_PARSES.fail("The file contains the markers of a merge conflict.", fix="Resolve it.", **details)
     problem, context = getattr(error, "problem", ""), getattr(error, "context", None)
     began = getattr(error, "context_mark", None)
     where = f" ({context} that starts on line {began.line + 1})" if context and began else ""
-    fix = "Check the indentation, brackets and quotes. Quote a value that holds `: ` or starts with a symbol."
+    fix = "Check the indentation, brackets and quotes. Quote a value that contains `: ` or starts with a symbol."
     return YAML_PARSES.fail(f"Not valid YAML: {problem}{where}.", fix=fix, **details)

@@ -85,7 +85,7 @@ def test_tiles_are_those_of_trl():
     from trl.kernels.chunked_logprob import TOKEN_CHUNK_SIZE
     from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
 
-    assert (TOKEN_CHUNK_SIZE, _CHUNKED_LOGPROB_CHUNK_SIZE) == (terms.TILE_TOKENS, terms.TILE_WORDS)
+    assert (TOKEN_CHUNK_SIZE, _CHUNKED_LOGPROB_CHUNK_SIZE) == (terms.TILE_TOKENS, terms.TILE_VOCABULARY)
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_tiny_model_on_a_cpu_raises_no_alarm(project):
     ("changes", "words"),
     [
         ({"target.device": "h1000"}, "Did you mean H100?"),
-        ({"target.device": "cuda"}, "It has T4, V100"),
+        ({"target.device": "cuda"}, "Known GPUs: T4, V100"),
         ({"target.device": "B300", "target.gpu.memory_gib": 268}, "needs `compute_capability`"),
     ],
 )
@@ -140,7 +140,7 @@ def test_the_moving_share_is_that_of_real_rounding(rate):
         (QWEN3_5_27B, 6, "fail", "4 key-value heads"),
         (QWEN3_5_27B, 12, "fail", "16 linear-attention heads"),
         ({"model_type": "gpt2", "n_head": 12}, 8, "fail", "12 attention heads"),
-        (None, 3, "deferred", "not here"),
+        (None, 3, "deferred", "not available"),
     ],
 )
 def test_heads_split_evenly(project, config, degree, status, words):
@@ -182,9 +182,9 @@ def test_context_holds_sequence(project, method, changes, words, status):
         (TINY, {"targets": ["q_proj", "v_prj"]}, "fail", "Did you mean `v_proj`?"),
         (SMALL["phi3"], {"targets": ["q_proj", "o_proj"]}, "fail", "qkv_proj"),
         (TINY, {"targets": r"model\.language_model\..*"}, "fail", "such as `model.layers.0.self_attn.q_proj`"),
-        (TINY, {"targets": ["all-linear", "q_proj"]}, "fail", "stands alone"),
+        (TINY, {"targets": ["all-linear", "q_proj"]}, "fail", "as the only target"),
         (TINY, {"targets": ["mlp"]}, "fail", "not a layer that LoRA can adapt"),
-        (TINY, {"targets": ["q_proj", "lm_head"]}, "fail", "TRL refuses"),
+        (TINY, {"targets": ["q_proj", "lm_head"]}, "fail", "TRL does not allow"),
         (TINY, {"train_fully": ["lm_hed"]}, "fail", "Did you mean `lm_head`?"),
         (TINY, {"targets": ["q_proj"], "train_fully": ["self_attn"]}, "fail", "no module gets an adapter"),
         (QWEN3_VL_8B, {"targets": ["qkv"]}, "fail", "only the vision tower"),

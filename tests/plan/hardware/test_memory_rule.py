@@ -45,7 +45,7 @@ def test_what_is_certain_not_to_fit_is_refused(project):
     assert (result.code, finding["rule"]) == (1, "memory-fits")
     assert finding["message"] == "Each GPU must hold 122.1 GiB before any activations, and the H100 has 79.2 GiB."
     assert "GPUs and `target.strategy" in finding["fix"]
-    assert "As another experiment" in finding["fix"]
+    assert "If you change the experiment" in finding["fix"]
 
 
 def test_an_estimate_that_does_not_fit_only_warns(project):

@@ -1,1 +1,1 @@
-"""What is known of GPUs and of model architectures, and the memory that one needs on the other."""
+"""GPU specifications, and the estimate of the memory that training needs."""

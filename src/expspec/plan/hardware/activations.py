@@ -1,4 +1,4 @@
-"""The memory that grows with the tokens: activations, logits, and sampling with transformers. All in bytes.
+"""Memory that grows with the token count: activations, logits, and generation with transformers. All in bytes.
 
 The terms count the tensors that autograd saves in transformers' layers, and those that TRL's fused head allocates.
 """
@@ -7,9 +7,9 @@ from expspec.models.layout import Decoder
 from expspec.plan.hardware.workload import Workload
 
 FP32 = 4
-# The fused head computes the logits in tiles of this many tokens by this many words.
+# The fused head computes the logits in tiles of this many tokens by this many vocabulary entries.
 TILE_TOKENS = 4096
-TILE_WORDS = 32768
+TILE_VOCABULARY = 32768
 # The fp32 tensors as wide as its values that the gated delta rule saves in plain torch.
 DELTA_RULE_TENSORS = 24
 
@@ -18,28 +18,28 @@ def activations(work: Workload) -> float:
     decoder, tokens = work.model.decoder, work.micro * work.tokens
     layer = tokens * saved_per_token(work)
     # The gradients that flow through the MLP while a layer's backward pass runs.
-    passing: float = tokens * 2 * decoder.mlp * work.compute
+    transient: float = tokens * 2 * decoder.mlp * work.compute
     kept: float
     if work.checkpointing:
-        kept, passing = tokens * decoder.layers * decoder.hidden * _stream(work), passing + layer
+        kept, transient = tokens * decoder.layers * decoder.hidden * _residual_bytes(work), transient + layer
     else:
         kept = decoder.layers * layer
     if work.offloading:
         kept = 0 if work.checkpointing else layer
-    return kept + passing + _tower(work)
+    return kept + transient + _tower(work)
 
 
-def _stream(work: Workload) -> int:
-    """Under autocast the residual stream stays in fp32."""
+def _residual_bytes(work: Workload) -> int:
+    """Bytes per element of the residual stream, which stays in fp32 under autocast."""
     return FP32 if work.autocasts else work.compute
 
 
 def saved_per_token(work: Workload) -> float:
-    """What an average layer saves for one token."""
+    """The activations that an average layer saves for one token."""
     decoder, compute, hidden = work.model.decoder, work.compute, work.model.decoder.hidden
     linear_share = decoder.linear_layers / decoder.layers
     # Experts are not autocast, and each gets a copy of the token and returns one, which is then weighted.
-    wide = _stream(work) if decoder.active_experts else compute
+    wide = _residual_bytes(work) if decoder.active_experts else compute
     saved = decoder.norms * hidden * FP32 + 3 * (decoder.mlp + decoder.active_experts * hidden) * wide
     mixing = (1 - linear_share) * _attention(work) + linear_share * DELTA_RULE_TENSORS * decoder.linear_width * FP32
     if work.adapter:
@@ -47,7 +47,7 @@ def saved_per_token(work: Workload) -> float:
         return saved + mixing + work.adapter.input_width / decoder.layers * (compute + work.lora_dropout)
     # Weights that are trained need their inputs. Under autocast each of five projections casts its own copy.
     inputs = (5 if work.autocasts else 2) * hidden + decoder.mlp
-    return saved + mixing + inputs * compute + decoder.norms * hidden * _stream(work)
+    return saved + mixing + inputs * compute + decoder.norms * hidden * _residual_bytes(work)
 
 
 def _attention(work: Workload) -> float:
@@ -70,7 +70,7 @@ def _tower(work: Workload) -> float:
     layer = patches * (10 * tower.hidden + 2 * tower.mlp) * work.compute
     if not work.trainable_in_tower:
         return layer
-    return layer + tower.layers * (patches * tower.hidden * _stream(work) if work.checkpointing else layer)
+    return layer + tower.layers * (patches * tower.hidden * _residual_bytes(work) if work.checkpointing else layer)
 
 
 def logits(work: Workload) -> float:
@@ -79,24 +79,24 @@ def logits(work: Workload) -> float:
     if work.full_logits:
         # The logits themselves, and in fp32 their log-softmax, its gradient and theirs.
         return tokens * decoder.vocabulary * (work.compute + 3 * FP32)
-    tile = min(tokens, TILE_TOKENS) * TILE_WORDS * work.compute
-    states = tokens * decoder.hidden * (FP32 + 2 * _stream(work))
+    tile = min(tokens, TILE_TOKENS) * TILE_VOCABULARY * work.compute
+    states = tokens * decoder.hidden * (FP32 + 2 * _residual_bytes(work))
     head = decoder.vocabulary * decoder.hidden
     # The head's gradient is summed in fp32 before it joins the others.
     gradient = head * FP32 if work.adapter is None or work.adapter.trains_head else 0
     return tile + states + gradient
 
 
-def cache_per_token(decoder: Decoder, number: int) -> int:
-    return 2 * (decoder.layers - decoder.linear_layers) * decoder.kv_heads * decoder.head_dim * number
+def cache_per_token(decoder: Decoder, bytes_per_element: int) -> int:
+    return 2 * (decoder.layers - decoder.linear_layers) * decoder.kv_heads * decoder.head_dim * bytes_per_element
 
 
 def sampling(work: Workload) -> float:
-    """transformers samples a device's whole share of the rollout in one batch."""
+    """The memory for generation. transformers generates a device's whole part of the rollout in one batch."""
     if not work.sampled:
         return 0
     decoder = work.model.decoder
-    cache = work.length * cache_per_token(decoder, _stream(work))
+    cache = work.length * cache_per_token(decoder, _residual_bytes(work))
     prefill = work.prompt_tokens * (3 * decoder.mlp + 4 * decoder.hidden) * work.compute
     scores = 4 * decoder.vocabulary * FP32
     gathered = work.model.elements * work.compute if work.gathers_to_sample and work.ranks > 1 else 0

@@ -6,8 +6,8 @@ from expspec.plan.hardware.gpus import Gpu
 
 PRECISION_SUPPORTED = Rule(
     "precision-supported",
-    reason="bf16, TF32, FP8 and FlashAttention each need a recent GPU. On an older one the job stops as it starts.",
-    fix="Choose a precision and an attention kernel that the GPU has, or a newer GPU.",
+    reason="bf16, TF32, FP8 and FlashAttention each need a recent GPU. On an older one the job fails at startup.",
+    fix="Choose a precision and an attention kernel that the GPU supports, or a newer GPU.",
 )
 
 AMPERE = (8, 0)
@@ -26,7 +26,7 @@ def judge_bf16(gpu: Gpu, field: str, fix: str) -> Finding:
 
 
 def judge_fp8(gpu: Gpu, field: str) -> Finding:
-    """FP8 in vLLM. Ampere can hold the weights in 8 bits but computes in 16, which is not what was asked for."""
+    """Check FP8 support in vLLM. Ampere can store the weights in FP8 but computes in 16 bits, so it gets a warning."""
     if gpu.capability >= ADA:
         return PRECISION_SUPPORTED.ok(f"The {gpu.name} computes in FP8.", field=field)
     fix = "Leave FP8 out, or use an L4, L40S, H100 or newer."

@@ -1,4 +1,4 @@
-"""A spec's memory on its target, with the micro-batch that suits it."""
+"""Whether a spec fits in its target's memory, and with which micro-batch size."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from expspec.spec.model import Spec
 
 @dataclass(frozen=True)
 class Fit:
-    """`gpu` is None on a CPU, whose memory is not known."""
+    """The memory estimate for one split of the batch. `gpu` is None on a CPU, whose memory is unknown."""
 
     gpu: Gpu | None
     batch: Batch

@@ -1,4 +1,4 @@
-"""The GPUs that a job finds, against the one that its target names."""
+"""Comparing the GPUs that a job sees with those that its target requests."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ from expspec.plan.hardware.memory import gib
 
 GPUS_PRESENT = Rule(
     "gpus-present",
-    reason="The batch and the memory plan hold for the target's GPUs. Without any, the trainer would take the CPU.",
+    reason="The batch split and the memory estimate assume the target's GPUs. Without a GPU, the trainer would "
+    "silently use the CPU.",
     fix="Launch on the GPUs that the spec names, or change `target` and compile again.",
 )
 
 # Error correction and the driver take a few percent, which vary from machine to machine.
-LEAST_MEMORY_SHARE = 0.9
+MIN_MEMORY_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Found:
 
 
 def judge_gpus(gpu: Gpu, found: Sequence[Found], here: int) -> Finding:
-    """`found` are the GPUs that a process sees. `here` processes train on its machine."""
+    """Check the GPUs that a process sees (`found`), given that `here` training processes run on its node."""
     if len(found) < here:
         message = (
             f"The job needs {pluralize(here, gpu.name)} on this machine, and torch sees {pluralize(len(found), 'GPU')}."
@@ -38,7 +39,7 @@ def judge_gpus(gpu: Gpu, found: Sequence[Found], here: int) -> Finding:
         details = {"field": "target.device", "expected": gpu.name, "observed": other.name}
         if not gpu.matches(other.name):
             return GPUS_PRESENT.fail(f"The target is {gpu.name}, and GPU {index} is {other.name}.", **details)
-        if other.memory < LEAST_MEMORY_SHARE * gpu.memory:
-            message = f"The plan counts on {gib(gpu.memory)}, and GPU {index}, {other.name}, has {gib(other.memory)}."
+        if other.memory < MIN_MEMORY_FRACTION * gpu.memory:
+            message = f"The plan assumes {gib(gpu.memory)}, and GPU {index}, {other.name}, has {gib(other.memory)}."
             return GPUS_PRESENT.fail(message, fix="Give its size as `target.gpu.memory_gib`.", **details)
     return GPUS_PRESENT.ok(f"The job has {here} × {found[0].name} on each machine.", field="target.device")

@@ -1,4 +1,4 @@
-"""The table of GPUs, and the one that a spec names."""
+"""The table of known GPUs, and looking up a spec's GPU."""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,13 +8,13 @@ from expspec.spec.model import Spec
 
 GIB = 2**30
 
-# Words of a product's name that do not tell one row of the table from another.
+# Words in product names that do not distinguish the GPUs in the table.
 _FILLER = re.compile(r"NVIDIA|TESLA|GEFORCE|GENERATION|PCIE|SXM\d?|HBM\dE?")
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """`memory` is what CUDA can allocate, in bytes, which is a little less than the size in the product's name."""
+    """A GPU type. `memory` is the bytes that CUDA can allocate, a little less than the advertised size."""
 
     name: str
     memory: int
@@ -24,7 +24,7 @@ class Gpu:
     reports_as: str
 
     def matches(self, torch_device_name: str) -> bool:
-        """Whether `torch.cuda.get_device_name()` names this GPU. Whole words count, so an L40S is no L4."""
+        """Whether `torch.cuda.get_device_name()` names this GPU. Matches whole words, so an L40S is not an L4."""
         wanted, words = "".join(_words(self.reports_as)), _words(torch_device_name)
         return any("".join(words[i:j]) == wanted for j in range(len(words) + 1) for i in range(j))
 
@@ -85,13 +85,13 @@ _BY_KEY = {_key(gpu.name): gpu for gpu in GPUS}
 
 
 def gpu_named(name: str) -> Gpu | None:
-    """The table's row, in any letter case and spacing; the name that the driver reports will do too."""
+    """Look up a GPU, ignoring case and spacing. The name that the driver reports also works."""
     key = _key(name)
     return _BY_KEY.get(_ALIASES.get(key, key))
 
 
 def gpu_of(spec: Spec) -> Gpu | None:
-    """The target's GPU, with what `target.gpu` says of it. None for a CPU, and for a GPU that nothing describes."""
+    """The target's GPU, with the overrides in `target.gpu`. None for a CPU or an unknown GPU."""
     name, facts = spec.target.device, spec.target.gpu
     known = gpu_named(name)
     if name == "cpu" or facts is None:
@@ -107,6 +107,6 @@ def gpu_of(spec: Spec) -> Gpu | None:
 
 
 def suggestion(name: str) -> str | None:
-    """The device that a name which is not in the table most likely means."""
+    """The known device name that is closest to an unknown one."""
     found = closest(_key(name), [*_BY_KEY, "cpu"])
     return _BY_KEY[found].name if found in _BY_KEY else found

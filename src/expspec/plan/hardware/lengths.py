@@ -1,4 +1,4 @@
-"""How long the sequences get. Planning loads no tokenizer, so text is measured in bytes."""
+"""Estimating sequence lengths. Planning loads no tokenizer, so text is measured in bytes."""
 
 from expspec.models.layout import Tower
 from expspec.plan.methods import method_of
@@ -16,14 +16,14 @@ _IMAGE_COLUMNS = ("image", "images", "video", "videos")
 
 
 def longest_text(spec: Spec, inputs: Inputs) -> int | None:
-    """The bytes of the longest prompt (GRPO) or row (SFT), with the system prompt. None if some data is not here."""
+    """The bytes of the longest model input, with the system prompt. None if some data is not available."""
     if (facts := _training_data(spec, inputs)) is None:
         return None
     return max(map(method_of(spec).longest_input, facts)) + _system_bytes(spec)
 
 
 def has_images(spec: Spec, inputs: Inputs) -> bool | None:
-    """None where the data is not here, or where an environment may bring them."""
+    """Whether training sees images. None if the data is not available, or an environment may add images."""
     facts = _training_data(spec, inputs)
     if any(f.image_parts or any(f.columns[column] for column in _IMAGE_COLUMNS) for f in facts or ()):
         return True
@@ -31,7 +31,7 @@ def has_images(spec: Spec, inputs: Inputs) -> bool | None:
 
 
 def image_tokens(spec: Spec, inputs: Inputs, tower: Tower | None) -> int:
-    """The tokens of a sequence's images: one image for each turn that it holds."""
+    """The image tokens in a sequence, assuming one image per turn."""
     if tower is None or has_images(spec, inputs) is False:
         return 0
     pixels = spec.vision.max_pixels if spec.vision else None
@@ -40,7 +40,7 @@ def image_tokens(spec: Spec, inputs: Inputs, tower: Tower | None) -> int:
 
 
 def planned_tokens(spec: Spec, inputs: Inputs, images: int) -> tuple[int, int]:
-    """The prompt's and the completion's tokens to plan memory for. An SFT row counts as all prompt."""
+    """The prompt and completion lengths for the memory estimate. Without generation, the row counts as the prompt."""
     method = method_of(spec)
     text, completion = longest_text(spec, inputs), method.max_completion_tokens
     if method.max_input_tokens:
@@ -53,7 +53,7 @@ def planned_tokens(spec: Spec, inputs: Inputs, images: int) -> tuple[int, int]:
 
 
 def _earlier_turns(spec: Spec) -> int:
-    """The most turns of history in a prompt. With tools, all turns together are one completion."""
+    """The maximum number of earlier turns in a prompt. With tools, all turns together are one completion."""
     environment = method_of(spec).environment
     if environment is None or environment.protocol == "tools":
         return 0

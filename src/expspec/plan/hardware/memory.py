@@ -12,8 +12,8 @@ NCCL_BUFFERS = 0.75 * GIB
 ALLOCATOR_SLACK = 0.25
 # The elements that ZeRO-3 updates, or keeps gathered, at once: DeepSpeed's default for both.
 ZERO3_GROUP = 1e9
-# vLLM fills its share, less what it holds back for its own activations.
-VLLM_SURE_SHARE = 0.85
+# The part of its memory budget that vLLM always fills; it reserves the rest for activations.
+VLLM_MIN_FRACTION = 0.85
 VLLM_WORKSPACE = 1 * GIB
 # The key of the negative part that corrects for memory which is not in use at the same time.
 OVERLAP = "never held together"
@@ -39,7 +39,7 @@ _UNFUSED = ("adamw_torch", "adagrad", "rmsprop")
 
 @dataclass(frozen=True)
 class Estimate:
-    """`parts` add up to `peak`. `certain` is held at once whatever the data, the kernels and the allocator do.
+    """The memory of one GPU. `parts` add up to `peak`. `certain` is a lower bound for any data, kernel or allocator.
 
     `allocated` is the part of the peak that `torch.cuda.max_memory_allocated()` sees, and `reserved` the part that
     `max_memory_reserved()` sees.
@@ -59,50 +59,53 @@ def estimate(work: Workload) -> Estimate:
     sampler = work.sampler
     vllm = sampler.budget if sampler and sampler.colocated else 0
     asleep = bool(sampler and sampler.sleeps)
-    lasting = {
+    persistent = {
         "weights": _weights(work),
         "optimizer": _optimizer(work),
         "reference model": _reference(work),
         "teachers": sum(teacher.elements for teacher in work.models.teachers) * 2,
     }
     gradients, (fixed, in_pass, in_step) = _gradients(work), _buffers(work)
-    passing = {"activations": activations(work), "logits": logits(work), "sampling": sampling(work)}
-    # Without accumulation, the gradients appear only as the activations go. DeepSpeed keeps room for them.
+    transient = {"activations": activations(work), "logits": logits(work), "sampling": sampling(work)}
+    # Without gradient accumulation, gradients are allocated as activations are freed. DeepSpeed preallocates them.
     early = gradients if work.accumulation > 1 or work.deepspeed else 0
-    short_lived = passing["activations"] + passing["logits"] + in_pass
+    short_lived = transient["activations"] + transient["logits"] + in_pass
     phases = (
         early + short_lived,
         gradients + in_step,
-        (gradients if work.deepspeed else 0) + passing["sampling"] + (vllm if asleep else 0),
+        (gradients if work.deepspeed else 0) + transient["sampling"] + (vllm if asleep else 0),
     )
-    tensors = sum(lasting.values()) + fixed + max(phases) + (0 if asleep else vllm)
-    slack = ALLOCATOR_SLACK * max(short_lived, in_step, passing["sampling"])
+    tensors = sum(persistent.values()) + fixed + max(phases) + (0 if asleep else vllm)
+    slack = ALLOCATOR_SLACK * max(short_lived, in_step, transient["sampling"])
     context = CUDA_CONTEXT + (NCCL_BUFFERS if work.ranks > 1 else 0)
     parts = {
-        "weights": lasting["weights"],
+        "weights": persistent["weights"],
         "gradients": gradients,
-        **lasting,
-        **passing,
+        **persistent,
+        **transient,
         "vLLM": vllm,
         "buffers": fixed + max(in_pass, in_step),
     }
     parts |= {"CUDA and allocator": context + slack, OVERLAP: tensors - sum(parts.values())}
-    certain = _certain(work, lasting, gradients, vllm * VLLM_SURE_SHARE, asleep)
+    certain = _lower_bound(work, persistent, gradients, vllm * VLLM_MIN_FRACTION, asleep)
     shown = {name: round(size) for name, size in parts.items() if round(size)}
     return Estimate(shown, round(certain), round(tensors), round(tensors + slack))
 
 
-def _certain(work: Workload, lasting: dict[str, float], gradients: float, vllm: float, asleep: bool) -> float:
-    """What an optimizer step holds. A vision tower gets no gradient without images, and paged states can leave."""
+def _lower_bound(work: Workload, persistent: dict[str, float], gradients: float, vllm: float, asleep: bool) -> float:
+    """A lower bound: the memory during an optimizer step.
+
+    A vision tower gets no gradient without images, and paged optimizer states can move to the CPU.
+    """
     vision = work.trainable_in_tower
     used = 1 if work.images or not vision else 1 - vision / work.trainable
-    optimizer = 0 if work.optimizer.startswith("paged") else lasting["optimizer"]
-    held = sum(lasting.values()) - lasting["optimizer"] + used * optimizer
+    optimizer = 0 if work.optimizer.startswith("paged") else persistent["optimizer"]
+    held = sum(persistent.values()) - persistent["optimizer"] + used * optimizer
     return held + (max(used * gradients, vllm) if asleep else used * gradients + vllm)
 
 
 def _working_bytes(work: Workload) -> int:
-    """DeepSpeed computes with 16-bit weights and gradients, and keeps the trained weights with the optimizer."""
+    """Bytes per trainable weight in a pass. DeepSpeed uses 16 bits, and keeps master weights with the optimizer."""
     return work.compute if work.deepspeed else work.trained
 
 
@@ -133,12 +136,12 @@ def _optimizer(work: Workload) -> float:
 
 
 def _reference(work: Workload) -> float:
-    """TRL loads it in the policy's type. With LoRA it turns the adapter off instead."""
+    """The reference model, which TRL loads in the policy's dtype."""
     return work.model.elements * _working_bytes(work) / work.shards if work.reference else 0
 
 
 def _buffers(work: Workload) -> tuple[float, float, float]:
-    """What the engine holds throughout, during a pass, and during the optimizer's step."""
+    """The strategy's buffers: permanent ones, those of a forward and backward pass, and those of an optimizer step."""
     model, trainable = work.model, work.trainable
     unfused = work.optimizer in _UNFUSED
     # bitsandbytes unpacks one matrix at a time.
@@ -160,12 +163,12 @@ def _buffers(work: Workload) -> tuple[float, float, float]:
 
 
 def vllm_needs(work: Workload) -> tuple[int, int]:
-    """On each of vLLM's GPUs: the weights, and with them the cache for one whole sequence, without which it stops."""
+    """Bytes on each vLLM GPU: for the weights, and for the weights plus the KV cache of one full-length sequence."""
     assert work.sampler is not None
     decoder, parallel = work.model.decoder, work.sampler.tensor_parallel
-    number = work.sampler.number
-    linear = min(work.linear, number) if work.sampler.colocated else number
-    weights = (work.model.elements * number - work.model.linear_elements * (number - linear)) / parallel
+    per_weight = work.sampler.bytes_per_weight
+    linear = min(work.linear, per_weight) if work.sampler.colocated else per_weight
+    weights = (work.model.elements * per_weight - work.model.linear_elements * (per_weight - linear)) / parallel
     context = min(work.length, work.sampler.context) if decoder.windowed else work.sampler.context
     cache = context * cache_per_token(decoder, 2) / min(parallel, decoder.kv_heads)
     return round(weights), round(weights + cache + VLLM_WORKSPACE)
@@ -180,5 +183,5 @@ def disk(work: Workload) -> tuple[int, int]:
 
 
 def gib(size: float) -> str:
-    """A size with its unit, which is MiB for one that would round to 0.0 GiB."""
+    """Format a size in GiB, or in MiB if it would round to 0.0 GiB."""
     return f"{size / GIB:,.1f} GiB" if abs(size) >= 0.1 * GIB else f"{size / 2**20:,.1f} MiB"

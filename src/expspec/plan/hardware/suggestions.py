@@ -1,4 +1,4 @@
-"""The smallest change that makes a spec fit, found by putting candidates through the estimator."""
+"""Searching for the smallest change that makes a spec fit in memory."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -20,15 +20,15 @@ from expspec.spec.model import Spec
 from expspec.spec.train import Lora
 
 GPUS_PER_NODE = 8
-MOST_GPUS = 512
-MOST_SETTINGS = 3
+MAX_GPUS = 512
+MAX_SETTINGS = 3
 _SHARDING = ("fsdp2", "zero2", "zero3")
 _LARGER_GPUS = ("A100-80GB", "H100", "H200", "B200")
 
 
 @dataclass(frozen=True)
 class Change:
-    """New values by dotted path, and how to say so."""
+    """A change to a spec: new values by dotted path, and its description."""
 
     values: dict[str, Any]
     text: str
@@ -65,7 +65,7 @@ class Suggestion:
 
 @dataclass(frozen=True)
 class Search:
-    """`allowed` says whether the other rules accept a changed spec."""
+    """The search for one spec. `allowed` says whether the other rules accept a changed spec."""
 
     spec: Spec
     inputs: Inputs
@@ -74,7 +74,7 @@ class Search:
     allowed: Callable[[Spec], bool]
 
     def suggestions(self) -> dict[str, Suggestion]:
-        """By what they touch: `settings` alone if that will do, else `devices`, `gpu` and `experiment`."""
+        """Suggestions by kind: only `settings` if that is enough, else `devices`, `gpu` and `experiment`."""
         if suggestion := self._first([None]):
             return {"settings": suggestion}
         found = {
@@ -93,14 +93,14 @@ class Search:
             [f"It fits with {', or with '.join(suggestion.text for suggestion in found.values())}."] if found else []
         )
         if lighter:
-            sentences.append(f"As another experiment, it fits with {lighter.text}.")
+            sentences.append(f"If you change the experiment, it fits with {lighter.text}.")
         return "\n".join(sentences)
 
-    def _first(self, leads: Iterable[Change | None]) -> Suggestion | None:
-        """The first of the leading changes that can be made to fit, with the fewest settings beside it."""
-        for lead in leads:
-            start = (lead,) if lead else ()
-            for settings in _choices(self._settings(changed(self.spec, lead.values if lead else {}))):
+    def _first(self, main_changes: Iterable[Change | None]) -> Suggestion | None:
+        """The first of the main changes that fits, combined with as few setting changes as possible."""
+        for main in main_changes:
+            start = (main,) if main else ()
+            for settings in _choices(self._settings(changed(self.spec, main.values if main else {}))):
                 if suggestion := self._attempt((*start, *settings)):
                     return suggestion
         return None
@@ -109,7 +109,7 @@ class Search:
         spec = changed(self.spec, {path: value for change in changes for path, value in change.values.items()})
         if not (batches := splits(spec)):
             return None
-        # No micro-batch can mend these two, and most attempts end here.
+        # These two conditions do not depend on the micro-batch size, and most attempts fail them.
         any_fit = fit_with(spec, self.inputs, self.models, batches[0])
         fit = best_fit(spec, self.inputs, self.models) if any_fit.can_start and any_fit.sampler_fits else None
         if fit is None or not fit.trainer_fits or not self.allowed(spec):
@@ -121,7 +121,7 @@ class Search:
         return Suggestion(named or (micro,), fit)
 
     def _settings(self, spec: Spec) -> list[list[Change]]:
-        """The changes that keep the digest and the hardware, the cheapest first, in groups that exclude each other."""
+        """Changes that keep the digest and the hardware, cheapest first, in groups of mutually exclusive options."""
         target, groups = spec.target, []
         if (target.micro_batch_size or 1) > 1:
             groups.append([_setting("target.micro_batch_size", None)])
@@ -142,7 +142,7 @@ class Search:
 
     def _more_devices(self) -> Iterator[Change]:
         nodes, each = self.spec.target.nodes, self.spec.target.devices_per_node
-        while nodes * each * 2 <= MOST_GPUS:
+        while nodes * each * 2 <= MAX_GPUS:
             nodes, each = (nodes, each * 2) if each * 2 <= GPUS_PER_NODE else (nodes * 2, each)
             text = pluralize(nodes * each, "GPU") + (f" on {nodes} nodes" if nodes > 1 else "")
             yield Change({"target.nodes": nodes, "target.devices_per_node": each}, text)
@@ -167,7 +167,7 @@ class Search:
 
 
 def _shorter(spec: Spec) -> Iterator[Change]:
-    """Half the length, a quarter and so on, while a length is left that is of some use."""
+    """Changes that halve the sequence length repeatedly, down to 512 tokens."""
     path, limit = method_of(spec).length_limit
     tokens = limit or 2**15
     for _ in range(6):
@@ -177,6 +177,6 @@ def _shorter(spec: Spec) -> Iterator[Change]:
 
 def _choices(groups: list[list[Change]]) -> Iterator[tuple[Change, ...]]:
     """No change, then each single one, then each two from different groups, and so on."""
-    for number in range(MOST_SETTINGS + 1):
+    for number in range(MAX_SETTINGS + 1):
         for chosen in itertools.combinations(groups, number):
             yield from itertools.product(*chosen)

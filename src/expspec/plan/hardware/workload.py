@@ -1,4 +1,4 @@
-"""A spec reduced to the facts that decide its memory."""
+"""The parameters of a spec that determine its memory use."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from expspec.plan.vllm import memory_share
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 
-# TRL unpacks these to train them, and vLLM keeps them packed, in this many bytes a weight.
-_UNPACKED_BY_TRL = {"fp8": 1, "mxfp4": 0.5}
+# TRL dequantizes these for training, and vLLM keeps them quantized, at this many bytes per weight.
+_DEQUANTIZED_BY_TRL = {"fp8": 1, "mxfp4": 0.5}
 
 
 @dataclass(frozen=True)
 class Models:
-    """The model that is trained, and the frozen ones beside it. `unsized` names those of unknown architecture."""
+    """The trained model and its frozen teachers. `unsized` names the teachers of unknown architecture."""
 
     trained: Architecture
     teachers: tuple[Architecture, ...] = ()
@@ -31,25 +31,25 @@ class Models:
 
 @dataclass(frozen=True)
 class Sampler:
-    """vLLM on one GPU. `budget` is what it takes, in bytes; `context` is the sequence that its cache must hold.
-
-    `number` is the bytes of a saved weight.
-    """
+    """vLLM on one GPU. `budget` is its memory in bytes, and `context` the context length that its KV cache must fit."""
 
     colocated: bool
     sleeps: bool
     budget: int
     tensor_parallel: int
     context: int
-    number: float
+    bytes_per_weight: float
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One GPU's work. Sizes of numbers are in bytes: `compute` that of activations, `trained` that of the trainable
-    weights, `frozen` that of the rest, and `linear` that of frozen linear layers, which may be quantised.
+    """The work of one GPU.
 
-    A device holds `tokens` of each of `micro` sequences at once. It samples `sampled` sequences at once itself.
+    These are bytes per element: `compute` for activations, `trained` for trainable weights, `frozen` for the other
+    weights, and `linear` for frozen linear layers, which may be quantized.
+
+    A micro-batch has `micro` sequences, with `tokens` of each on this GPU. `sampled` is the number of sequences that
+    the GPU generates at once with transformers.
     """
 
     models: Models
@@ -117,7 +117,7 @@ class Workload:
 
 
 def models_of(inputs: Inputs) -> Models:
-    """Raises UnknownArchitecture for the trained model, whose config must be among the inputs."""
+    """The architectures of the models. Raises UnknownArchitecture for the trained one, which must be in `inputs`."""
     teachers, unsized = [], []
     for name, facts in inputs.models.items():
         if name != "model":
@@ -129,7 +129,7 @@ def models_of(inputs: Inputs) -> Models:
 
 
 def _sizable(config: Mapping[str, Any]) -> Architecture:
-    if (method := quantization(config)) and method not in _UNPACKED_BY_TRL:
+    if (method := quantization(config)) and method not in _DEQUANTIZED_BY_TRL:
         raise UnknownArchitecture(f"its weights are already quantised, by {method}")
     return architecture_of(config)
 
@@ -138,8 +138,8 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
     train, target, lora, method = spec.train, spec.target, spec.lora, method_of(spec)
     arguments = trainer_arguments(spec, batch)
     compute = 4 if train.precision == "fp32" else 2
-    pictured = image_tokens(spec, inputs, models.trained.tower)
-    prompt, completion = planned_tokens(spec, inputs, pictured)
+    for_images = image_tokens(spec, inputs, models.trained.tower)
+    prompt, completion = planned_tokens(spec, inputs, for_images)
     return Workload(
         models=models,
         adapter=adapter_of(models.trained, lora) if lora else None,
@@ -154,7 +154,7 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         accumulation=batch.accumulation,
         prompt_tokens=prompt,
         completion_tokens=completion,
-        image_tokens=min(pictured, prompt),
+        image_tokens=min(for_images, prompt),
         sequence_parallel=target.sequence_parallel,
         images=bool(has_images(spec, inputs)),
         tower_frozen=bool(spec.vision and spec.vision.tower == "frozen"),
@@ -172,7 +172,10 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
 
 
 def _nf4_bytes(double: bool) -> float:
-    """Four bits, and a scale for each 64 weights: in fp32, or in 8 bits with one in fp32 for each 256 of those."""
+    """Bytes per NF4 weight: 4 bits, plus a scale per 64 weights.
+
+    The scale is fp32, or with double quantization 8 bits plus an fp32 scale per 256 of those.
+    """
     return 0.5 + ((1 + 4 / 256) if double else 4) / 64
 
 
@@ -187,5 +190,5 @@ def _sampler(spec: Spec, inputs: Inputs, arguments: Mapping[str, Any]) -> Sample
         budget=int(gpu.memory * memory_share(vllm)),
         tensor_parallel=vllm.tensor_parallel,
         context=max(0, arguments.get("vllm_max_model_length") or context_length(config) or 0),
-        number=_UNPACKED_BY_TRL.get(quantization(config) or "", 2),
+        bytes_per_weight=_DEQUANTIZED_BY_TRL.get(quantization(config) or "", 2),
     )

@@ -1,1 +1,1 @@
-"""The rules that are decided before launch, one module per topic. `@check` enlists a function."""
+"""The rules that are checked before launch, one module per topic. `@check` registers a function."""

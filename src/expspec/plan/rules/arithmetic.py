@@ -1,4 +1,4 @@
-"""Batches, groups, rollouts and steps."""
+"""Checks that batch sizes, rollouts and step counts divide evenly."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,51 +11,52 @@ from expspec.plan.context import ValidationContext, check
 
 BATCH_SPLITS = Rule(
     "batch-splits-evenly",
-    reason="Each device takes the same whole number of micro-batches, or the batch would not be the contract's.",
-    fix="Choose a batch size that is a multiple of the devices times the micro-batch.",
+    reason="The global batch size must equal micro-batch size × gradient accumulation steps × data-parallel size.",
+    fix="Choose a global batch size that is a multiple of the data-parallel size times the micro-batch size.",
 )
 ROLLOUT_SPLITS = Rule(
     "rollout-splits-evenly",
-    reason="A rollout (`group_size` × `prompts_per_rollout`) is trained on in a whole number of updates.",
+    reason="A rollout (`group_size` × `prompts_per_rollout` sequences) must split into a whole number of global "
+    "batches.",
     fix="Choose a batch size that divides the rollout.",
 )
 STEP_COUNT = Rule(
     "step-count-known",
-    reason="The schedule, the checkpoints and the verdict all rest on the exact number of steps.",
+    reason="The learning rate schedule, the checkpoints and the verdict all depend on the exact number of steps.",
     fix="Give `train.steps` or `train.epochs` a value above 0.",
 )
 SAVES_ON_ROLLOUT = Rule(
     "saves-between-rollouts",
-    reason="A checkpoint does not hold the rollout in progress, so a resume from the middle of one samples it anew.",
-    fix="Make `train.save_every` a multiple of the updates that one rollout gives.",
+    reason="A checkpoint does not contain the current rollout, so resuming in the middle of one generates it again.",
+    fix="Make `train.save_every` a multiple of the number of steps per rollout.",
 )
 
 
 @check
 def batch_splits_evenly(context: ValidationContext) -> Iterator[Finding]:
     spec = context.spec
-    size, copies, micro = batch_size(spec), replicas(spec), spec.target.micro_batch_size or 1
-    unit, group_size = copies * micro, context.method.sequences_per_prompt
+    size, dp_size, micro = batch_size(spec), replicas(spec), spec.target.micro_batch_size or 1
+    unit, group_size = dp_size * micro, context.method.sequences_per_prompt
     noun = "CPU rank" if spec.target.device == "cpu" else "GPU"
     if size % unit == 0:
         yield BATCH_SPLITS.ok(
-            f"{size} sequences per update divide over {pluralize(copies, noun)}.", field="train.batch_size"
+            f"{size} sequences per update divide over {pluralize(dp_size, noun)}.", field="train.batch_size"
         )
         return
-    whole = math.lcm(unit, group_size)
-    sizes = join_words(_multiples(size, whole))
+    multiple = math.lcm(unit, group_size)
+    sizes = join_words(_multiples(size, multiple))
     fixes = [f"Use {sizes}"]
     if context.method.samples_rollouts:
-        prompts = join_words(n // group_size for n in _multiples(size, whole))
+        prompts = join_words(n // group_size for n in _multiples(size, multiple))
         fixes = [f"Use {sizes} (`prompts_per_rollout` {prompts}, or a multiple)"]
-    if size % copies == 0:
-        over = f"{pluralize(copies, noun)} in micro-batches of {micro}"
-        fixes.append(f"set `target.micro_batch_size` to {join_words(_divisors(size // copies, micro))}")
+    if size % dp_size == 0:
+        over = f"{pluralize(dp_size, noun)} in micro-batches of {micro}"
+        fixes.append(f"set `target.micro_batch_size` to {join_words(_divisors(size // dp_size, micro))}")
     else:
-        over = pluralize(copies, noun)
+        over = pluralize(dp_size, noun)
         if size % micro == 0:
             shared = spec.target.sequence_parallel
-            fixes.append(f"train on {join_words(n * shared for n in _divisors(size // micro, copies))} {noun}s")
+            fixes.append(f"train on {join_words(n * shared for n in _divisors(size // micro, dp_size))} {noun}s")
     message = f"{size} sequences per update do not divide over {over}."
     yield BATCH_SPLITS.fail(message, fix=", or ".join(fixes) + ".", field="train.batch_size", observed=size)
 
@@ -103,14 +104,14 @@ def step_count(context: ValidationContext) -> Iterator[Finding]:
 def saves_between_rollouts(context: ValidationContext) -> Iterator[Finding]:
     every = context.spec.train.save_every
     if every and context.batch and every % (updates := context.method.steps_per_rollout(context.batch)):
-        message = f"One rollout gives {updates} updates, so a resume from some checkpoints would not repeat the run."
+        message = f"One rollout gives {updates} updates, so a resume from some checkpoints would not reproduce the run."
         yield SAVES_ON_ROLLOUT.warn(
             message, fix=f"Use {join_words(_multiples(every, updates))}.", field="train.save_every"
         )
 
 
 def _multiples(near: int, unit: int) -> list[int]:
-    """The multiples of `unit` on either side."""
+    """The nearest multiples of `unit` below and above `near`."""
     below = near // unit * unit
     return [n for n in (below, below + unit) if n > 0]
 

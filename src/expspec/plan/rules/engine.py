@@ -1,4 +1,4 @@
-"""What an engine cannot do, or would do differently from the contract without a word."""
+"""Checks for settings that FSDP2, DeepSpeed or Ulysses do not support, or would silently change."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,24 +14,25 @@ from expspec.spec.model import Spec
 
 SEQUENCE_PARALLEL = Rule(
     "sequence-parallel-supported",
-    reason="Ulysses splits each sequence over devices and joins it again inside attention. The stack has it for SFT "
-    "on DeepSpeed, and it is only right where full causal attention is all that connects a sequence's tokens.",
+    reason="Ulysses sequence parallelism splits each sequence across devices and gathers it inside attention. TRL "
+    "supports it for SFT on DeepSpeed, and it is correct only if tokens interact through full causal attention alone.",
     fix="Remove `target.sequence_parallel`, and save memory with `strategy: zero3` or shorter sequences.",
 )
 ENGINE_KEEPS_CONTRACT = Rule(
     "engine-keeps-contract",
-    reason="The engine is no part of the experiment, so it must not change the optimizer or the starting weights.",
+    reason="The distributed strategy is not part of the experiment, so it must not change the optimizer or the "
+    "starting weights.",
     fix="Choose another `target.strategy`.",
 )
 
 _FIELD = "target.sequence_parallel"
 _WITHOUT = f"Remove `{_FIELD}`"
-_SHORTER = "make room with `strategy: zero3`, GPUs with more memory, or a lower `sft.max_tokens`"
+_SHORTER = "save memory with `strategy: zero3`, GPUs with more memory, or a lower `sft.max_tokens`"
 
 
 @check
 def sequence_parallel_supported(context: ValidationContext) -> Iterator[Finding]:
-    """Only the first obstacle is named, and those that no setting can lift come first."""
+    """Report the first reason why Ulysses cannot be used. Those that no setting can fix come first."""
     spec, size = context.spec, context.spec.target.sequence_parallel
     if size == 1:
         return
@@ -39,7 +40,7 @@ def sequence_parallel_supported(context: ValidationContext) -> Iterator[Finding]
     if obstacle := next(_obstacles(spec, model.config if model else {}), None):
         yield SEQUENCE_PARALLEL.fail(obstacle[0], fix=obstacle[1], field=_FIELD, observed=size)
     elif model is None:
-        yield SEQUENCE_PARALLEL.deferred("Whether Ulysses suits the model is in its config.json.", field=_FIELD)
+        yield SEQUENCE_PARALLEL.deferred("Checking Ulysses needs the model's config.json.", field=_FIELD)
     else:
         yield SEQUENCE_PARALLEL.ok(f"Ulysses can split each sequence over {size} devices.", field=_FIELD)
 
@@ -51,14 +52,14 @@ def _obstacles(spec: Spec, config: dict[str, Any]) -> Iterator[tuple[str, str]]:
     layers = _layer_types(text)
     if spec.sft is None:
         yield (
-            f"TRL has Ulysses for SFT only, not for {spec.method.upper()}.",
-            f"{_WITHOUT}, and make room with `strategy: zero3` and `micro_batch_size: 1`.",
+            f"TRL supports Ulysses for SFT only, not for {spec.method.upper()}.",
+            f"{_WITHOUT}, and save memory with `strategy: zero3` and `micro_batch_size: 1`.",
         )
         return
     if recurrent := sum(any(word in kind for word in ("linear_attention", "mamba", "conv")) for kind in layers):
         yield (
-            f"{recurrent} of the model's {pluralize(len(layers), 'layer')} use linear attention or another state that "
-            "runs along the sequence. Ulysses would restart it on every device, and the gradients would be wrong.",
+            f"{recurrent} of the model's {pluralize(len(layers), 'layer')} use linear attention or another recurrent "
+            "state. Ulysses would reset it on every device, and the gradients would be wrong.",
             f"{_WITHOUT}, and {_SHORTER}.",
         )
     if config.get("vision_config"):
@@ -108,7 +109,7 @@ def _window(config: dict[str, Any]) -> int | None:
 def engine_keeps_contract(context: ValidationContext) -> Iterator[Finding]:
     spec, strategy, optimizer = context.spec, context.spec.target.strategy, context.spec.train.optimizer
     if strategy != "ddp" and optimizer == "adafactor":
-        message = f"Adafactor keeps statistics by row and column, and {strategy} gives it only pieces of each matrix."
+        message = f"Adafactor keeps statistics by row and column, and {strategy} gives it only shards of each matrix."
         yield ENGINE_KEEPS_CONTRACT.fail(message, fix="Use `strategy: ddp`, or AdamW.", field="train.optimizer")
     if strategy == "fsdp2" and steps_with_bitsandbytes(spec):
         message = f"`{optimizer}` comes from bitsandbytes, whose optimizers cannot step FSDP2's sharded tensors."

@@ -1,4 +1,4 @@
-"""Whether the rows have a form that the method, the prompt and the model can work with."""
+"""Checks that the dataset format suits the method, the system prompt and the model."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,27 +13,27 @@ from expspec.plan.steps import training_fields
 DATA_FORMAT = Rule(
     "rows-suit-method",
     reason="GRPO rows have a `prompt`, unless an environment takes them as tasks. SFT rows have `messages`, `prompt` "
-    "and `completion`, or `text`. TRL chooses its treatment of all rows by the first one.",
-    fix="Give all rows one form. `columns` renames: `columns: {prompt: question}`.",
+    "and `completion`, or `text`. TRL detects the format of all rows from the first one.",
+    fix="Use one format for all rows. To rename a column: `columns: {prompt: question}`.",
 )
 PROMPT_APPLIES = Rule(
     "prompt-applies",
-    reason="The pinned prompt is the one system message of every conversation.",
+    reason="The spec's `prompt` must be the only system message of every conversation.",
     fix="Remove the system messages from the data, or remove `prompt`.",
 )
 HAS_TEMPLATE = Rule(
     "chat-template-present",
-    reason="A conversation becomes tokens through a chat template.",
+    reason="Conversations need a chat template to be tokenized.",
     fix="Add `chat_template: {path: …}`, start from an instruction-tuned model, or use plain-text rows.",
 )
 
-Form = tuple[str, bool]
+RowFormat = tuple[str, bool]
 
 
 @check
 def data_format(context: ValidationContext) -> Iterator[Finding]:
     spec = context.spec
-    forms: dict[Form, dict[str, Any]] = {}
+    forms: dict[RowFormat, dict[str, Any]] = {}
     for field in training_fields(spec):
         if (facts := context.inputs.data.get(field)) is None:
             continue
@@ -50,28 +50,28 @@ def data_format(context: ValidationContext) -> Iterator[Finding]:
             yield PROMPT_APPLIES.fail(message, **_at("prompt", facts.first_system_message))
     if len(forms) > 1:
         (first, _), (second, here) = list(forms.items())[:2]
-        yield DATA_FORMAT.fail(f"This row is {_named(second)}, and the first is {_named(first)}.", **here)
+        yield DATA_FORMAT.fail(f"This row is {_describe(second)}, and the first is {_describe(first)}.", **here)
     elif forms:
-        yield from _uses(context, next(iter(forms)))
+        yield from _check_settings(context, next(iter(forms)))
 
 
-def _uses(context: ValidationContext, form: Form) -> Iterator[Finding]:
+def _check_settings(context: ValidationContext, form: RowFormat) -> Iterator[Finding]:
     spec, (name, conversational) = context.spec, form
-    yield DATA_FORMAT.ok(f"Each row is {_named(form)}.", field="data.train")
+    yield DATA_FORMAT.ok(f"Each row is {_describe(form)}.", field="data.train")
     if spec.prompt and name in ("text", "input_ids"):
-        message = f"Each row is {_named(form)}, which has no place for a system prompt."
+        message = f"Each row is {_describe(form)}, which has no place for a system prompt."
         yield PROMPT_APPLIES.fail(message, fix="Use conversations or prompt-completion rows.", field="prompt")
     chat = conversational or spec.prompt is not None
     model = context.inputs.models.get("model")
     if chat and spec.chat_template is None and model and model.has_chat_template is False:
         yield HAS_TEMPLATE.fail("The rows are conversations, and the model has no chat template.", field="model")
     if spec.chat_template and not chat:
-        message = f"Each row is {_named(form)}, so the chat template is only saved with the model."
+        message = f"Each row is {_describe(form)}, so the chat template is only saved with the model."
         yield HAS_TEMPLATE.warn(message, fix="Write the rows as conversations to train with it.", field="chat_template")
-    yield from context.method.check_row_format(name, chat, _named(form))
+    yield from context.method.check_row_format(name, chat, _describe(form))
 
 
-def _named(form: Form) -> str:
+def _describe(form: RowFormat) -> str:
     name, conversational = form
     if name == "messages":
         return "a conversation"

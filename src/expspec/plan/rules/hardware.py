@@ -1,4 +1,4 @@
-"""The GPU and the model against the precision, the attention kernel, the parallelism and the sequence length."""
+"""Checks that the GPU and the model support the precision, attention kernel, parallelism and sequence length."""
 
 import math
 from collections.abc import Iterator
@@ -16,12 +16,12 @@ from expspec.spec.model import Spec
 
 DEVICE_KNOWN = Rule(
     "device-known",
-    reason="Memory, precision and the launcher's request all follow from the GPU.",
-    fix="Name a GPU of the table, or describe yours: `target.gpu: {memory_gib: 48, compute_capability: 8.9}`.",
+    reason="The memory estimate, the supported precisions and the scheduler request all depend on the GPU type.",
+    fix="Use a known GPU name, or describe yours: `target.gpu: {memory_gib: 48, compute_capability: 8.9}`.",
 )
 UPDATE_SURVIVES = Rule(
     "update-survives-rounding",
-    reason="bf16 has 8 bits of precision. A step below half the gap to the next number leaves a weight as it was.",
+    reason="bf16 has 8 bits of precision. An update smaller than half the gap to the next bf16 value is rounded away.",
     fix="Use `precision: bf16-mixed`, which keeps the trainable weights in fp32.",
 )
 HEADS_SPLIT = Rule(
@@ -37,7 +37,7 @@ WEIGHT_DEVIATION = 0.02
 TOO_FEW_MOVE = 0.01
 FEW_MOVE = 0.25
 
-_NO_CONFIG = "The model's config.json is not here; the job checks {}."
+_NO_CONFIG = "The model's config.json is not available; the job checks {}."
 
 
 @check
@@ -49,13 +49,17 @@ def device_known(context: ValidationContext) -> Iterator[Finding]:
         if target.gpu:
             yield DEVICE_KNOWN.warn("`target.gpu` does nothing on a CPU.", fix="Remove it.", field="target.gpu")
     elif target.gpu:
-        lacking = [f"`{name}`" for name in ("memory_gib", "compute_capability") if getattr(target.gpu, name) is None]
-        message = f"{target.device} is not in the table of GPUs, so `target.gpu` needs {join_words(lacking, 'and')}."
+        missing = [f"`{name}`" for name in ("memory_gib", "compute_capability") if getattr(target.gpu, name) is None]
+        message = f"{target.device} is not a known GPU, so `target.gpu` needs {join_words(missing, 'and')}."
         yield DEVICE_KNOWN.fail(message, field="target.gpu")
     else:
         likely = suggestion(target.device)
-        hint = f"Did you mean {likely}?" if likely else f"It has {join_words((g.name for g in GPUS), 'and', most=50)}."
-        message = f"{target.device} is not in the table of GPUs. {hint}"
+        hint = (
+            f"Did you mean {likely}?"
+            if likely
+            else f"Known GPUs: {join_words((g.name for g in GPUS), 'and', most=50)}."
+        )
+        message = f"{target.device} is not a known GPU. {hint}"
         yield DEVICE_KNOWN.fail(message, field="target.device", observed=target.device)
 
 
@@ -105,11 +109,11 @@ def update_survives_rounding(context: ValidationContext) -> Iterator[Finding]:
     if train.precision != "bf16":
         yield UPDATE_SURVIVES.ok("The trainable weights are kept in fp32.", field=field)
     elif lora and not lora.train_fully:
-        yield UPDATE_SURVIVES.ok("An adapter's B starts at 0, where bf16 loses no step.", field=field)
+        yield UPDATE_SURVIVES.ok("LoRA's B matrix starts at 0, so its updates are not rounded away.", field=field)
     elif train.learning_rate:
         share = moving_share(train.learning_rate)
         weights = "the weights of `lora.train_fully`" if lora else "the weights"
-        step = f"In pure bf16, a step at rate {train.learning_rate:g}"
+        step = f"In pure bf16, a step at learning rate {train.learning_rate:g}"
         if share >= FEW_MOVE:
             yield UPDATE_SURVIVES.ok(f"{step} moves about {share:.0%} of {weights}.", field=field)
         else:
@@ -136,7 +140,7 @@ def heads_split_evenly(context: ValidationContext) -> Iterator[Finding]:
 
 
 def judge_heads(heads: int, kv_heads: int, degree: int, field: str, linear: tuple[int, ...] = ()) -> Finding:
-    """Key-value heads are either split or, where the GPUs outnumber them, copied evenly. All others are split."""
+    """Check that the heads divide over `degree` GPUs. Key-value heads are replicated if there are fewer than GPUs."""
 
     def uneven(gpus: int) -> str | None:
         if heads % gpus:
@@ -156,12 +160,12 @@ def context_holds_sequence(context: ValidationContext) -> Iterator[Finding]:
     spec, model = context.spec, context.inputs.models.get("model")
     field, _ = context.method.length_limit
     if model is None:
-        yield CONTEXT_HOLDS.deferred(_NO_CONFIG.format("its context"), field=field)
+        yield CONTEXT_HOLDS.deferred(_NO_CONFIG.format("its context length"), field=field)
         return
     max_length, whose = context_length(model.config), "the model's context"
     if spec.target.vllm and (limit := spec.trl.get("vllm_max_model_length") or 0) > 0:  # -1 lets vLLM choose
         if max_length and limit > max_length:
-            message = f"vLLM is asked for {limit:,} tokens, and the model's context is {max_length:,}."
+            message = f"vLLM is asked for {limit:,} tokens, and the model's context length is {max_length:,}."
             yield CONTEXT_HOLDS.fail(message, fix=f"Use {max_length:,} or less.", field="trl.vllm_max_model_length")
             return
         max_length, whose = limit, "`vllm_max_model_length`"

@@ -30,7 +30,7 @@ from expspec.weights import read_headers
 
 TARGETS_MATCH = Rule(
     "lora-targets-match",
-    reason="PEFT skips a name that matches nothing without a word, so less is trained than the spec says.",
+    reason="PEFT silently skips a target that matches no module, so less is trained than the spec says.",
     fix="Name linear modules of the model, or use `all-linear`.",
 )
 
@@ -44,19 +44,21 @@ def lora_targets_match(context: ValidationContext) -> Iterator[Finding]:
     if lora is None or not _compiles(lora):
         return
     if model is None:
-        yield TARGETS_MATCH.deferred("The model's config.json is not here; the job matches the targets.", field=FIELD)
+        yield TARGETS_MATCH.deferred(
+            "The model's config.json is not available; the job matches the targets.", field=FIELD
+        )
     elif architecture := known_architecture(model.config):
         images, frozen = has_images(context.spec, context.inputs), frozen_pattern(context.spec.vision)
         yield from _by_architecture(lora, architecture, images, frozen)
     elif shapes := _saved_shapes(context.inputs.paths.get("model")):
         yield from _by_saved_names(lora, shapes)
     else:
-        message = "The architecture is unknown and its weights are not here; the job matches the targets."
+        message = "The architecture is unknown and its weights are not available; the job matches the targets."
         yield TARGETS_MATCH.deferred(message, field=FIELD)
 
 
 def _compiles(lora: Lora) -> bool:
-    """Another rule reports a broken regular expression."""
+    """Whether the targets are valid as a regular expression. `settings-agree` reports it if not."""
     try:
         return not isinstance(pattern := lora_targets(lora), str) or (
             bool(re.compile(pattern)) and not backtracks(pattern)
@@ -71,7 +73,7 @@ def _by_architecture(
     adapter, stacked = adapter_of(architecture, lora, frozen), old_experts(architecture)
     names = with_parents(module.name for module in (*architecture.modules, *stacked))
     adaptable = [module.name for module in (*architecture.modules, *stacked) if module.kind in ADAPTABLE]
-    problems = list(_unmatched(lora, names, adaptable, sure=True))
+    problems = list(_unmatched(lora, names, adaptable, exact=True))
     if not problems and (problem := _cannot_learn(lora, adapter, images) or _experts(lora, adapter, architecture)):
         problems.append(problem)
     yield from problems
@@ -86,7 +88,7 @@ def _by_architecture(
 
 def _cannot_learn(lora: Lora, adapter: Adapter, images: bool | None) -> Finding | None:
     if "lm_head" in adapter.unsupported:
-        return TARGETS_MATCH.fail("TRL refuses an adapter on `lm_head`.", fix=_HEAD_FIX, field=FIELD)
+        return TARGETS_MATCH.fail("TRL does not allow an adapter on `lm_head`.", fix=_HEAD_FIX, field=FIELD)
     if adapter.unsupported:
         message = f"The targets match `{min(adapter.unsupported, key=len)}`, which is not a layer that LoRA can adapt."
         return TARGETS_MATCH.fail(message, field=FIELD)
@@ -122,35 +124,35 @@ def _saved_shapes(folder: Path | None) -> dict[str, tuple[int, ...]]:
 
 
 def _by_saved_names(lora: Lora, shapes: dict[str, tuple[int, ...]]) -> Iterator[Finding]:
-    """Loading can change the front of a name and restores a tied head, so only a name's last part is sure."""
+    """Match against the saved tensor names. Loading can change prefixes, so only a name's last part is reliable."""
     names = with_parents(["lm_head", *(name.rpartition(".")[0] for name in shapes)])
     matrices = [name.rpartition(".")[0] for name, shape in shapes.items() if len(shape) > 1]
-    problems = list(_unmatched(lora, names, matrices, sure=False))
+    problems = list(_unmatched(lora, names, matrices, exact=False))
     if "lm_head" in lora.targets:
-        problems.append(TARGETS_MATCH.fail("TRL refuses an adapter on `lm_head`.", fix=_HEAD_FIX, field=FIELD))
+        problems.append(TARGETS_MATCH.fail("TRL does not allow an adapter on `lm_head`.", fix=_HEAD_FIX, field=FIELD))
     yield from problems or [TARGETS_MATCH.ok("The targets match modules of the saved weights.", field=FIELD)]
 
 
-def _unmatched(lora: Lora, names: list[str], adaptable: list[str], *, sure: bool) -> Iterator[Finding]:
+def _unmatched(lora: Lora, names: list[str], adaptable: list[str], *, exact: bool) -> Iterator[Finding]:
     targets = [] if is_all_linear(lora) else lora_targets(lora)
     if isinstance(targets, str) and not matching(names, targets):
         example = min(adaptable, key=lambda name: ".0." not in name, default="")
         message = f"The regular expression `{targets}` matches no module."
         fix = f"It must match a whole name, such as `{example}`."
-        yield TARGETS_MATCH.finding("fail" if sure else "warn", message, fix=fix, field=FIELD)
+        yield TARGETS_MATCH.finding("fail" if exact else "warn", message, fix=fix, field=FIELD)
     lists = {FIELD: (targets, adaptable), "lora.train_fully": (list(lora.train_fully), names)}
     for field, (wanted, offered) in lists.items():
         if isinstance(wanted, list) and (missing := [name for name in wanted if not matching(names, [name])]):
-            certain = sure or any("." not in name for name in missing)
+            certain = exact or any("." not in name for name in missing)
             message = f"The model has no module named {join_words(f'`{name}`' for name in missing)}."
             yield TARGETS_MATCH.finding(
-                "fail" if certain else "warn", message, fix=_offer(missing, offered), field=field
+                "fail" if certain else "warn", message, fix=_suggest_modules(missing, offered), field=field
             )
 
 
-def _offer(missing: list[str], offered: list[str]) -> str:
+def _suggest_modules(missing: list[str], offered: list[str]) -> str:
     if any(not re.fullmatch(r"[\w.]+", name) for name in missing):
-        return "A list holds plain names. `all-linear` or a regular expression stands alone."
+        return "A list takes only plain names. Give `all-linear` or a regular expression as the only target."
     leaves = list(dict.fromkeys(leaf for name in offered if not (leaf := name.rpartition(".")[2]).isdecimal()))
     likely = closest(missing[0], leaves) if len(missing) == 1 else None
     return (f"Did you mean `{likely}`? " if likely else "") + f"It has {join_words(leaves, 'and', most=16)}."

@@ -1,4 +1,4 @@
-"""Whether the run fits the GPUs' memory."""
+"""Checks that the run fits in GPU memory."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -18,13 +18,14 @@ from expspec.spec.model import Spec
 
 MEMORY_FITS = Rule(
     "memory-fits",
-    reason="A run that needs more memory than a GPU has stops at its first step, or at its first long batch.",
+    reason="A run that needs more memory than the GPU has runs out of memory at its first step, or at its first long "
+    "batch.",
     fix="Use a smaller micro-batch, activation checkpointing, a sharded strategy, more GPUs or LoRA.",
 )
 
 
 class _Trial(ValidationContext):
-    """A draft that goes through every rule but this one."""
+    """The context of a candidate change, which is checked by every rule except this one."""
 
 
 def search_for(context: ValidationContext, models: Models, gpu: Gpu) -> Search:
@@ -64,7 +65,7 @@ def memory_fits(context: ValidationContext) -> Iterator[Finding | Table]:
         yield MEMORY_FITS.ok(message, field=field, observed=_figures(fit))
         return
     yield _table(context, fit, gpu)
-    findings = [_trainer(fit, gpu), *_sampler(fit, gpu)]
+    findings = [_check_trainer(fit, gpu), *_check_vllm(fit, gpu)]
     if any(finding.status != "pass" for finding in findings):
         advice = search_for(context, fit.work.models, gpu).advice()
         findings = [f if f.status == "pass" else replace(f, fix=advice) for f in findings]
@@ -74,7 +75,7 @@ def memory_fits(context: ValidationContext) -> Iterator[Finding | Table]:
             f"Memory is not estimated for {join_words((f'`{n}`' for n in unsized), 'and')}: the architecture is "
             "unknown."
         )
-        yield MEMORY_FITS.warn(message, fix="Leave room for 2 bytes a weight on each GPU.", field=unsized[0])
+        yield MEMORY_FITS.warn(message, fix="Leave room for 2 bytes per parameter on each GPU.", field=unsized[0])
 
 
 def _counts(work: Workload) -> str:
@@ -87,7 +88,7 @@ def _figures(fit: Fit) -> dict[str, Any]:
     return counts | asdict(estimate) | {"peak": estimate.peak}
 
 
-def _trainer(fit: Fit, gpu: Gpu) -> Finding:
+def _check_trainer(fit: Fit, gpu: Gpu) -> Finding:
     estimate, has = fit.estimate, f"the {gpu.name} has {gib(gpu.memory)}"
     details = {"field": "target.device", "expected": gpu.memory, "observed": _figures(fit)}
     if not fit.can_start:
@@ -97,12 +98,12 @@ def _trainer(fit: Fit, gpu: Gpu) -> Finding:
     return MEMORY_FITS.finding("pass" if fit.trainer_fits else "warn", message, **details)
 
 
-def _sampler(fit: Fit, gpu: Gpu) -> Iterator[Finding]:
+def _check_vllm(fit: Fit, gpu: Gpu) -> Iterator[Finding]:
     sampler = fit.work.sampler
     if sampler is None or fit.sampler_fits:
         return
     weights, needed = vllm_needs(fit.work)
-    has = f"its share of the {gpu.name} is {gib(sampler.budget)}"
+    has = f"its memory budget on the {gpu.name} is {gib(sampler.budget)}"
     details = {"field": "target.vllm", "expected": sampler.budget}
     if weights > sampler.budget:
         message = f"vLLM needs {gib(weights)} on each of its GPUs for the weights alone, and {has}."
@@ -130,7 +131,9 @@ def _table(context: ValidationContext, fit: Fit, gpu: Gpu) -> Table:
     note = "the final " + ("adapter" if work.adapter else "model")
     if train.save_every:
         note += (
-            f" and {pluralize(saves, 'checkpoint')} of {gib(checkpoint)}" if saves else f"; {gib(checkpoint)} a save"
+            f" and {pluralize(saves, 'checkpoint')} of {gib(checkpoint)}"
+            if saves
+            else f"; {gib(checkpoint)} per checkpoint"
         )
     rows.append(("disk", model + saves * checkpoint, note))
     width = max(len(gib(size)) for _, size, _ in rows)

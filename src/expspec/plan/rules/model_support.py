@@ -1,4 +1,4 @@
-"""Models that transformers would not load as the spec asks."""
+"""Checks that transformers can load the model as the spec asks."""
 
 from collections.abc import Iterator
 
@@ -10,15 +10,14 @@ from expspec.plan.context import ValidationContext, check
 
 ATTENTION_SUPPORTED = Rule(
     "attention-supported",
-    reason="transformers raises on an attention kernel that the model lacks, or downloads another, which no pin "
-    "covers.",
+    reason="If the model does not support the attention kernel, transformers raises an error or downloads another, "
+    "unpinned kernel.",
     fix="Remove `target.attention`. The job then uses `sdpa`, or `eager` where the model lacks that.",
 )
 REMOTE_CODE = Rule(
     "model-code-loads",
-    reason="A model with its own code in `auto_map` loads only if that code is trusted, and the model's pin covers "
-    "only "
-    "the code in its own repository.",
+    reason="A model with custom code in `auto_map` needs `trust_remote_code`, and the model's pin covers only the "
+    "code in its own repository.",
     fix="Read the model's Python files, then set `trl: {trust_remote_code: true}`.",
 )
 

@@ -1,4 +1,4 @@
-"""Rewards that could give no signal, or could not be called."""
+"""Checks for reward functions that give no signal or cannot be called."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from expspec.spec.grpo import Reward
 
 REWARD_COUNTS = Rule(
     "reward-has-weight",
-    reason="Without a reward of nonzero weight every completion scores alike, and GRPO has nothing to learn from.",
+    reason="Without a reward of nonzero weight all completions get the same reward, so every advantage is 0.",
     fix="Add a reward to `grpo.rewards`, a `grpo.environment` or a teacher, with a weight other than 0.",
 )
 REWARD_CALLABLE = Rule(
@@ -47,10 +47,10 @@ def rewards_callable(context: ValidationContext) -> Iterator[Finding]:
         if reward.builtin:
             yield from _builtin(context, field, reward.builtin, reward)
         elif (facts := context.inputs.functions.get(field)) and facts.signature:
-            yield from _own(context, field, reward, facts.signature)
+            yield from _custom(context, field, reward, facts.signature)
 
 
-def _own(context: ValidationContext, field: str, reward: Reward, signature: Signature) -> Iterator[Finding]:
+def _custom(context: ValidationContext, field: str, reward: Reward, signature: Signature) -> Iterator[Finding]:
     wanted = [name for name in signature.required if name not in reward.args and name not in FROM_TRAINER]
     if signature.takes_any_keyword:
         yield from _columns(context, field, reward.symbol, wanted)
@@ -78,8 +78,8 @@ def _builtin(context: ValidationContext, field: str, name: str, reward: Reward) 
             yield REWARD_CALLABLE.fail(f"`{name}` has no argument `{key}`.", fix=fix, field=f"{field}.args.{key}")
         except ValueError as expected:
             yield REWARD_CALLABLE.fail(f"`{key}` must be {expected}.", fix="Change it.", field=f"{field}.args.{key}")
-    if lacking := [key for key, entry in parameters.items() if entry["required"] and key not in reward.args]:
-        yield REWARD_CALLABLE.fail(f"`{name}` needs {join_words(lacking, 'and')} in `args`.", fix=fix, field=field)
+    if missing := [key for key, entry in parameters.items() if entry["required"] and key not in reward.args]:
+        yield REWARD_CALLABLE.fail(f"`{name}` needs {join_words(missing, 'and')} in `args`.", fix=fix, field=field)
     yield from _columns(context, field, name, known[name]["columns"])
 
 
@@ -89,10 +89,12 @@ def _columns(context: ValidationContext, field: str, name: str, wanted: list[str
         return
     columns = {column for part in parts if part for column in part.columns} - {"prompt", "completion"}
     environment = context.method.environment
-    played = {"environments", *(["outcomes"] if environment.protocol == "steps" else [])} if environment else set()
-    if lacking := [column for column in wanted if column not in columns | played]:
+    from_environment = (
+        {"environments", *(["outcomes"] if environment.protocol == "steps" else [])} if environment else set()
+    )
+    if missing := [column for column in wanted if column not in columns | from_environment]:
         given = join_words(sorted(columns), "and") or "no column"
-        message = f"`{name}` needs {join_words(lacking, 'and')}, and the data gives it {given}."
+        message = f"`{name}` needs {join_words(missing, 'and')}, and the data gives it {given}."
         yield REWARD_CALLABLE.fail(
             message, fix="Rename a column with `columns`, or give a value in `args`.", field=field
         )

@@ -1,4 +1,4 @@
-"""Settings that TRL would refuse only once the job has started, or would ignore."""
+"""Checks for settings that TRL would ignore, or reject only after the job has started."""
 
 import math
 import re
@@ -14,7 +14,8 @@ from expspec.spec.train import Train
 
 SETTINGS_AGREE = Rule(
     "settings-agree",
-    reason="Some settings need another, or exclude it. The trainer finds out after the queue, or never.",
+    reason="Some settings require or exclude another. The trainer would report this only after the wait in the queue, "
+    "or not at all.",
     fix="Add or remove the setting that the message names.",
 )
 STACK_SUPPORTED = Rule(
@@ -49,10 +50,10 @@ def schedule_has_its_options(context: ValidationContext) -> Iterator[Finding]:
     elif (needs := _SCHEDULE_NEEDS.get(train.schedule)) and sum(name in options for name in needs) != 1:
         message = f"The schedule `{train.schedule}` needs {join_words(needs)}."
         yield SETTINGS_AGREE.fail(message, fix=f"Set exactly one under `{field}`.", field="train.schedule")
-    elif floor := next((name for name in _FLOORS if not 0 <= options.get(name, 0) <= _most(name, train)), None):
+    elif floor := next((name for name in _FLOORS if not 0 <= options.get(name, 0) <= _upper_limit(name, train)), None):
         message = f"`{floor}` is {options[floor]:g}, so the rate would leave the range from 0 to `train.learning_rate`."
         yield SETTINGS_AGREE.fail(
-            message, fix=f"Set it between 0 and {_most(floor, train):g}.", field=f"{field}.{floor}"
+            message, fix=f"Set it between 0 and {_upper_limit(floor, train):g}.", field=f"{field}.{floor}"
         )
     elif options.get("power", 1) < 0:
         message = "With a `power` below 0, the rate would rise above `train.learning_rate`."
@@ -62,7 +63,7 @@ def schedule_has_its_options(context: ValidationContext) -> Iterator[Finding]:
         yield SETTINGS_AGREE.fail(message, fix=f"Lower `lr_end` under `{field}`.", field="train.schedule")
 
 
-def _most(option: str, train: Train) -> float:
+def _upper_limit(option: str, train: Train) -> float:
     return train.learning_rate if option == "min_lr" else math.inf if option == "lr_end" else 1.0
 
 

@@ -1,4 +1,4 @@
-"""Runs that would finish without error and could not learn anything."""
+"""Checks for runs that would finish without an error but learn nothing."""
 
 from collections.abc import Iterator
 
@@ -15,12 +15,13 @@ ENOUGH_ROWS = Rule(
 )
 RATE_ABOVE_ZERO = Rule(
     "learning-rate-above-zero",
-    reason="At rate 0 the gradients look healthy and no weight moves.",
+    reason="With a learning rate of 0 the gradients look healthy, but no weight changes.",
     fix="Set `train.learning_rate` above 0.",
 )
 WARMUP_ENDS = Rule(
     "warmup-ends",
-    reason="The first step of a warm-up has rate 0, and one as long as the run never reaches the full rate.",
+    reason="The first warm-up step has a learning rate of 0, and a warm-up as long as the run never reaches the peak "
+    "rate.",
     fix="Shorten the warm-up, or train for more steps.",
 )
 ADAPTER_ACTS = Rule(
@@ -30,8 +31,8 @@ ADAPTER_ACTS = Rule(
 )
 MIN_UPDATES_REACHABLE = Rule(
     "min-updates-reachable",
-    reason="A run that must show more effective updates than it can take is bound to fail.",
-    fix="Lower what `expect` asks for, or train for more steps.",
+    reason="A run that requires more effective updates than it has steps will always fail.",
+    fix="Lower the thresholds in `expect`, or train for more steps.",
 )
 
 
@@ -57,7 +58,7 @@ def enough_rows(context: ValidationContext) -> Iterator[Finding]:
 @check
 def learning_rate_above_zero(context: ValidationContext) -> Iterator[Finding]:
     if context.spec.train.learning_rate == 0:
-        yield RATE_ABOVE_ZERO.fail("The learning rate is 0, so no weight can move.", field="train.learning_rate")
+        yield RATE_ABOVE_ZERO.fail("The learning rate is 0, so no weight can change.", field="train.learning_rate")
 
 
 @check
@@ -93,7 +94,9 @@ def min_updates_reachable(context: ValidationContext) -> Iterator[Finding]:
     if not steps:
         return
     possible = steps - bool(warmup_steps(context.spec, steps))
-    why = f"the run takes {pluralize(steps, 'step')}" + (", the first of them at rate 0" if possible < steps else "")
+    why = f"the run takes {pluralize(steps, 'step')}" + (
+        ", the first with a learning rate of 0" if possible < steps else ""
+    )
     if possible and expect.min_updates > possible:
         message = f"`min_updates` is {expect.min_updates}, and {why}."
         yield MIN_UPDATES_REACHABLE.fail(
@@ -104,5 +107,5 @@ def min_updates_reachable(context: ValidationContext) -> Iterator[Finding]:
         yield MIN_UPDATES_REACHABLE.fail(message, field="expect.min_effective_share")
     for name in ("patience", "max_stall"):
         if 0 < possible < steps and getattr(expect, name) == 1:
-            message = f"`{name}` is 1, so the run would stop at its first step, which the warm-up takes at rate 0."
+            message = f"`{name}` is 1, so the run would stop at its first step, which has a learning rate of 0."
             yield MIN_UPDATES_REACHABLE.fail(message, fix="Use 2 or more.", field=f"expect.{name}")

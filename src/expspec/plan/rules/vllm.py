@@ -1,4 +1,4 @@
-"""What vLLM and TRL would refuse, or ignore, only once the model is loaded."""
+"""Checks for vLLM settings that would be rejected or ignored only after the model is loaded."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,8 @@ from expspec.spec.model import Spec
 
 VLLM_APPLIES = Rule(
     "vllm-settings-apply",
-    reason="vLLM samples GRPO's rollouts on GPUs. Some of its settings hold in one mode only, or exclude another.",
+    reason="vLLM generates GRPO's rollouts on GPUs. Some of its settings apply only in colocate or server mode, or "
+    "conflict with others.",
     fix="Change or remove the setting that the message names.",
 )
 
@@ -40,9 +41,9 @@ def vllm_settings_apply(context: ValidationContext) -> Iterator[Finding]:
     if vllm.mode == "colocate" and vllm.own_node:
         yield VLLM_APPLIES.fail("`own_node` needs `mode: server`.", field="target.vllm.own_node")
     if vllm.mode == "server" and trl.get("vllm_enable_sleep_mode"):
-        yield VLLM_APPLIES.fail("A server has its own GPUs, and never sleeps.", field="trl.vllm_enable_sleep_mode")
+        yield VLLM_APPLIES.fail("Sleep mode needs `mode: colocate`.", field="trl.vllm_enable_sleep_mode")
     if trl.get("use_transformers_continuous_batching"):
-        message = "With vLLM, transformers samples nothing."
+        message = "Continuous batching in transformers has no effect with vLLM."
         yield VLLM_APPLIES.fail(message, field="trl.use_transformers_continuous_batching")
     if vllm.max_logprob_gap is not None and not measures_gap(spec):
         message = "Without the correction TRL does not measure the gap that `target.vllm.max_logprob_gap` bounds."
@@ -51,7 +52,7 @@ def vllm_settings_apply(context: ValidationContext) -> Iterator[Finding]:
     by_token = str(trl.get("vllm_importance_sampling_mode")).startswith("token")
     if spec.grpo and spec.grpo.loss_type == "vespo" and measures_gap(spec) and not by_token:
         fix = "Set `trl.vllm_importance_sampling_mode` to `token_truncate` or `token_mask`."
-        yield VLLM_APPLIES.fail("`vespo` corrects for vLLM token by token.", fix=fix, field="grpo.loss_type")
+        yield VLLM_APPLIES.fail("`vespo` needs token-level importance sampling.", fix=fix, field="grpo.loss_type")
 
 
 @check
@@ -61,12 +62,12 @@ def stack_resolves_with_vllm(context: ValidationContext) -> Iterator[Finding]:
             from packaging.specifiers import SpecifierSet
 
             if not any(SpecifierSet(accepted).filter([version])):
-                message = f"With vLLM the stack resolves for {package}{accepted}, not for {version}."
+                message = f"vLLM needs {package}{accepted}, not {version}."
                 fix = f"Remove the entry, to get {WITH_VLLM[package]}."
                 yield STACK_SUPPORTED.fail(message, fix=fix, field=f"stack.{package}", observed=version)
 
 
 def _obstacle(spec: Spec) -> str | None:
     if not method_of(spec).samples_rollouts:
-        return f"{spec.method.upper()} samples nothing, so vLLM would do nothing."
+        return f"{spec.method.upper()} generates no rollouts, so vLLM would do nothing."
     return "vLLM needs a GPU, and the target is a CPU." if spec.target.device == "cpu" else None
