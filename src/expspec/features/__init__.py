@@ -19,6 +19,10 @@ class FeaturePackage:
     used_by: Callable[[Spec], object]
     checks_every_run: bool = False
     """Its results can be added to any finished run, so `verify` looks for them whatever the spec says."""
+    about_training: bool = True
+    """False if its checks say nothing about how the weights were trained. They do not affect the stored verdict."""
+    filters_rows: Callable[[Spec], object] = lambda spec: False
+    """Whether it chooses the rows to train on, so that dataset weights no longer predict the batches."""
 
 
 def _evaluates(spec: Spec) -> object:
@@ -34,12 +38,16 @@ def _mixes(spec: Spec) -> bool:
 
 FEATURES = (
     FeaturePackage("agents", lambda spec: spec.grpo and (spec.grpo.environment or spec.grpo.shaping)),
-    FeaturePackage("dapo", lambda spec: spec.grpo and (spec.grpo.overlong or spec.grpo.dynamic_sampling)),
+    FeaturePackage(
+        "dapo",
+        lambda spec: spec.grpo and (spec.grpo.overlong or spec.grpo.dynamic_sampling),
+        filters_rows=lambda spec: spec.grpo and spec.grpo.dynamic_sampling,
+    ),
     FeaturePackage("distillation", lambda spec: spec.grpo and (spec.grpo.teachers or spec.grpo.routing)),
     FeaturePackage("evaluation", _evaluates, checks_every_run=True),
     FeaturePackage("lineage", lambda spec: True),  # any model folder can carry a lineage
     FeaturePackage("mixture", _mixes),
-    FeaturePackage("serving", lambda spec: spec.serve, checks_every_run=True),
+    FeaturePackage("serving", lambda spec: spec.serve, checks_every_run=True, about_training=False),
     FeaturePackage("task_sampling", lambda spec: spec.data.sampling),
     FeaturePackage("vision", lambda spec: spec.vision),
 )

@@ -9,12 +9,12 @@ from expspec.core.findings import Finding, Report, first_problem
 from expspec.core.staging import scratch_beside
 from expspec.core.text import display_path, pluralize
 from expspec.merge.lineage import merge_lineage, store_lineage, unverified_parts
-from expspec.verify.audit.integrity import unchanged_base, unchanged_files
-from expspec.verify.audit.layout import known_base
-from expspec.verify.audit.run import find_adapter, find_base
+from expspec.verify.audit.base import check_base, find_base, known_base
+from expspec.verify.audit.integrity import check_files
+from expspec.verify.audit.layout import find_adapter
 from expspec.verify.weights.checksums import write_sums
 from expspec.verify.weights.evidence import progress_bar
-from expspec.verify.weights.merged import Parts, judge_merge, read_parts
+from expspec.verify.weights.merged import Parts, check_merge, read_parts
 from expspec.verify.weights.model import KEEPS_UPDATE
 from expspec.weights.dtypes import NAMES
 from expspec.weights.merge import copy_companions, update_config, write_weights
@@ -39,13 +39,13 @@ def merge(
         fix = "Pass the model that the adapter was trained on as --base DIR or --base REPO@REVISION."
         raise ExpspecError("The adapter's base is not on this machine.", fix=fix)
     try:
-        checks = [*unchanged_files(layout), *unchanged_base(layout, folder)]
+        checks = [*check_files(layout), *check_base(layout, folder)]
         require_sound(checks)
         parts = read_parts(folder, layout.weights)
         lineage = merge_lineage(out.name, "lora", folder, [layout.weights], {})
         with staged(out) as partial:
             _write(partial, folder, parts, stored, progress)
-            proof = judge_merge(partial, folder, layout.weights, progress=progress)
+            proof = check_merge(partial, folder, layout.weights, progress=progress)
             require_sound(proof.findings)
             store_lineage(partial, lineage)
             write_sums(partial)

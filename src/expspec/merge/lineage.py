@@ -8,9 +8,8 @@ from typing import Any
 
 from expspec.core.findings import Finding
 from expspec.core.hashing import sha256_path
-from expspec.features.lineage.policy import ANCESTORS_VERIFIED
 from expspec.plan.plan import contract_at
-from expspec.record.lineage import Model, Parent, read_lineage, write_lineage
+from expspec.record.lineage import ANCESTORS_VERIFIED, Model, Parent, read_lineage, write_lineage
 from expspec.record.names import MODEL
 from expspec.sources.lineage import on_record, weight_hashes
 

@@ -14,10 +14,10 @@ from expspec.core.jsonio import dumps
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.merge.adapter import check_destination, nothing_written, require_sound, staged
 from expspec.merge.lineage import merge_lineage, store_lineage, unverified_parts
-from expspec.verify.audit.integrity import unchanged_base, unchanged_files
-from expspec.verify.audit.layout import Layout, known_base, locate
-from expspec.verify.audit.run import find_base
-from expspec.verify.weights import judge_weights
+from expspec.verify.audit.base import check_base, find_base, known_base
+from expspec.verify.audit.integrity import check_files
+from expspec.verify.audit.layout import Layout, locate
+from expspec.verify.weights import check_weights
 from expspec.verify.weights.checksums import write_sums
 from expspec.verify.weights.evidence import CHANGED, read_base
 from expspec.verify.weights.merged import read_parts
@@ -46,7 +46,7 @@ def combine(
     parts = [layout.weights for layout in layouts if layout.weights]
     folder = find_base(base) or _common_base(layouts)
     try:
-        checks = [f for layout in layouts for f in (*unchanged_files(layout), *unchanged_base(layout, folder))]
+        checks = [f for layout in layouts for f in (*check_files(layout), *check_base(layout, folder))]
         tensors, problems = read_base(folder)
         require_sound([*checks, *problems])
         for part in parts:
@@ -60,7 +60,7 @@ def combine(
             update_config(partial, recipes, tensors, untied=False, dtype=stored)
             write_weights(partial, recipes, tensors, stored, None)
             _add_changes(partial, folder, parts, how)
-            proof = judge_weights(partial, folder)
+            proof = check_weights(partial, folder)
             fix = "Merge models that differ from the base, at a higher --density or with --dtype fp32."
             judged = [replace(f, fix=fix) if f.rule == CHANGED.id and f.fix else f for f in proof.findings]
             require_sound(judged)

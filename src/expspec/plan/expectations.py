@@ -11,6 +11,7 @@ from expspec.core.jsonio import canonical, dumps
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
 from expspec.record.events import Step
+from expspec.record.series import SeriesStep
 from expspec.spec.expect import Expect
 from expspec.spec.fields import Entry
 
@@ -113,8 +114,8 @@ class EarlyStopping:
     not_finite: int = 0
     idle: list[str | None] = field(default_factory=list)
 
-    def see(self, step: Step) -> Finding | None:
-        self.effective += step.effective
+    def see(self, step: Step | SeriesStep) -> Finding | None:
+        self.effective += bool(step.effective)
         self.not_finite = self.not_finite + 1 if step.grad_norm is not None and not isfinite(step.grad_norm) else 0
         if step.effective:
             self.idle.clear()

@@ -24,6 +24,11 @@ LINEAGE = "lineage.json"
 VERDICT = ".verdict.json"
 """Written by `verify`, after the export. It is hidden so that it is no part of the folder's pin."""
 
+ANCESTORS_VERIFIED = Rule(
+    "ancestors-verified",
+    reason="A run that starts from another run, or uses it as a teacher, inherits whatever went wrong there.",
+    fix="Use a run that passed `expspec verify`.",
+)
 LINEAGE_INTACT = Rule(
     "lineage-intact",
     reason=f"A model's {LINEAGE} names the weights that it is about, and says nothing of any others.",

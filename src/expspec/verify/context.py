@@ -1,19 +1,21 @@
 """What the checks of a recorded run look at, and the list of checks."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from expspec.core.discovery import modules_of
 from expspec.core.findings import Finding, Table, WeightTotals
-from expspec.features import FEATURES, import_used, used_features
+from expspec.features import FEATURES, FeaturePackage, import_used, used_features
 from expspec.plan.plan import Plan
 from expspec.record.events import Begin, Step, Stop
 from expspec.record.reader import Record
+from expspec.record.series import Series
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
+from expspec.verify.steps.from_record import recorded_series
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class RunContext:
         return self.record.steps
 
     @cached_property
+    def series(self) -> Series:
+        return replace(recorded_series(self.record), max_grad_norm=self.launched.spec.train.max_grad_norm)
+
+    @cached_property
     def stop(self) -> Stop | None:
         """Why the last launch was stopped, if it was."""
         return self.record.segments[-1].last(Stop)
@@ -50,26 +56,47 @@ class RunContext:
 
 
 Result = Finding | Table | WeightTotals | dict[str, Any]
-Check = Callable[[RunContext], Iterable[Result]]
-_CHECKS: list[tuple[int, bool, Check]] = []
+CheckFunction = Callable[[RunContext], Iterable[Result]]
 
 
-def check(order: int = 50, *, reads_weights: bool = False) -> Callable[[Check], Check]:
-    """Enlist a check. It yields findings, tables to print, and mappings of keys for the JSON report.
+@dataclass(frozen=True)
+class Check:
+    """A registered check. `feature` is the package that it belongs to, if any."""
 
-    Findings keep this order, and the first failure is the verdict's headline.
+    function: CheckFunction
+    order: int
+    reads_weights: bool
+    feature: FeaturePackage | None
+
+    @property
+    def about_training(self) -> bool:
+        return self.feature is None or self.feature.about_training
+
+
+_CHECKS: list[Check] = []
+
+
+def check(order: int = 50, *, reads_weights: bool = False) -> Callable[[CheckFunction], CheckFunction]:
+    """Register a check of a run. It yields findings, tables to print, and mappings to add to the JSON report.
+
+    Checks run by `order`, and the first failure becomes the report's summary.
     """
 
-    def enlist(function: Check) -> Check:
-        _CHECKS.append((order, reads_weights, function))
+    def register(function: CheckFunction) -> CheckFunction:
+        owners = (
+            feature for feature in FEATURES if function.__module__.startswith(f"expspec.features.{feature.name}.")
+        )
+        _CHECKS.append(Check(function, order, reads_weights, next(owners, None)))
         return function
 
-    return enlist
+    return register
 
 
-def apply_checks(context: RunContext, *, weights: bool = True) -> list[Result]:
+def run_checks(context: RunContext, *, weights: bool = True) -> list[tuple[Check, Result]]:
+    """Run the general checks and those of the run's features. Each result comes with the check that gave it."""
     modules_of("expspec.verify.checks")
     used = used_features(context.launched.spec) | {feature.name for feature in FEATURES if feature.checks_every_run}
     import_used((f"features.{feature.name}.checks" for feature in FEATURES), used)
-    ordered = sorted(_CHECKS, key=lambda item: (item[0], item[2].__module__))
-    return [result for _, reads, function in ordered if weights or not reads for result in function(context)]
+    checks = [c for c in _CHECKS if (c.feature is None or c.feature.name in used) and (weights or not c.reads_weights)]
+    checks.sort(key=lambda c: (c.order, c.function.__module__))
+    return [(c, result) for c in checks for result in c.function(context)]

@@ -12,11 +12,12 @@ from expspec.core.text import join_words, pluralize
 from expspec.plan.expectations import AS_ASKED, EFFECTIVE, agrees, mismatch
 from expspec.sources.fetch import fetch
 from expspec.spec.loader import Contract
-from expspec.verify.audit import judge_folder, logged_settings
+from expspec.verify.audit.run import audit_folder
+from expspec.verify.audit.settings import logged_settings
 
 
 def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Report:
-    report = judge_folder(run_dir, base or _pinned_base(contract))
+    report = audit_folder(run_dir, base or _pinned_base(contract))
     settings, entries = dict(logged_settings(run_dir)), contract.entries
     peak = settings.pop("peak_learning_rate", None)
     # A log states both steps and epochs, where a contract fixes one of them.

@@ -7,15 +7,13 @@ from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table, WeightTotals, first_problem, verdict_of
 from expspec.core.secrets import redact
 from expspec.core.text import display_path, pluralize
-from expspec.features.evaluation.checks import SCORE_MET
-from expspec.features.serving.results import about_training
 from expspec.plan.plan import plan_from_json
-from expspec.record.reader import Record, read_record
+from expspec.record.reader import read_record
 from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
-from expspec.verify.checks.updates import RECORD_WHOLE
-from expspec.verify.context import RunContext, apply_checks
+from expspec.verify.context import RunContext, run_checks
 from expspec.verify.foreign import verify_foreign
+from expspec.verify.launched import damaged_plan
 from expspec.verify.stored_verdict import leave_verdict
 
 
@@ -31,10 +29,11 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
             contract, plan_from_json(record.segments[-1].start.plan, record.path), record, base, progress
         )
     except ExpspecError as error:
-        return Report([_damaged_plan(error)], str(error), record.updates, digest=contract.digest)
-    results = apply_checks(context)
+        return Report([damaged_plan(error)], str(error), record.updates, digest=contract.digest)
+    by_check = run_checks(context)
+    results = [result for _, result in by_check]
     findings = contract.located(result for result in results if isinstance(result, Finding))
-    leave_verdict(context, verdict_of(about_training(findings)))
+    leave_verdict(context, verdict_of(r for check, r in by_check if check.about_training and isinstance(r, Finding)))
     weights = next((result for result in results if isinstance(result, WeightTotals)), None)
     details: dict[str, Any] = {key: value for r in results if isinstance(r, dict) for key, value in r.items()}
     tables = [result for result in results if isinstance(result, Table)]
@@ -50,18 +49,3 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
     report = Report(findings, summary, updates, weights, contract.digest, tables, details | {"run_dir": str(run_dir)})
     hidden = stored_secrets(contract.spec, context.launched.spec)
     return redact(report, hidden) if hidden else report
-
-
-def record_problems(record: Record) -> list[Finding]:
-    """What keeps a launched run from passing, by its record alone. Demands on its scores are another question."""
-    try:
-        plan = plan_from_json(record.segments[-1].start.plan, record.path)
-    except ExpspecError as error:
-        return [_damaged_plan(error)]
-    results = apply_checks(RunContext(plan.contract, plan, record), weights=False)
-    findings = [result for result in results if isinstance(result, Finding) and result.rule != SCORE_MET.id]
-    return redact([f for f in findings if f.status in ("fail", "unverified")], stored_secrets(plan.spec))
-
-
-def _damaged_plan(error: ExpspecError) -> Finding:
-    return RECORD_WHOLE.unverified(str(error), file=error.findings[0].file)

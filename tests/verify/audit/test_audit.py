@@ -8,7 +8,8 @@ import pytest
 from expspec.merge.adapter import merge
 from expspec.record.events import FORMAT, Begin, InputsFound, Start
 from expspec.record.writer import RecordWriter
-from expspec.verify.audit import audit, judge_folder, logged_settings
+from expspec.verify.audit.run import audit, audit_folder
+from expspec.verify.audit.settings import logged_settings
 from support.cli import SHARED, expspec, needs_shared
 from support.record import rewrite, step
 from support.runs import at_step, killed_at, train
@@ -130,7 +131,7 @@ def test_audit_cannot_start(tmp_path, run, base):
     ):
         result = expspec("audit", *arguments)
         assert (result.code, words in result.err) == (2, True), result.text
-    assert judge_folder(tmp_path / "empty", base).verdict == "unverified"
+    assert audit_folder(tmp_path / "empty", base).verdict == "unverified"
 
 
 def test_audit_imports_nothing_that_it_does_not_need(run, base):

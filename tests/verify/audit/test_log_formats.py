@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from expspec.core.errors import RuleViolation
-from expspec.verify.audit import audit, logs
-from expspec.verify.audit.logs import read_log
+from expspec.verify.audit import audit
+from expspec.verify.steps.from_log import MAX_LOG_BYTES, read_log
 from support.tensors import sft_entries, statuses
 
 ENTRIES = sft_entries(6, 2, loss=lambda step: step / 4, grad_norm=lambda step: math.inf if step == 4 else 0.5)
@@ -61,8 +61,8 @@ SAVED = {
 def test_every_form_gives_the_same_entries(tmp_path, name, saved):
     (tmp_path / name).write_bytes(SAVED[saved](FORMS[name]))
     log = read_log(tmp_path / name)
-    assert [(e.step, e.loss, e.grad_norm, e.learning_rate) for e in log.entries] == EXPECTED
-    assert (log.steps, log.damaged, {entry.span for entry in log.entries}) == (6, [], {2})
+    assert [(e.step, e.loss, e.grad_norm, e.learning_rate) for e in log.steps] == EXPECTED
+    assert (log.steps_taken, log.damaged_lines, {entry.span for entry in log.steps}) == (6, (), {2})
 
 
 def test_console_output_has_no_step_numbers(tmp_path):
@@ -88,8 +88,8 @@ def test_a_damaged_line_is_reported_and_the_rest_judged(tmp_path):
         (FORMS["trainer_state.json"][:-40], "cut short"),
         (FORMS["trainer_state.json"].replace('"loss":', '"loss"', 1), "not valid JSON"),
         ("// my run\n" + FORMS["trainer_state.json"], "not valid JSON"),
-        ("", "holds no training log"),
-        ('{"model_type": "llama"}', "holds no training log"),
+        ("", "contains no training log"),
+        ('{"model_type": "llama"}', "contains no training log"),
         ("PK\3\4\0\0\0", "not a text file"),
         ('{"log_history": ' + "[" * 100_000, "nested too deeply"),
     ],
@@ -103,7 +103,7 @@ def test_an_unreadable_log_is_named(tmp_path, content, words):
 
 def test_a_log_past_the_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.json").open("wb") as file:
-        file.truncate(logs.MAX_LOG_BYTES + 1)
+        file.truncate(MAX_LOG_BYTES + 1)
     with pytest.raises(RuleViolation, match="larger than the limit"):
         read_log(tmp_path / "huge.json")
 

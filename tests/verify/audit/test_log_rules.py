@@ -1,9 +1,14 @@
 import math
 import random
+from pathlib import Path
 
 import pytest
 
-from expspec.verify.audit import audit, log_statistics, loss_findings
+from expspec.record.series import Series
+from expspec.verify.audit import audit
+from expspec.verify.steps.from_record import series_step
+from expspec.verify.steps.rules import check_loss_stable
+from expspec.verify.steps.statistics import training_statistics
 from support.record import step
 from support.tensors import grpo_entries, messages, sft_entries, statuses, write_log
 
@@ -19,6 +24,10 @@ ROUNDING = {"frac_reward_zero_std": 0.0, "loss": -3e-4, "grad_norm": 4e-4}
 @pytest.fixture
 def judge(tmp_path):
     return lambda entries, **state: audit(write_log(tmp_path, entries, **state), log_only=True)
+
+
+def series(steps, **settings):
+    return Series(Path("record.jsonl"), tuple(map(series_step, steps)), len(steps), is_record=True, **settings)
 
 
 def first(steps, early, late):
@@ -167,7 +176,7 @@ def test_noisy_flat_losses_rarely_look_diverged():
     def alarms(seed, length):
         draw = random.Random(seed).lognormvariate
         steps = [step(n, loss=draw(0.3, 0.4)) for n in range(length)]
-        return any(finding.status == "warn" for finding in loss_findings(steps))
+        return any(finding.status == "warn" for finding in check_loss_stable(series(steps)))
 
     assert sum(alarms(seed, length) for seed in range(100) for length in (4, 6, 10, 20, 100)) <= 2
 
@@ -175,8 +184,8 @@ def test_noisy_flat_losses_rarely_look_diverged():
 def test_statistics_of_recorded_steps():
     norms = {1: math.nan, 2: None}
     steps = [step(n, grad_norm=norms.get(n, n / 50), loss=float(n)) for n in range(1, 101)]
-    table, details = log_statistics(steps, 1.5)
-    assert details["statistics"] == {
+    table, statistics = training_statistics(series(steps, max_grad_norm=1.5))
+    assert statistics == {
         "mean_loss_last_50": 75.5,
         "token_accuracy_last_50": None,
         "median_grad_norm": pytest.approx(1.03),
@@ -184,7 +193,7 @@ def test_statistics_of_recorded_steps():
         "max_grad_norm": 1.5,
     }
     assert table.rows[0] == ("mean loss, last 50 steps", "75.5")
-    assert log_statistics([], None)[0].rows == []
+    assert training_statistics(series([]))[0].rows == []
 
 
 def test_the_last_50_steps_are_steps_and_not_entries(judge):

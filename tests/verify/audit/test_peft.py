@@ -4,7 +4,7 @@ import pytest
 
 from expspec.merge.adapter import merge
 from expspec.verify.audit import audit
-from expspec.verify.weights import judge_weights
+from expspec.verify.weights import check_weights
 from support.tensors import statuses
 
 torch = pytest.importorskip("torch")
@@ -75,7 +75,7 @@ def test_the_merge_computes_what_the_adapted_model_did(tmp_path, make, config):
     model.save_pretrained(base)
     model = adapted(model, adapter, **config)
     expected = logits(model)
-    assert statuses(judge_weights(adapter, base)) == {}
+    assert statuses(check_weights(adapter, base)) == {}
     assert statuses(merge(adapter, ours, base)) == {}
     load = transformers.AutoModelForCausalLM.from_pretrained
     torch.testing.assert_close(logits(load(ours)), expected, atol=1e-5, rtol=1e-4)
@@ -116,7 +116,7 @@ def test_stacked_experts_are_measured_but_not_merged(tmp_path):
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     model = adapted(model, tmp_path / "adapter", target_modules=["q_proj"], target_parameters=targets)
     changes = [m.get_delta_weight("default").flatten() for m in model.modules() if hasattr(m, "get_delta_weight")]
-    result = judge_weights(tmp_path / "adapter", tmp_path / "base")
+    result = check_weights(tmp_path / "adapter", tmp_path / "base")
     assert statuses(result) == {}
     assert result.totals.l2 == pytest.approx(torch.cat(changes).norm().item(), rel=1e-5)
     assert statuses(merge(tmp_path / "adapter", tmp_path / "out", tmp_path / "base")) == {"adapter-mergeable": "fail"}

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from expspec.verify.weights import check_export, check_sums, evidence, judge_weights
+from expspec.verify.weights import check_export, check_sums, check_weights, evidence
 from expspec.weights.dtypes import rounded
 from support.tensors import (
     EMBED,
@@ -34,12 +34,12 @@ def base(tmp_path):
 
 @pytest.fixture
 def judge(tmp_path, base):
-    return lambda tensors, *args, **config: judge_weights(write_model(tmp_path / "m", tensors, *args, **config), base)
+    return lambda tensors, *args, **config: check_weights(write_model(tmp_path / "m", tensors, *args, **config), base)
 
 
 @pytest.fixture
 def judge_lora(tmp_path, base):
-    return lambda tensors=None, **config: judge_weights(write_adapter(tmp_path / "a", tensors, **config), base)
+    return lambda tensors=None, **config: check_weights(write_adapter(tmp_path / "a", tensors, **config), base)
 
 
 def test_a_trained_model_passes_with_figures_per_component_and_tensor(judge):
@@ -63,7 +63,7 @@ def test_a_no_op_fails_however_it_was_saved(judge, tensors):
 
 def test_an_fp32_base_saved_in_bf16_is_a_no_op(tmp_path):
     exact = language_model(exact_in="F32")
-    result = judge_weights(write_model(tmp_path / "m", exact, "BF16"), write_model(tmp_path / "b", exact))
+    result = check_weights(write_model(tmp_path / "m", exact, "BF16"), write_model(tmp_path / "b", exact))
     assert statuses(result) == UNCHANGED
     assert "apart from rounding" in messages(result)
 
@@ -72,13 +72,13 @@ def test_an_fp32_base_saved_in_bf16_is_a_no_op(tmp_path):
 def test_an_absent_head_is_dropped_only_if_it_is_not_tied(tmp_path, tied, expected):
     base = write_model(tmp_path / "b", BASE | {"lm_head.weight": BASE[EMBED], "model.rotary_emb.inv_freq": noise(4)})
     assert (
-        statuses(judge_weights(write_model(tmp_path / "m", trained(BASE), tie_word_embeddings=tied), base)) == expected
+        statuses(check_weights(write_model(tmp_path / "m", trained(BASE), tie_word_embeddings=tied), base)) == expected
     )
 
 
 def test_dropped_and_extra_tensors_are_listed(tmp_path):
     base = write_model(tmp_path / "b", BASE | {"mtp.fc.weight": noise(4), "model.visual.w": noise(4)})
-    result = judge_weights(write_model(tmp_path / "m", trained(BASE) | {"score.weight": noise(4)}), base)
+    result = check_weights(write_model(tmp_path / "m", trained(BASE) | {"score.weight": noise(4)}), base)
     assert statuses(result) == {"tensors-kept": "warn"}
     assert "1 vision, 1 mtp" in messages(result)
     assert result.details["extra_tensors"] == ["score.weight"]
@@ -117,23 +117,23 @@ def test_quantising_is_not_training(judge):
 def test_an_update_that_bf16_rounds_away_warns(tmp_path, rate, expected):
     start = {"model.layers.0.w": rounded(noise(20_000), "BF16")}
     after = {name: value + np.float32(rate) for name, value in start.items()}
-    result = judge_weights(write_model(tmp_path / "m", after, "BF16"), write_model(tmp_path / "b", start, "BF16"))
+    result = check_weights(write_model(tmp_path / "m", after, "BF16"), write_model(tmp_path / "b", start, "BF16"))
     assert statuses(result) == expected
 
 
 def test_without_a_base_only_failures_are_certain(tmp_path):
-    assert statuses(judge_weights(write_model(tmp_path / "a", BASE), None)) == {"weights-changed": "unverified"}
+    assert statuses(check_weights(write_model(tmp_path / "a", BASE), None)) == {"weights-changed": "unverified"}
     broken = write_model(tmp_path / "b", BASE | {"w": np.float32([np.nan])})
-    assert statuses(judge_weights(broken, None))["weights-finite"] == "fail"
-    assert statuses(judge_weights(write_adapter(tmp_path / "c"), None)) == {"adapter-fits-base": "unverified"}
+    assert statuses(check_weights(broken, None))["weights-finite"] == "fail"
+    assert statuses(check_weights(write_adapter(tmp_path / "c"), None)) == {"adapter-fits-base": "unverified"}
     idle = write_adapter(tmp_path / "d", lora_tensors(b_size=0))
-    assert statuses(judge_weights(idle, None))["weights-changed"] == "fail"
+    assert statuses(check_weights(idle, None))["weights-changed"] == "fail"
 
 
 def test_a_zeroed_tail_is_damage_and_not_change(tmp_path, base):
     file = write_model(tmp_path / "m", BASE) / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-500] + bytes(500))
-    result = judge_weights(file.parent, base)
+    result = check_weights(file.parent, base)
     assert statuses(result) == {"weights-readable": "fail"}
     assert "ends in zeros" in messages(result)
 
@@ -163,8 +163,8 @@ def test_an_adapter_is_measured_as_scale_b_a(judge_lora, config, q_scale, up_sca
 
 def test_an_adapter_is_compared_with_the_one_it_continued_from(tmp_path, base):
     start, before, after = write_adapter(tmp_path / "start"), lora_tensors(), lora_tensors(seed=5)
-    assert statuses(judge_weights(write_adapter(tmp_path / "same"), base, start_adapter=start)) == UNCHANGED
-    result = judge_weights(write_adapter(tmp_path / "moved", after), base, start_adapter=start)
+    assert statuses(check_weights(write_adapter(tmp_path / "same"), base, start_adapter=start)) == UNCHANGED
+    result = check_weights(write_adapter(tmp_path / "moved", after), base, start_adapter=start)
     assert statuses(result) == {}
     expected = 2 * np.linalg.norm(product(after, Q) - product(before, Q))
     assert result.details["tensors"][f"{Q}.weight"]["l2"] == pytest.approx(expected, rel=1e-5)
@@ -242,5 +242,5 @@ def test_long_work_draws_a_bar_on_a_terminal_only(monkeypatch, base, terminal):
     monkeypatch.setattr("sys.stderr", stream)
     monkeypatch.setattr(evidence, "_LONG_WORK", 100)
     monkeypatch.setenv("TERM", "xterm")
-    judge_weights(base, base, progress=True)
+    check_weights(base, base, progress=True)
     assert ("Comparing weights" in stream.getvalue()) == terminal

@@ -7,14 +7,9 @@ from dataclasses import dataclass
 from expspec.core.findings import Finding, Status, Table
 from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
-from expspec.record.lineage import VERDICT, Data, Model, Parent
+from expspec.record.lineage import ANCESTORS_VERIFIED, VERDICT, Data, Model, Parent
 from expspec.spec.lineage import Filter, Policy, RoleFilter
 
-ANCESTORS_VERIFIED = Rule(
-    "ancestors-verified",
-    reason="A run that starts from another, or learns from it, inherits whatever went wrong there.",
-    fix="Use a run that passed `expspec verify`.",
-)
 POLICY_HOLDS = Rule(
     "policy-holds",
     reason="A claim about a model rests on what it never saw: no forbidden model or data, however far back.",

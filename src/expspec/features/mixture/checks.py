@@ -7,6 +7,7 @@ from typing import Any
 from expspec.core.findings import Finding, Table
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
+from expspec.features import FEATURES
 from expspec.plan.mixture import weighted_shares
 from expspec.plan.steps import training_fields
 from expspec.record.events import Mixture, MixtureCounts
@@ -60,9 +61,10 @@ def mixture_shares(context: RunContext) -> Iterator[Result]:
 
 
 def _weights_decide(spec: Spec) -> bool:
-    """Dynamic sampling keeps rows by their rewards, and grouping by length orders them, as the contract asks."""
-    selective = (spec.grpo and spec.grpo.dynamic_sampling) or "length" in str(spec.trl.get("train_sampling_strategy"))
-    return bool(weighted_shares(spec.data.train)) and not selective
+    """Whether the weights alone determine the batches: no feature filters the rows, and none are grouped by length."""
+    filtered = any(feature.filters_rows(spec) for feature in FEATURES)
+    by_length = "length" in str(spec.trl.get("train_sampling_strategy"))
+    return bool(weighted_shares(spec.data.train)) and not (filtered or by_length)
 
 
 def _problems(parts: dict[str, dict[str, int]], seen: Counter[str], spec: Spec) -> Iterator[Finding]:

@@ -1,7 +1,5 @@
-"""The verdict on a run that has no spec: did it train?"""
+"""`expspec audit`: whether a run trained, checked without a spec."""
 
-from expspec.verify.audit.run import audit, judge_folder
-from expspec.verify.audit.settings import logged_settings
-from expspec.verify.audit.statistics import log_statistics, loss_findings
+from expspec.verify.audit.run import audit
 
-__all__ = ["audit", "judge_folder", "log_statistics", "logged_settings", "loss_findings"]
+__all__ = ["audit"]

@@ -1,15 +1,14 @@
 """Finding the weights and the log that belong together, in the folders that trainers leave."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from expspec.core.errors import ExpspecError, RuleViolation
+from expspec.core.errors import ExpspecError
 from expspec.core.text import display_path, join_words
 from expspec.record.names import MODEL, RECORD
-from expspec.weights.folder import ADAPTER_CONFIG, CONFIG, INDEX, holds_weights, is_adapter, read_json
+from expspec.weights.folder import ADAPTER_CONFIG, CONFIG, INDEX, holds_weights, is_adapter
 
 if TYPE_CHECKING:
     from expspec.record.reader import Record
@@ -60,33 +59,13 @@ def locate(path: Path) -> Layout:
     return Layout(path, weights, log, step=_step_of(weights) if weights else None)
 
 
-def known_base(layout: Layout) -> Path | None:
-    """The base that the record names or, for an adapter, the folder or the cached Hub model that its config names."""
-    if layout.record and layout.record.has_plan:
-        from expspec.verify.audit.recorded import launched_base
-
-        if base := launched_base(layout.record):
-            return base
-    if recorded := recorded_input(layout, "model"):
-        return recorded
+def find_adapter(path: Path) -> Layout:
+    layout = locate(path)
     if layout.weights is None or not is_adapter(layout.weights):
-        return None
-    try:
-        config = read_json(layout.weights / ADAPTER_CONFIG)
-        name, revision = config.get("base_model_name_or_path"), config.get("revision")
-        if isinstance(name, str) and isinstance(revision, str) and not Path(name).exists():
-            from expspec.sources.hub import snapshot
-
-            return snapshot(name, revision, offline=True)
-        return Path(name) if isinstance(name, str) and name and holds_weights(Path(name)) else None
-    except (RuleViolation, OSError, ValueError):
-        return None
-
-
-def recorded_input(layout: Layout, name: str) -> Path | None:
-    """The folder of one of the run's inputs, if it is on this machine."""
-    path = layout.record.inputs.paths.get(name) if layout.record else None
-    return Path(path) if path and os.path.isdir(path) else None
+        raise ExpspecError(
+            f"{display_path(path)} holds no LoRA adapter.", fix="Name the folder with adapter_config.json."
+        )
+    return layout
 
 
 def _read(run_dir: Path) -> "Record | None":

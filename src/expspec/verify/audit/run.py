@@ -1,6 +1,5 @@
 """Log and weights, judged together."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +8,15 @@ from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Finding, Report, Table, first_problem
 from expspec.core.rules import Rule
 from expspec.core.text import display_path
-from expspec.verify.audit.course import HAS_SIGNAL, Course, judge_log, sentence
-from expspec.verify.audit.integrity import unchanged_base, unchanged_files
-from expspec.verify.audit.layout import LOG_NAMES, Layout, known_base, locate, recorded_input
-from expspec.verify.audit.logs import LOG_READABLE, read_log
-from expspec.verify.audit.settings import clipping_norm
-from expspec.verify.weights import WeightEvidence, judge_merge, judge_weights
+from expspec.verify.audit.base import check_base, find_base, known_base, recorded_input
+from expspec.verify.audit.integrity import check_files
+from expspec.verify.audit.layout import LOG_NAMES, Layout, find_adapter, locate
+from expspec.verify.audit.steps import HAS_SIGNAL, StepEvidence, audit_series
+from expspec.verify.steps.from_log import LOG_READABLE, read_log
+from expspec.verify.steps.rules import capitalized
+from expspec.verify.weights import WeightEvidence, check_merge, check_weights
 from expspec.verify.weights.evidence import CHANGED, FINITE
-from expspec.weights.folder import holds_weights, is_adapter, is_only_adapter
+from expspec.weights.folder import holds_weights, is_only_adapter
 
 NO_DRIFT = Rule(
     "change-comes-from-signal",
@@ -46,7 +46,7 @@ def audit(
             f"{display_path(path)} holds neither weights nor a log ({names}).", fix="Name a run's folder."
         )
     if log_only:
-        return _report(layout, None, _course(layout, moved=False, named=Path(path).is_file()), None)
+        return _report(layout, None, _step_evidence(layout, moved=False, named=Path(path).is_file()), None)
     source = None if adapter is None else find_adapter(Path(adapter))
     folder = find_base(base) or known_base(layout)
     if source and not (layout.weights and is_only_adapter(layout.weights)):
@@ -54,39 +54,15 @@ def audit(
     start = source.weights if source else recorded_input(layout, "adapter")
     weights = _weights(layout, folder, start, progress)
     moved = any(finding.rule == CHANGED.id and finding.status == "pass" for finding in weights.findings)
-    return _report(layout, folder, _course(layout, moved, named=layout.log == Path(path)), weights)
+    return _report(layout, folder, _step_evidence(layout, moved, named=layout.log == Path(path)), weights)
 
 
-def judge_folder(run_dir: Path, base: Path | None) -> Report:
+def audit_folder(run_dir: Path, base: Path | None) -> Report:
     """What the folder of any run proves. One that holds nothing is `unverified`."""
     layout = locate(run_dir)
     if layout.weights or layout.log or layout.record:
         return audit(run_dir, base)
-    return _report(layout, base, _course(layout, moved=False, named=False), _weights(layout, base, None, False))
-
-
-def find_base(base: Path | str | None) -> Path | None:
-    """The folder of a base that was named by its path or as REPO@REVISION."""
-    if base is None:
-        return None
-    if Path(base).exists():
-        return Path(base).parent if Path(base).is_file() else Path(base)
-    if pin := re.fullmatch(r"((?:\w[\w.-]*/)?\w[\w.-]*)@([\w./-]+)", str(base)):
-        from expspec.sources.hub import snapshot
-
-        return snapshot(pin[1], pin[2], offline=False)
-    raise ExpspecError(
-        f"There is no folder {base}.", fix="Name the base by its folder, or on the Hub as REPO@REVISION."
-    )
-
-
-def find_adapter(path: Path) -> Layout:
-    layout = locate(path)
-    if layout.weights is None or not is_adapter(layout.weights):
-        raise ExpspecError(
-            f"{display_path(path)} holds no LoRA adapter.", fix="Name the folder with adapter_config.json."
-        )
-    return layout
+    return _report(layout, base, _step_evidence(layout, moved=False, named=False), _weights(layout, base, None, False))
 
 
 def _weights(layout: Layout, base: Path | None, start: Path | None, progress: bool) -> WeightEvidence:
@@ -94,42 +70,44 @@ def _weights(layout: Layout, base: Path | None, start: Path | None, progress: bo
         message = "There are no weights, and a healthy log does not show that they changed."
         fix = "Name the folder with the saved model, or ask about the log alone with --log-only."
         return WeightEvidence([CHANGED.unverified(message, fix=fix)])
-    weights = judge_weights(layout.weights, base, start_adapter=start, progress=progress)
-    return replace(weights, findings=[*unchanged_files(layout), *unchanged_base(layout, base), *weights.findings])
+    weights = check_weights(layout.weights, base, start_adapter=start, progress=progress)
+    return replace(weights, findings=[*check_files(layout), *check_base(layout, base), *weights.findings])
 
 
-def _course(layout: Layout, moved: bool, named: bool) -> Course:
+def _step_evidence(layout: Layout, moved: bool, named: bool) -> StepEvidence:
     """`named`: the user named the log itself, so there is nothing to judge if it cannot be read."""
     if layout.record:
-        from expspec.verify.audit.recorded import judge_record
+        from expspec.verify.audit.recorded import audit_record
 
-        return judge_record(layout.record, layout.step)
+        return audit_record(layout.record, layout.step)
     if layout.log is None:
-        return Course([LOG_READABLE.unverified("There is no training log, so nothing shows that any step had signal.")])
+        return StepEvidence(
+            [LOG_READABLE.unverified("There is no training log, so nothing shows that any step had signal.")]
+        )
     try:
         log = read_log(layout.log, layout.step)
     except RuleViolation as violation:
         if named:
             raise
-        return Course([replace(finding, status="unverified") for finding in violation.findings])
-    return judge_log(log, moved=moved, max_grad_norm=clipping_norm(log))
+        return StepEvidence([replace(finding, status="unverified") for finding in violation.findings])
+    return audit_series(log, weights_changed=moved)
 
 
-def _report(layout: Layout, base: Path | None, course: Course, weights: WeightEvidence | None) -> Report:
+def _report(layout: Layout, base: Path | None, steps: StepEvidence, weights: WeightEvidence | None) -> Report:
     log = layout.record.path if layout.record else layout.log
     if weights is None:
         evidence = {"log": log}
-        summary = f"Log only, no weights examined. {_summary(course.findings, sentence(course.phrase) + '.')}"
+        summary = f"Log only, no weights examined. {_summary(steps.findings, capitalized(steps.summary) + '.')}"
         weights = WeightEvidence([])
-        findings = course.findings
+        findings = steps.findings
     else:
         evidence = {"log": log, "weights": layout.weights, "base": base}
-        findings = [*course.findings, *_drift(course, weights), *_with_cause(course, weights)]
+        findings = [*steps.findings, *_drift(steps, weights), *_with_cause(steps, weights)]
         findings = list({(f.rule, f.status, f.message): f for f in findings}.values()) if layout.record else findings
-        summary = _summary(findings, f"The run trained: {course.phrase}, and the weights changed.")
-    tables = [_evidence_table(evidence), *course.tables, *weights.tables]
-    details = {"log_only": "weights" not in evidence, "evidence": evidence, **course.details, **weights.details}
-    updates = course.updates
+        summary = _summary(findings, f"The run trained: {steps.summary}, and the weights changed.")
+    tables = [_evidence_table(evidence), *steps.tables, *weights.tables]
+    details = {"log_only": "weights" not in evidence, "evidence": evidence, **steps.details, **weights.details}
+    updates = steps.updates
     if updates and updates.effective and not layout.record and _has(findings, CHANGED, "fail"):
         updates = replace(updates, effective=None)  # the steps had signal, but nothing shows that a weight moved
     return Report(findings, summary, updates, weights.totals, tables=tables, details=details)
@@ -140,8 +118,8 @@ def _merge_report(layout: Layout, base: Path | None, source: Layout, progress: b
         raise ExpspecError(f"{display_path(layout.root)} holds no merged model to hold to --adapter.")
     if base is None or not holds_weights(base):
         raise ExpspecError("A merge cannot be proved without its base's weights.", fix="Pass the base as --base.")
-    proof = judge_merge(layout.weights, base, source.weights, progress=progress)
-    findings = [*unchanged_files(layout), *proof.findings]
+    proof = check_merge(layout.weights, base, source.weights, progress=progress)
+    findings = [*check_files(layout), *proof.findings]
     evidence = {"weights": layout.weights, "base": base, "adapter": source.weights}
     summary = _summary(findings, "The model is the base plus the adapter. The adapter's training was not examined.")
     tables, details = [_evidence_table(evidence), *proof.tables], {"evidence": evidence, **proof.details}
@@ -163,23 +141,23 @@ def _has(findings: list[Finding], rule: Rule, status: str) -> bool:
     return any((finding.rule, finding.status) == (rule.id, status) for finding in findings)
 
 
-def _drift(course: Course, weights: WeightEvidence) -> Iterator[Finding]:
+def _drift(steps: StepEvidence, weights: WeightEvidence) -> Iterator[Finding]:
     moved = _has(weights.findings, CHANGED, "pass") and not _has(weights.findings, FINITE, "fail")
-    if moved and _has(course.findings, HAS_SIGNAL, "fail"):
+    if moved and _has(steps.findings, HAS_SIGNAL, "fail"):
         yield NO_DRIFT.fail(
             "The weights differ from the base although no step had signal. That is drift, from weight decay, "
             "a KL or entropy term or rounding error, unless the base is the wrong one."
         )
 
 
-def _with_cause(course: Course, weights: WeightEvidence) -> Iterator[Finding]:
+def _with_cause(steps: StepEvidence, weights: WeightEvidence) -> Iterator[Finding]:
     """Unchanged weights have one explanation beside a dead log, and others beside a healthy one."""
     for finding in weights.findings:
         if (finding.rule, finding.status) != (CHANGED.id, "fail"):
             yield finding
-        elif _has(course.findings, HAS_SIGNAL, "fail"):
+        elif _has(steps.findings, HAS_SIGNAL, "fail"):
             yield replace(finding, fix=None)
-        elif _has(course.findings, HAS_SIGNAL, "pass"):
+        elif _has(steps.findings, HAS_SIGNAL, "pass"):
             yield replace(
                 finding,
                 message=f"{finding.message}\nThe log is healthy, so the updates never reached the saved weights.",

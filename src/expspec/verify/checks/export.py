@@ -14,7 +14,7 @@ from expspec.sources.fetch import fetch
 from expspec.sources.inputs import content_hash
 from expspec.sources.rules import PIN_HOLDS
 from expspec.verify.context import Result, RunContext, check
-from expspec.verify.weights import check_export, judge_weights
+from expspec.verify.weights import check_export, check_weights
 
 UPLOADED = Rule(
     "model-uploaded",
@@ -58,7 +58,7 @@ def weights_changed(context: RunContext) -> Iterator[Result]:
     if base is None and altered:
         message = f"{display_path(altered)} is no longer the model that the run started from."
         yield PIN_HOLDS.unverified(message, fix="Restore it, or name a true copy with `--base`.", field="model")
-    evidence = judge_weights(folder, base, progress=context.progress)
+    evidence = check_weights(folder, base, progress=context.progress)
     yield from evidence.findings
     yield from evidence.tables
     yield evidence.details

@@ -6,14 +6,17 @@ from itertools import takewhile
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.text import display_path, duration, join_words, pluralize
+from expspec.core.text import display_path, duration
 from expspec.plan.expectations import EFFECTIVE, JOB_RUNS, NO_STALL, EarlyStopping, main_cause
 from expspec.record.events import Export, Noted, Pause, Stop
+from expspec.record.series import Series
 from expspec.record.stacks import whereabouts
 from expspec.record.writer import is_running
-from expspec.verify.audit import log_statistics, loss_findings
-from expspec.verify.audit.course import ending_findings
+from expspec.spec.expect import Expect
 from expspec.verify.context import Result, RunContext, check
+from expspec.verify.steps.rules import RuleNames, check_complete, check_ends_finite, check_health, check_updates
+from expspec.verify.steps.signal import count_signal
+from expspec.verify.steps.statistics import training_statistics
 from expspec.verify.weights.checksums import check_listed
 
 ENOUGH_EFFECTIVE = Rule(
@@ -26,6 +29,7 @@ RECORD_WHOLE = Rule(
     reason="The record is the run's evidence. A last line torn by a crash is harmless; any other gap hides steps.",
     fix="Restore record.jsonl from where the job wrote it.",
 )
+VERIFY_NAMES = RuleNames(EFFECTIVE, ENOUGH_EFFECTIVE, RECORD_WHOLE, no_update="No update happened")
 
 
 @check(order=0)
@@ -36,40 +40,24 @@ def stops(context: RunContext) -> Iterator[Finding]:
 
 @check(order=10)
 def updates_effective(context: RunContext) -> Iterator[Result]:
-    steps, expect = context.steps, context.spec.expect
-    stop = context.stop
-    if not steps or (stop and stop.rule == EFFECTIVE.id):
+    series, stop = context.series, context.stop
+    if not series.steps or (stop and stop.rule == EFFECTIVE.id):
         return
-    effective = sum(step.effective for step in steps)
-    cause = main_cause(step.cause for step in steps)
-    counts = {"field": "expect.min_updates", "expected": expect.min_updates, "observed": effective}
-    of_steps = f"{effective:,} of {pluralize(len(steps), 'step')} {'was' if effective == 1 else 'were'} effective"
-    if effective >= expect.min_updates:
-        yield EFFECTIVE.ok(f"{of_steps}.", **counts)
-    elif context.record.finished and effective:
-        yield EFFECTIVE.fail(f"{of_steps}, and the contract asks for {expect.min_updates:,}.", **counts)
-    elif context.record.finished:
-        yield EFFECTIVE.fail(f"No update happened in {pluralize(len(steps), 'step')}: {cause}.", **counts)
-    share, least = effective / len(steps), expect.min_effective_share
-    if context.record.finished and effective and least and share < least:
-        message = f"{of_steps}, under the {least:.0%} that the contract asks for. In most others, {cause}."
-        yield ENOUGH_EFFECTIVE.fail(message, field="expect.min_effective_share", expected=least, observed=share)
-    elif 0 < share < 0.5:
-        yield ENOUGH_EFFECTIVE.warn(f"Only {of_steps}. In most others, {cause}.", observed=share)
-    if effective and not stop:
-        yield from _stalls(context)
+    signal = count_signal(series)
+    yield from check_updates(series, signal, VERIFY_NAMES, context.spec.expect, finished=context.record.finished)
+    if signal.effective and not stop:
+        yield from _stalls(series, context.spec.expect)
     if not stop:
-        yield from (f for f in ending_findings(steps, True, display_path(context.record.path)) if f.status == "fail")
+        yield from (finding for finding in check_ends_finite(series) if finding.status == "fail")
 
 
-def _stalls(context: RunContext) -> Iterator[Finding]:
-    """The contract's `max_stall` holds even where the run was launched without it."""
-    expect = context.spec.expect
-    watch = EarlyStopping(expect.model_copy(update={"patience": len(context.steps) + 1}))
-    if stalled := next(filter(None, map(watch.see, context.steps)), None):
+def _stalls(series: Series, expect: Expect) -> Iterator[Finding]:
+    """Replay the job's early stopping, so that `max_stall` applies even if the run was launched without it."""
+    early_stopping = EarlyStopping(expect.model_copy(update={"patience": len(series.steps) + 1}))
+    if stalled := next(filter(None, map(early_stopping.see, series.steps)), None):
         yield stalled
         return
-    idle = list(takewhile(lambda step: not step.effective, reversed(context.steps)))
+    idle = list(takewhile(lambda step: not step.effective, reversed(series.steps)))
     if len(idle) >= expect.patience:
         message = f"No update happened after step {idle[-1].step - 1}: {main_cause(step.cause for step in idle)}."
         yield NO_STALL.warn(message, fix="Train for fewer steps, or set `expect.max_stall` to stop such a run.")
@@ -105,20 +93,12 @@ def job_completes(context: RunContext) -> Iterator[Finding]:
 
 @check(order=25)
 def record_whole(context: RunContext) -> Iterator[Finding]:
-    record, numbers = context.record, [step.step for step in context.steps]
-    if record.damaged:
-        message = f"{pluralize(len(record.damaged), 'line')} of the record cannot be read."
-        yield RECORD_WHOLE.unverified(message, file=display_path(record.path), line=record.damaged[0])
-    elif numbers != list(range(1, len(numbers) + 1)):
-        gaps = sorted(set(range(1, min(max(numbers), 2 * len(numbers) + 10))) - set(numbers))
-        fault = f"lacks step {join_words(gaps, 'and')}" if gaps else "has steps twice or out of order"
-        yield RECORD_WHOLE.unverified(f"The record {fault}.", file=display_path(record.path))
-    elif numbers and (seen := record.inputs.hashes.get("model", "")) != (
-        context.launched.spec.model.sha256 or seen or None
-    ):
-        yield RECORD_WHOLE.unverified(
-            "The record lacks the hash of the starting model.", file=display_path(record.path)
-        )
+    record, pinned = context.record, context.launched.spec.model.sha256
+    gaps, recorded = list(check_complete(context.series, VERIFY_NAMES)), record.inputs.hashes.get("model")
+    yield from gaps
+    if context.steps and not gaps and (not recorded or (pinned and recorded != pinned)):
+        message = "The record lacks the hash of the starting model."
+        yield RECORD_WHOLE.unverified(message, file=display_path(record.path))
     yield from check_listed(record.path)
 
 
@@ -128,7 +108,7 @@ def noted_by_the_job(context: RunContext) -> Iterator[Result]:
         (f.rule, f.message): f for f in (event.finding.restored() for event in context.record.events(Noted))
     }.values()
     if context.steps:
-        yield from loss_findings(context.steps)
-        table, details = log_statistics(context.steps, context.launched.spec.train.max_grad_norm)
+        yield from check_health(context.series)
+        table, statistics = training_statistics(context.series)
         yield table
-        yield details
+        yield {"statistics": statistics}

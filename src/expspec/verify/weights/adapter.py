@@ -25,7 +25,7 @@ TRAINED = Rule(
 )
 
 
-def judge_adapter(folder: Path, base: Path | None, start: Path | None, progress: Progress | None) -> WeightEvidence:
+def check_adapter(folder: Path, base: Path | None, start: Path | None, progress: Progress | None) -> WeightEvidence:
     adapter = read_adapter(folder)
     earlier = read_adapter(start) if start else None
     tensors, problems = read_base(base) if base else ({}, [])

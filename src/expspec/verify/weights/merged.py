@@ -81,7 +81,7 @@ def read_parts(base: Path, adapter_folder: Path) -> Parts:
     return Parts(tensors, adapter, recipes, tied, not tied and (was_tied or head_of(tensors) != head_of(recipes)), fit)
 
 
-def judge_merge(merged: Path, base: Path, adapter: Path, *, progress: bool = False) -> WeightEvidence:
+def check_merge(merged: Path, base: Path, adapter: Path, *, progress: bool = False) -> WeightEvidence:
     """Prove that each target is base + scale·B·A within rounding, and that the rest is the base's, all of it."""
     try:
         with progress_bar("Proving the merge", progress) as bar:

@@ -40,7 +40,7 @@ KEEPS_UPDATE = Rule(
 _ROUNDED_AWAY_BELOW = 0.018
 
 
-def judge_model(folder: Path, base: Path | None, progress: Progress | None) -> WeightEvidence:
+def check_model(folder: Path, base: Path | None, progress: Progress | None) -> WeightEvidence:
     saved = read_headers(folder)
     start, problems = read_base(base) if base else ({}, [])
     if not start:
