@@ -1,10 +1,11 @@
 """Write a synthetic pair of sharded bf16 safetensors models (numpy only).
 
-    audit_pair.py OUT --gb N --changed FRACTION
+    audit_pair.py OUT --gb N --changed FRACTION [--tensors COUNT]
 
 OUT/base and OUT/ckpt get Qwen-like tensors, about N decimal GB per side. In
 ckpt each element is moved by one ulp with probability FRACTION (0: identical,
 1: every element). OUT/truth.json holds the expected statistics, in float64.
+With --tensors, each side has that many tensors of 64 elements instead.
 The same --gb and --seed give the same base whatever FRACTION is.
 """
 
@@ -45,6 +46,11 @@ def shapes(gb):
     return [*out, ("model.norm.weight", (h,))]
 
 
+def tiny_shapes(count):
+    """A mixture of experts that is nearly all names and headers."""
+    return [(f"model.layers.{i // 512}.mlp.experts.{i % 512}.up_proj.weight", (8, 8)) for i in range(count)]
+
+
 def shard(tensors, limit):
     shards, size = [[]], 0
     for name, shape in tensors:
@@ -78,6 +84,7 @@ def main():
     p.add_argument("--gb", type=float, default=1.5)
     p.add_argument("--changed", type=float, default=0.02)
     p.add_argument("--shards", type=int, default=3, help="approximate shard count")
+    p.add_argument("--tensors", type=int, help="write this many tiny tensors, and ignore --gb")
     p.add_argument("--seed", type=int, default=0)
     args = p.parse_args()
     if args.gb <= 0 or args.shards < 1 or not 0 <= args.changed <= 1:
@@ -89,7 +96,7 @@ def main():
     pool = (pool.view(np.uint32) >> 16).astype(np.uint16)
     flips = (edits.random(8 * CHUNK) < args.changed).astype(np.uint16)
 
-    tensors = shapes(args.gb)
+    tensors = tiny_shapes(args.tensors) if args.tensors else shapes(args.gb)
     elements = sum(math.prod(s) for _, s in tensors)
     shards = shard(tensors, 2 * elements / args.shards * 1.1)
     base, ckpt = args.out / "base", args.out / "ckpt"

@@ -61,6 +61,22 @@ def test_blocks_pieces_and_threads_add_up(tmp_path, monkeypatch, density):
     assert seen[-1] == (old.size, old.size)
 
 
+@pytest.mark.parametrize("size", [1, 64, 1500, 4096])
+@pytest.mark.parametrize("old_dtype", ["F32", "F16", "BF16"])
+@pytest.mark.parametrize("new_dtype", ["F32", "F16", "BF16"])
+def test_small_tensors_give_the_same_figures_together_as_one_by_one(tmp_path, new_dtype, old_dtype, size):
+    rng, before, after = np.random.default_rng(size), {}, {}
+    for index, density in enumerate([0, 0.02, 0.2, 1] * 6):
+        old = before[f"w{index}"] = rounded(noise(size, index), old_dtype)
+        edits = (old * 1.3, rounded(old, "BF16"), rounded(old, "F16"), np.nan, old * 1e20, -0.0)
+        after[f"w{index}"] = np.where(rng.random(size) < density, edits[index // 4], old).astype(np.float32)
+    news = read_headers(write_tensors(tmp_path / "new", after, new_dtype))
+    olds = read_headers(write_tensors(tmp_path / "old", dict(reversed(before.items())), old_dtype))
+    pairs = [(news[name], olds[name]) for name in after]
+    with np.errstate(all="ignore"):
+        assert compare(pairs) == [change._compare_piece(new, old, 0, size) for new, old in pairs]
+
+
 def test_the_sign_of_zero_is_no_change(tmp_path):
     assert change_of(tmp_path, np.float32([-0.0, 1]), np.float32([0.0, 1])).changed == 0
 

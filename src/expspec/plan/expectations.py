@@ -95,7 +95,8 @@ def mismatches(entries: Mapping[str, Entry], observed: Mapping[str, Any]) -> lis
 def inside_missing_section(path: str, asked: Mapping[str, Entry], launched: Mapping[str, Entry]) -> bool:
     """Where one side lacks a whole section, such as `lora`, that is said once and not for each field in it."""
     parents = [path[:index] for index, letter in enumerate(path) if letter == "."]
-    other_method = path.startswith(("sft.", "grpo.")) and asked["method"].value != launched["method"].value
+    methods = {asked["method"].value, launched["method"].value}
+    other_method = len(methods) > 1 and path.startswith(tuple(f"{method}." for method in methods))
     return other_method or any((parent in asked) != (parent in launched) for parent in parents)
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import join_words
+from expspec.plan.methods import method_of
 from expspec.record.events import StepEvent
 from expspec.verify.context import RunContext
 
@@ -18,8 +19,7 @@ def rollout_events(context: RunContext, kind: type[E]) -> dict[int, E]:
 
 
 def missing_rollouts(context: RunContext, events: Collection[int], rule: Rule, field: str) -> Iterator[Finding]:
-    assert context.launched.spec.grpo is not None
-    every = context.launched.batch.updates_per_rollout * context.launched.spec.grpo.iterations
+    every = method_of(context.launched.spec).steps_per_rollout(context.launched.batch)
     if lacking := [step.step for step in context.steps if (step.step - 1) % every == 0 and step.step not in events]:
         message = f"The record says nothing of `{field}` at step {join_words(lacking, 'and')}."
         yield rule.unverified(message, fix="Launch the run again.", field=field)

@@ -1,18 +1,24 @@
 """How far one tensor lies from another, by value, in one pass over both."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from expspec.weights.dtypes import HALVES, count_nonfinite, decode, is_plain_float, rounded
+from expspec.weights.dtypes import HALVES, NAMES, count_nonfinite, decode, is_plain_float, rounded
 from expspec.weights.header import BITS, TensorInfo
-from expspec.weights.stream import BLOCK, Progress, blocks, in_threads, scratch
+from expspec.weights.stream import BLOCK, Progress, blocks, in_threads, read_stacked, scratch
 
 _PIECE = 32 * BLOCK
 _BATCH = 2**17
 _SAMPLE = 4096
+_SUM_LENGTH = 1024
+_DENSE = 0.25
+"""Above this share of differing elements, it is faster to subtract all elements than to select them."""
+_MIN_SQUARABLE, _MAX_SQUARABLE = 1e-15, 1e15
+"""The range in which float32 can hold a sum of squares."""
 
 
 @dataclass(slots=True)
@@ -55,14 +61,19 @@ class Change:
             return
         self.changed += changed
         largest = max(float(differences.max(initial=0)), -float(differences.min(initial=0)))
-        if not 1e-15 < largest < 1e15:  # float32 cannot hold the squares, or a difference is not finite
+        if not _MIN_SQUARABLE < largest < _MAX_SQUARABLE:
             differences = differences[np.isfinite(differences)].astype(np.float64)
             largest = float(np.abs(differences).max(initial=0))
         self.max_abs = max(self.max_abs, largest)
-        # Short float32 sums, added up in float64: one long float32 sum can be several percent low.
-        whole = differences.size - differences.size % 1024
-        rows, rest = differences[:whole].reshape(-1, 1024), differences[whole:]
-        self.squares += float(np.vecdot(rows, rows).sum(dtype=np.float64)) + float(np.vecdot(rest, rest))
+        self.squares += float(_sum_of_squares(differences))
+
+
+def _sum_of_squares(values: np.ndarray) -> np.ndarray:
+    """Along the last axis. Short float32 sums are added in float64, as one long one can be several percent low."""
+    count = values.shape[-1] // _SUM_LENGTH
+    rows = values[..., : count * _SUM_LENGTH].reshape(*values.shape[:-1], count, _SUM_LENGTH)
+    rest = values[..., count * _SUM_LENGTH :]
+    return np.vecdot(rows, rows).sum(axis=-1, dtype=np.float64) + np.vecdot(rest, rest)
 
 
 def total(changes: Iterable[Change]) -> Change:
@@ -75,7 +86,11 @@ def total(changes: Iterable[Change]) -> Change:
 def compare(pairs: Sequence[tuple[TensorInfo, TensorInfo | None]], progress: Progress | None = None) -> list[Change]:
     """The change from old to new for each (new, old). Elements with no old value are only checked for being finite."""
     pieces = []
+    small: dict[tuple[object, ...], list[tuple[int, TensorInfo, TensorInfo]]] = defaultdict(list)
     for index, (new, old) in enumerate(pairs):
+        if old and old.shape == new.shape and 0 < new.elements <= _SAMPLE and new.dtype in NAMES and old.dtype in NAMES:
+            small[new.shape, new.dtype, old.dtype, new.file, old.file].append((index, new, old))
+            continue
         shared = 0 if old is None else min(new.elements, old.elements)
         for partner, begin, end in ((old, 0, shared), (None, shared, new.elements)):
             pieces += [(index, new, partner, start, min(start + _PIECE, end)) for start in range(begin, end, _PIECE)]
@@ -84,6 +99,38 @@ def compare(pairs: Sequence[tuple[TensorInfo, TensorInfo | None]], progress: Pro
     changes = [Change() for _ in pairs]
     for (index, *_), result in zip(pieces, results, strict=True):
         changes[index].include(result)
+    for group in small.values():
+        rows = max(1, _BATCH // group[0][1].elements)
+        for start in range(0, len(group), rows):
+            indices, news, olds = zip(*group[start : start + rows], strict=True)
+            for index, result in zip(indices, _compare_small(news, olds), strict=True):
+                changes[index] = result
+    return changes
+
+
+@np.errstate(all="ignore")
+def _compare_small(news: Sequence[TensorInfo], olds: Sequence[TensorInfo]) -> list[Change]:
+    """`_compare_piece` for many tensors of one size at once. One by one, numpy's call overhead would dominate."""
+    new, old, size = news[0].dtype, olds[0].dtype, news[0].elements
+    after_bits, before_bits = read_stacked(news), read_stacked(olds)
+    after, before = decode(after_bits, new), decode(before_bits, old)
+    differences, differs = after - before, after != before
+    changed, largest = differs.sum(axis=1), np.abs(differences).max(axis=1)
+    recast = (differs & (after == rounded(before, new))).sum(axis=1)
+    for half in HALVES:
+        recast = np.where((~differs | (after == rounded(rounded(before, half), new))).all(axis=1), changed, recast)
+    # Sum the same elements as `_compare_piece` does, so that float32 rounds in the same way.
+    summed = after_bits != before_bits if new == old else np.ones_like(differs)
+    summed[summed.mean(axis=1) > _DENSE] = True
+    counts, squares = summed.sum(axis=1), np.zeros(len(news))
+    for count in set(counts.tolist()) - {0}:
+        rows = counts == count
+        squares[rows] = _sum_of_squares(differences[rows][summed[rows]].reshape(-1, count))
+    columns = zip(changed.tolist(), recast.tolist(), largest.tolist(), squares.tolist(), strict=True)
+    changes = [Change(size, n, n_recast, max_abs=top, squares=total) for n, n_recast, top, total in columns]
+    in_range = (largest == 0) | ((largest > _MIN_SQUARABLE) & (largest < _MAX_SQUARABLE))
+    for row in np.flatnonzero(~in_range).tolist():  # includes NaN and infinity
+        changes[row] = _compare_piece(news[row], olds[row], 0, size)
     return changes
 
 
@@ -170,7 +217,7 @@ def _sparse_differences(after: np.ndarray, before: np.ndarray) -> np.ndarray | N
     """Where the bits differ, or None where so many do that picking them out would be slower than taking all."""
     differs = np.not_equal(after, before, out=scratch("differs", np.bool_, after.size))
     sample = np.count_nonzero(differs[:_SAMPLE]) / min(_SAMPLE, after.size)
-    if sample > 0.25:
+    if sample > _DENSE:
         return None
     if after.size % 8 or not 0.005 < sample < 0.1:
         return differs.nonzero()[0]

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from expspec.core.errors import RuleViolation
 from expspec.core.rules import Rule
@@ -75,7 +75,7 @@ def read_header(path: Path) -> list[TensorInfo]:
     entries = _parse(path, text)
     entries.pop("__metadata__", None)
     tensors = [_tensor(path, name, entry, position) for name, entry in entries.items()]
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
+    tensors.sort(key=lambda tensor: (tensor.offset, 0 not in tensor.shape))  # an empty tensor first
     for tensor in tensors:
         if tensor.offset != position:
             fault = "overlaps the tensor before it" if tensor.offset < position else "follows a gap"
@@ -130,13 +130,22 @@ def _parse(path: Path, text: bytes) -> dict[str, Any]:
 
 
 def _tensor(path: Path, name: str, entry: Any, data_start: int) -> TensorInfo:
-    match entry:
-        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if len(
-            shape
-        ) <= MAX_DIMENSIONS and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end)):
-            if dtype not in BITS:
-                raise damage(path, f"{name} in {path.name} has the unknown dtype {dtype[:20]!r}.")
-            if math.prod(shape) * BITS[dtype] != (end - begin) * 8:
-                raise damage(path, f"{path.name} is corrupt: {name} is {dtype} {shape} but has {end - begin:,} bytes.")
-            return TensorInfo(name, tuple(shape), dtype, path, data_start + begin)
-    raise damage(path, f"{path.name} is corrupt: the entry for {name} has no valid dtype, shape and offsets.")
+    fields = entry if type(entry) is dict else {}
+    dtype, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+    if not (type(dtype) is str and _is_sizes(shape, 0, MAX_DIMENSIONS) and _is_sizes(offsets, 2, 2)):
+        raise damage(path, f"{path.name} is corrupt: the entry for {name} has no valid dtype, shape and offsets.")
+    if dtype not in BITS:
+        raise damage(path, f"{name} in {path.name} has the unknown dtype {dtype[:20]!r}.")
+    begin, end = offsets
+    if math.prod(shape) * BITS[dtype] != (end - begin) * 8:
+        raise damage(path, f"{path.name} is corrupt: {name} is {dtype} {shape} but has {end - begin:,} bytes.")
+    return TensorInfo(name, tuple(shape), dtype, path, data_start + begin)
+
+
+def _is_sizes(value: Any, min_length: int, max_length: int) -> TypeGuard[list[int]]:
+    if type(value) is not list or not min_length <= len(value) <= max_length:
+        return False
+    for size in value:  # noqa: SIM110 (`all` is several times slower on such short lists)
+        if type(size) is not int or not 0 <= size < 2**63:
+            return False
+    return True

@@ -166,11 +166,14 @@ def _setting(adapter: Adapter, name: str, key: str, pattern_key: str) -> float:
     """The first pattern that matches the end of the module's name decides, as in PEFT."""
     path = adapter.folder / ADAPTER_CONFIG
     patterns = adapter.config.get(pattern_key) or {}
+    invalid = f"{pattern_key} in {ADAPTER_CONFIG} does not map regular expressions to numbers."
+    if not isinstance(patterns, dict):
+        raise damage(path, invalid)
     try:
         matching = (value for pattern, value in patterns.items() if re.match(rf"(.*\.)?({pattern})$", name))
         value = next(matching, adapter.config.get(key, 8))
-    except (AttributeError, re.error):
-        raise damage(path, f"{pattern_key} in {ADAPTER_CONFIG} does not map regular expressions to numbers.") from None
+    except re.error:
+        raise damage(path, invalid) from None
     if type(value) not in (int, float) or not abs(value) < 2**31 or (key == "r" and (value < 1 or value % 1)):
         raise damage(path, f"{ADAPTER_CONFIG} gives {name} no valid {key}: {value!r}.")
     return float(value)

@@ -31,7 +31,7 @@ def counterparts(names: Iterable[str], base: Tensors) -> dict[str, TensorInfo]:
     """The base's tensor for each name that has one. The head of a tied base is its embeddings."""
     names = list(names)
     found = {name: base[theirs] for name, theirs in match_names(names, base).items()}
-    head = head_of(names)
+    head = head_of(names) if len(found) < len(names) else None
     if head and head not in found and not head_of(base) and (tokens := token_embeddings_of(base)):
         found[head] = base[tokens]
     return found
@@ -53,7 +53,7 @@ def pair_up(saved: Tensors, base: Tensors, *, tied: bool) -> Pairing:
         else:
             pairing.misshapen.append((new, old))
     used = {old.name for old in found.values()}
-    if tied and (head := head_of(base)):
+    if tied and len(used) < len(base) and (head := head_of(base)):
         shared = {head, token_embeddings_of(base) or head}
         used |= shared if used & shared else set()
     pairing.missing = [old for name, old in base.items() if name not in used and not is_buffer(name)]

@@ -1,5 +1,6 @@
 """Reading tensors block by block into reused buffers, and spreading the work over threads."""
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +45,17 @@ def read_values(tensor: TensorInfo, start: int = 0, stop: int | None = None) -> 
     bits = np.empty((tensor.elements if stop is None else stop) - start, storage(tensor.dtype))
     with tensor.file.open("rb", buffering=0) as file:
         return decode(_read(file.fileno(), tensor, start, bits), tensor.dtype)
+
+
+def read_stacked(tensors: Sequence[TensorInfo]) -> np.ndarray:
+    """The bits of tensors of one file, size and dtype, one per row. Adjacent tensors are read in one call."""
+    first, nbytes = tensors[0], tensors[0].nbytes
+    bits = np.empty((len(tensors), first.elements), storage(first.dtype))
+    starts = [row for row in range(1, len(tensors)) if tensors[row].offset != tensors[row - 1].offset + nbytes]
+    with first.file.open("rb", buffering=0) as file:
+        for start, stop in itertools.pairwise([0, *starts, len(tensors)]):
+            _read(file.fileno(), tensors[start], 0, bits[start:stop].reshape(-1))
+    return bits
 
 
 def in_threads(

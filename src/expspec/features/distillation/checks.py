@@ -6,7 +6,7 @@ from typing import Any
 from expspec.core.findings import Table
 from expspec.core.text import display_path, pluralize
 from expspec.features.distillation.teachers import ROUTED, TEACHES, field_of, routes
-from expspec.plan.batch import rollout_size
+from expspec.plan.methods import method_of
 from expspec.record.events import InputsFound, TeacherRows, TeacherScores
 from expspec.verify.context import Result, RunContext, check
 from expspec.verify.rollouts import missing_rollouts, rollout_events
@@ -17,7 +17,8 @@ def rows_met_their_teachers(context: RunContext) -> Iterator[Result]:
     grpo = context.launched.spec.grpo
     if grpo is None or not grpo.teachers or not context.steps:
         return
-    events, owners, size = rollout_events(context, TeacherScores), routes(grpo), rollout_size(context.launched.spec)
+    events, owners = rollout_events(context, TeacherScores), routes(grpo)
+    size = method_of(context.launched.spec).rollout_size
     problems = list(missing_rollouts(context, events, ROUTED, "grpo.teachers"))
     meetings: dict[str, list[TeacherRows]] = {name: [] for name in grpo.teachers}
     for step, event in events.items():

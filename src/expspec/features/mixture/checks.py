@@ -8,6 +8,7 @@ from expspec.core.findings import Finding, Table
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
 from expspec.features import FEATURES
+from expspec.plan.methods import method_of
 from expspec.plan.mixture import weighted_shares
 from expspec.plan.steps import training_fields
 from expspec.record.events import Mixture, MixtureCounts
@@ -71,7 +72,7 @@ def _problems(parts: dict[str, dict[str, int]], seen: Counter[str], spec: Spec) 
     """Batches are held to the rows that the trainer could use, and those to the rows that it was given."""
     given, usable = (sum(part[name] for part in parts.values()) or 1 for name in ("in_epoch", "usable"))
     shares = {field: part["usable"] / usable for field, part in parts.items()}
-    copies = spec.grpo.group_size if spec.grpo else 1  # a group is one draw
+    copies = method_of(spec).sequences_per_prompt  # a GRPO group is one sample
     drawn = Counter({field: sequences // copies for field, sequences in seen.items()})
     for field in off_target(shares, drawn)[:1] if _weights_decide(spec) else ():
         observed = seen[field] / seen.total()

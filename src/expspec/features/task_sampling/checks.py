@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from expspec.core.findings import Finding, Table
 from expspec.core.text import pluralize
 from expspec.features.task_sampling.sampler import FOLLOWS_PRIOR, category_problems, target_shares
+from expspec.plan.methods import method_of
 from expspec.record.events import Draws, Tasks
 from expspec.spec.sampling import Sampling
 from expspec.verify.context import Result, RunContext, check
@@ -26,15 +27,15 @@ class _Group:
 
 @check(order=51)
 def sampling_follows_contract(context: RunContext) -> Iterator[Result]:
-    settings, grpo = context.launched.spec.data.sampling, context.launched.spec.grpo
-    if settings is None or grpo is None or not context.steps:
+    settings, method = context.launched.spec.data.sampling, method_of(context.launched.spec)
+    if settings is None or not method.samples_rollouts or not context.steps:
         return
     events, pool = context.record.events(Draws), context.record.last(Tasks)
     if pool is None or any(category_problems(settings, set(pool.categories))):
         yield FOLLOWS_PRIOR.unverified("The record does not list the categories of the tasks.", field=FIELD)
         return
     rollouts, shares = [_groups(event) for event in events], target_shares(settings, pool.categories)
-    due = range(1, len(context.steps) + 1, context.launched.batch.updates_per_rollout * grpo.iterations)
+    due = range(1, len(context.steps) + 1, method.steps_per_rollout(context.launched.batch))
     if missing := sorted(set(due) - {event.step for event in events}):
         yield FOLLOWS_PRIOR.unverified(f"The record has no draws for the rollout of step {missing[0]}.", field=FIELD)
         return

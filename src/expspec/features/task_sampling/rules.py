@@ -8,6 +8,7 @@ from expspec.core.findings import Finding
 from expspec.core.text import closest, display_path, join_words, pluralize
 from expspec.features.task_sampling.sampler import CATEGORIES_MATCH, category_problems
 from expspec.plan.context import ValidationContext, check
+from expspec.plan.methods import method_of
 from expspec.plan.mixture import kept_rows
 from expspec.plan.rules.settings import SETTINGS_AGREE
 from expspec.plan.steps import training_fields
@@ -22,7 +23,7 @@ FIELD = "data.sampling"
 def sampling_applies(context: ValidationContext) -> Iterator[Finding]:
     if (settings := context.spec.data.sampling) is None:
         return
-    if context.spec.grpo is None:
+    if not method_of(context.spec).samples_rollouts:
         fix = "For SFT, list the categories as parts of `data.train`, each with a `weight`."
         yield SETTINGS_AGREE.fail("`data.sampling` draws the tasks of GRPO groups.", fix=fix, field=FIELD)
     elif problems := list(_idle_settings(settings)):

@@ -11,6 +11,7 @@ from expspec.models.architectures import known_architecture
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.adapters import adapter_of
 from expspec.plan.hardware.lengths import has_images
+from expspec.plan.methods import method_of
 from expspec.plan.rules.settings import SETTINGS_AGREE
 from expspec.plan.steps import training_fields
 from expspec.plan.vision import PARTS_AS_ASKED, PIXELS_APPLY, TILED_TYPES, asked_of, field_of, part_of
@@ -60,7 +61,7 @@ def images_usable(context: ValidationContext) -> Iterator[Finding]:
 def _text_only_settings(context: ValidationContext) -> Iterator[Finding]:
     sft, trl = context.spec.sft, context.spec.trl
     used = {
-        "sft.packing": sft and sft.packing,
+        "sft.packing": method_of(context.spec).packs_rows,
         "trl.padding_free": trl.get("padding_free"),
         "trl.truncation_mode": sft and sft.max_tokens and trl.get("truncation_mode") == "keep_end",
     }

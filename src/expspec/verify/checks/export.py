@@ -31,8 +31,10 @@ def model_uploaded(context: RunContext) -> Iterator[Result]:
     if context.begin.declared is None:  # the trainer of an earlier release uploaded by itself
         return
     try:
-        outcome = dict(json.loads((context.run_dir / UPLOAD).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        outcome = json.loads((context.run_dir / UPLOAD).read_bytes())
+    except (OSError, ValueError):
+        outcome = None
+    if not isinstance(outcome, dict):
         outcome = {"error": "No upload has ended."}
     if "url" in outcome:
         yield UPLOADED.ok(f"The model is at {outcome['url']}.")

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -184,17 +185,17 @@ def _steps_with_spread(entry: SeriesStep, groups: int) -> int:
     return max(1, round(entry.span * min(1.0, groups * share)))
 
 
-def _chance_of_missing_signal(entries: list[SeriesStep]) -> float:
+def _chance_of_missing_signal(entries: Sequence[SeriesStep]) -> float:
     """The probability that only steps with equal rewards were logged, although others had differing rewards."""
     return math.prod(_HIGH_FLAT_SHARE if entry.flat_groups is None else entry.flat_groups for entry in entries)
 
 
-def _loss_fell(entries: list[SeriesStep], by: float) -> bool:
+def _loss_fell(entries: Sequence[SeriesStep], by: float) -> bool:
     losses = finite(entry.loss or None for entry in entries)
     return bool(losses) and fall(losses) > by * abs(losses[0])
 
 
-def _detect_rounding_error(entries: list[SeriesStep], signal: Signal) -> None:
+def _detect_rounding_error(entries: Sequence[SeriesStep], signal: Signal) -> None:
     """Detect a reward that depends only on the prompt, where float32 rounding leaves tiny nonzero advantages.
 
     `reward_std` is over the whole batch and `frac_reward_zero_std` is 0, so both look healthy. But the advantages are
@@ -218,5 +219,5 @@ def _detect_rounding_error(entries: list[SeriesStep], signal: Signal) -> None:
         signal.doubt = "The loss and the gradient are no larger than rounding error in equal rewards would make them."
 
 
-def _reward_rose(entries: list[SeriesStep]) -> bool:
+def _reward_rose(entries: Sequence[SeriesStep]) -> bool:
     return len(entries) >= _MIN_ENTRIES_FOR_REWARD_TREND and fall(finite(-(entry.reward or 0) for entry in entries)) > 0
