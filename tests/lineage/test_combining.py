@@ -108,7 +108,7 @@ def test_a_merge_verifies_a_run_or_says_that_it_could_not(family, tmp_path):
         ([1, 2, 3], ["--method", "ties"], 1, "does not match the base"),
         ([1, 2], ["--method", "ties"], 1, "Nothing was written"),
         ([2, float("nan")], ["--method", "dare-linear", "--density", 0.9], 1, "NaN"),
-        ([2, 3], ["--method", "slerp"], 2, "not a way to merge"),
+        ([2, 3], ["--method", "slerp"], 2, "not a merge method"),
         ([2, 3], ["--method", "ties", "--density", 0], 2, "--density"),
         ([2, 3], ["--method", "ties", "--weight", 1], 2, "one finite --weight for each"),
         ([2, 3], [], 2, "--method"),

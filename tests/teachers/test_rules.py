@@ -43,7 +43,7 @@ def test_healthy_specs_pass(school, changes):
 @pytest.mark.parametrize(
     ("changes", "rule", "said"),
     [
-        (TEACHERS | {"grpo.routing": ...}, ROUTED, "Nothing says which"),
+        (TEACHERS | {"grpo.routing": ...}, ROUTED, "does not say which"),
         ({"grpo.routing.column": "platform"}, ROUTED, "no teacher to route to"),
         (TEACHERS | {"grpo.routing.column": "os"}, ROUTED, "16 rows have no `os`"),
         (TEACHERS | {"grpo.teachers.mobile.serves": []}, ROUTED, "8 rows have `platform` 'phone', which no teacher"),
@@ -51,15 +51,15 @@ def test_healthy_specs_pass(school, changes):
         (TEACHERS | {"grpo.teachers.web.path": "mobile"}, ROUTED, "No row has a `platform` that `web` serves"),
         (TEACHERS | {"grpo.teachers.mobile.path": str(TEXT_MODEL)}, "teacher-reads-student", "of the student's"),
         ({"grpo.teachers.same.path": "base", "grpo.rewards": []}, "teacher-differs", "teaches nothing"),
-        (TEACHERS | {"grpo.loss_type": "vespo"}, COMPOSES, "whole sequences"),
-        (TEACHERS | {"trl.importance_sampling_level": "sequence"}, COMPOSES, "whole sequences"),
-        (TEACHERS | {"trl.off_policy_mask_threshold": 0.5}, COMPOSES, "whole sequences"),
+        (TEACHERS | {"grpo.loss_type": "vespo"}, COMPOSES, "works per sequence"),
+        (TEACHERS | {"trl.importance_sampling_level": "sequence"}, COMPOSES, "works per sequence"),
+        (TEACHERS | {"trl.off_policy_mask_threshold": 0.5}, COMPOSES, "works per sequence"),
         (TEACHERS | ENVIRONMENT, COMPOSES, "episodes"),
         (ENVIRONMENT | {"grpo.overlong.buffer_tokens": 2}, COMPOSES, "episodes"),
         (ENVIRONMENT | {"grpo.dynamic_sampling": {}}, COMPOSES, "episodes"),
         ({"data.sampling": {}, "grpo.dynamic_sampling": {}}, COMPOSES, "prior"),
         ({"grpo.overlong.buffer_tokens": 9}, "overlong-penalty-applies", "longer than the longest"),
-        (TEACHERS | {"grpo.rewards": [], "grpo.dynamic_sampling": {}}, "rollouts-filled", "there is none"),
+        (TEACHERS | {"grpo.rewards": [], "grpo.dynamic_sampling": {}}, "rollouts-filled", "no reward has"),
     ],
 )
 def test_doomed_specs_are_refused(school, changes, rule, said):

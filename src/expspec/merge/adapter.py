@@ -1,4 +1,4 @@
-"""Merging an adapter into its base, and proving the result before it gets its name."""
+"""Merging a LoRA adapter into its base. The output folder appears only after the result has been checked."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from expspec.verify.weights.evidence import progress_bar
 from expspec.verify.weights.merged import Parts, check_merge, read_parts
 from expspec.verify.weights.model import KEEPS_UPDATE
 from expspec.weights.dtypes import NAMES
-from expspec.weights.merge import copy_companions, update_config, write_weights
+from expspec.weights.merge import copy_side_files, update_config, write_weights
 
 
 def merge(
@@ -40,13 +40,13 @@ def merge(
         raise ExpspecError("The adapter's base is not on this machine.", fix=fix)
     try:
         checks = [*check_files(layout), *check_base(layout, folder)]
-        require_sound(checks)
+        require_no_problem(checks)
         parts = read_parts(folder, layout.weights)
         lineage = merge_lineage(out.name, "lora", folder, [layout.weights], {})
         with staged(out) as partial:
             _write(partial, folder, parts, stored, progress)
-            proof = check_merge(partial, folder, layout.weights, progress=progress)
-            require_sound(proof.findings)
+            checked = check_merge(partial, folder, layout.weights, progress=progress)
+            require_no_problem(checked.findings)
             store_lineage(partial, lineage)
             write_sums(partial)
     except RuleViolation as violation:
@@ -55,19 +55,19 @@ def merge(
         KEEPS_UPDATE.warn(f.message, fix="Merge with --dtype fp32, or serve the adapter unmerged.")
         if (f.rule, f.status) == (KEEPS_UPDATE.id, "warn")
         else f
-        for f in (*checks, *proof.findings, *unverified_parts(lineage))
+        for f in (*checks, *checked.findings, *unverified_parts(lineage))
     ]
     summary = (
-        f"Merged {pluralize(len(parts.adapter.modules), 'module')} into {display_path(out)}, and proved the result."
+        f"Merged {pluralize(len(parts.adapter.modules), 'module')} into {display_path(out)}, and checked the result."
     )
     if parts.untied:
         summary += " The head is no longer tied to the embeddings, as the adapter changes them differently."
     details = {"out": out, "evidence": {"base": folder, "adapter": layout.weights}, "lineage": lineage.to_json()}
-    return Report(findings, summary, weights=proof.totals, tables=proof.tables, details=details | proof.details)
+    return Report(findings, summary, weights=checked.totals, tables=checked.tables, details=details | checked.details)
 
 
 def check_destination(out: Path, dtype: str | None) -> str | None:
-    """The safetensors name of the precision, if one was asked for."""
+    """Check the output folder and `--dtype`. Returns the safetensors name of the dtype, if one was given."""
     stored = {name: code for code, name in NAMES.items()}.get(str(dtype).lower())
     if dtype is not None and stored is None:
         raise ExpspecError(f"{dtype!r} is not a precision to merge into.", fix="Use fp32, bf16 or fp16.")
@@ -78,7 +78,7 @@ def check_destination(out: Path, dtype: str | None) -> str | None:
 
 @contextlib.contextmanager
 def staged(out: Path) -> Iterator[Path]:
-    """A folder to write in, which becomes `out` if nothing goes wrong."""
+    """A temporary folder that is renamed to `out` on success."""
     with scratch_beside(out) as partial:
         yield partial
         partial.replace(out)
@@ -90,12 +90,12 @@ def nothing_written(violation: RuleViolation) -> Report:
 
 
 def _write(out: Path, base: Path, parts: Parts, dtype: str | None, progress: bool) -> None:
-    copy_companions(out, base, parts.adapter.folder)
-    update_config(out, parts.recipes, parts.base, untied=parts.untied, dtype=dtype)
+    copy_side_files(out, base, parts.adapter.folder)
+    update_config(out, parts.plans, parts.base, untied=parts.untied, dtype=dtype)
     with progress_bar("Merging", progress) as bar:
-        write_weights(out, parts.recipes, parts.base, dtype, bar)
+        write_weights(out, parts.plans, parts.base, dtype, bar)
 
 
-def require_sound(findings: list[Finding]) -> None:
+def require_no_problem(findings: list[Finding]) -> None:
     if first_problem(findings):
         raise RuleViolation(*findings)

@@ -1,4 +1,4 @@
-"""The lineage of a merge: what is on record of each model that went into it."""
+"""Building the lineage of a merged model from the lineages of its inputs."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +17,10 @@ _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})")
 
 
 def merge_lineage(name: str, method: str, base: Path, parts: Sequence[Path], settings: Mapping[str, Any]) -> Model:
-    """Raises Refusal where a folder's weights are not those of its lineage."""
+    """The lineage of a merge. Raises `RuleViolation` if an input's weights do not match its lineage."""
     merged = [_model_in(folder, base) for folder in parts]
     start = _model_in(base, None)
-    # A run knows its own base better, by what its spec declared.
+    # Prefer a run's own entry for the base, which includes what its spec declared.
     bases = (parent.model for model in merged for parent in model.parents if parent.relation == "base")
     start = next((model for model in bases if _same(model, start)), start)
     parents = (*(Parent("merged", model) for model in merged), Parent("base", start))
@@ -39,7 +39,7 @@ def unverified_parts(merge: Model) -> Iterator[Finding]:
 
 
 def _model_in(folder: Path, base: Path | None) -> Model:
-    """A run that no one has verified yet is verified now."""
+    """The lineage of the model in a folder. A run without a stored verdict is verified first."""
     folder = folder.resolve()
     model = on_record(folder)
     if model and model.verdict is None and folder.name == MODEL and read_lineage(folder.parent):

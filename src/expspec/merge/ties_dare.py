@@ -1,4 +1,4 @@
-"""TIES and DARE merges of several fine-tunes of one base. PEFT does the arithmetic, in a process of its own."""
+"""TIES and DARE merges of several fine-tunes of one base. PEFT computes them, in a subprocess."""
 
 import math
 import subprocess
@@ -12,7 +12,7 @@ from expspec.core.extras import require_extra
 from expspec.core.findings import Report
 from expspec.core.jsonio import dumps
 from expspec.core.text import display_path, join_words, pluralize
-from expspec.merge.adapter import check_destination, nothing_written, require_sound, staged
+from expspec.merge.adapter import check_destination, nothing_written, require_no_problem, staged
 from expspec.merge.lineage import merge_lineage, store_lineage, unverified_parts
 from expspec.verify.audit.base import check_base, find_base, known_base
 from expspec.verify.audit.integrity import check_files
@@ -23,8 +23,8 @@ from expspec.verify.weights.evidence import CHANGED, read_base
 from expspec.verify.weights.merged import read_parts
 from expspec.weights.combination import METHODS, Combination, recipes_on
 from expspec.weights.folder import is_adapter
-from expspec.weights.merge import copy_companions, update_config, write_weights
-from expspec.weights.merge_plan import Recipe
+from expspec.weights.merge import copy_side_files, update_config, write_weights
+from expspec.weights.merge_plan import TensorPlan
 
 
 def combine(
@@ -48,22 +48,22 @@ def combine(
     try:
         checks = [f for layout in layouts for f in (*check_files(layout), *check_base(layout, folder))]
         tensors, problems = read_base(folder)
-        require_sound([*checks, *problems])
+        require_no_problem([*checks, *problems])
         for part in parts:
             if is_adapter(part):
                 read_parts(folder, part)
             recipes_on(folder, part)
         lineage = merge_lineage(out.name, how.method, folder, parts, how.settings())
         with staged(out) as partial:
-            recipes = {name: Recipe(name, tensor.dtype, tensor) for name, tensor in tensors.items()}
-            copy_companions(partial, folder, parts[0])
-            update_config(partial, recipes, tensors, untied=False, dtype=stored)
-            write_weights(partial, recipes, tensors, stored, None)
+            plans = {name: TensorPlan(name, tensor.dtype, tensor) for name, tensor in tensors.items()}
+            copy_side_files(partial, folder, parts[0])
+            update_config(partial, plans, tensors, untied=False, dtype=stored)
+            write_weights(partial, plans, tensors, stored, None)
             _add_changes(partial, folder, parts, how)
-            proof = check_weights(partial, folder)
+            checked = check_weights(partial, folder)
             fix = "Merge models that differ from the base, at a higher --density or with --dtype fp32."
-            judged = [replace(f, fix=fix) if f.rule == CHANGED.id and f.fix else f for f in proof.findings]
-            require_sound(judged)
+            weight_findings = [replace(f, fix=fix) if f.rule == CHANGED.id and f.fix else f for f in checked.findings]
+            require_no_problem(weight_findings)
             store_lineage(partial, lineage)
             write_sums(partial)
     except RuleViolation as violation:
@@ -72,13 +72,13 @@ def combine(
         f"Merged {pluralize(len(parts), 'model')} by {how.method} at density {how.density:g} into {display_path(out)}."
     )
     details = {"out": out, "evidence": {"base": folder, "models": parts}, "lineage": lineage.to_json()}
-    findings = [*checks, *judged, *unverified_parts(lineage)]
-    return Report(findings, summary, weights=proof.totals, tables=proof.tables, details=details | proof.details)
+    findings = [*checks, *weight_findings, *unverified_parts(lineage)]
+    return Report(findings, summary, weights=checked.totals, tables=checked.tables, details=details | checked.details)
 
 
 def _check_settings(how: Combination, models: int) -> None:
     if how.method not in METHODS:
-        raise ExpspecError(f"{how.method!r} is not a way to merge.", fix=f"Use {join_words(METHODS)}.")
+        raise ExpspecError(f"{how.method!r} is not a merge method.", fix=f"Use {join_words(METHODS)}.")
     if not 0 < how.density <= 1:
         raise ExpspecError("--density is the share of each change that is kept.", fix="Give one above 0, up to 1.")
     if len(how.weights) != models or not all(map(math.isfinite, how.weights)):
@@ -114,6 +114,6 @@ def _add_changes(out: Path, base: Path, parts: Sequence[Path], how: Combination)
     command = [sys.executable, "-P", "-m", "expspec.runtime.combine"]
     done = subprocess.run(command, input=request, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        cause = next(reversed(done.stderr.strip().splitlines()), f"it was ended with status {done.returncode}")
+        cause = next(reversed(done.stderr.strip().splitlines()), f"it exited with status {done.returncode}")
         fix = "Check that there is disk space, and memory for a few fp32 copies of the largest tensor for each model."
         raise ExpspecError(f"The merge did not finish: {cause}", fix=fix)

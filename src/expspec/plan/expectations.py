@@ -1,4 +1,4 @@
-"""What a run must show. The job applies these as it goes, and `verify` applies them again to its record."""
+"""Rules that the job applies while it trains, and that `verify` applies again to its record."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -17,33 +17,36 @@ from expspec.spec.fields import Entry
 
 AS_ASKED = Rule(
     "setting-took-effect",
-    reason="Each field of the contract is compared with what the live trainer, optimizer and tokenizer held.",
+    reason="Each field of the spec is compared with the value in the running trainer, optimizer and tokenizer.",
     fix="Verify against the spec that the run was launched from, or launch this one.",
 )
 EFFECTIVE = Rule(
     "updates-effective",
-    reason="A step is effective when the optimizer applied a finite, nonzero gradient at a rate above 0, weights "
-    "moved, and the batch had signal. A run can finish, and even move its weights, without one such step.",
-    fix="Mend the cause that the message names. For GRPO, completions of one prompt must earn different rewards.",
+    reason="A step is effective if the batch had a training signal, the optimizer applied a finite, nonzero gradient "
+    "at a learning rate above 0, and weights changed. A run can finish, and even change its weights, without "
+    "one such step.",
+    fix="Check the learning rate, the trainable parameters and the labels. For GRPO, completions of one prompt "
+    "must get different rewards.",
 )
 NO_STALL = Rule(
     "updates-continue",
-    reason="A long stretch without an effective update spends compute on nothing, as when a reward has saturated.",
+    reason="Many steps in a row without an effective update waste compute, for example when a reward has saturated.",
     fix="Use harder data or a finer reward, train for fewer steps, or raise `expect.max_stall`.",
 )
 FINITE = Rule(
     "training-finite",
-    reason="Gradients that stay NaN or infinite teach nothing, and once a weight is not finite the model is lost.",
+    reason="A gradient that stays NaN or infinite trains nothing, and a non-finite weight ruins the model.",
     fix="Lower the learning rate, prefer bf16 to fp16, and look for a row or a reward that is not finite.",
 )
 TRAINS_SOMETHING = Rule(
     "optimizer-holds-parameters",
-    reason="With every parameter frozen, or an optimizer over stale copies, the log looks healthy and nothing moves.",
+    reason="If every parameter is frozen, or the optimizer has stale copies of them, the log looks healthy but no "
+    "weight changes.",
     fix="Check `lora.targets` and what is frozen. Build the optimizer after the model has its final parameters.",
 )
 TOKENS_KEPT = Rule(
     "rows-fit",
-    reason="TRL cuts rows at `sft.max_tokens`, and silently drops those that are left with no supervised token.",
+    reason="TRL truncates rows to `sft.max_tokens`, and silently drops those that are left with no supervised token.",
     fix="Raise `sft.max_tokens`, or shorten the rows.",
 )
 SUPERVISED = Rule(
@@ -58,28 +61,28 @@ TURN_ENDS = Rule(
 )
 JOB_RUNS = Rule(
     "job-completes",
-    reason="A run counts once it has taken every planned step and saved its final model.",
-    fix="Mend the cause, and continue with `expspec run SPEC --run-dir DIR --resume`.",
+    reason="A run is complete once it has taken every planned step and saved its final model.",
+    fix="Fix the error, then continue with `expspec run SPEC --run-dir DIR --resume`.",
 )
 STEP_ENDS = Rule(
     "steps-finish",
-    reason="A reward or environment that waits for ever holds the GPUs until the job's time limit.",
+    reason="A reward function or environment that hangs occupies the GPUs until the job's time limit.",
     fix="Give the call that hangs a timeout, or raise `expect.max_step_seconds`.",
 )
 RESUMABLE = Rule(
     "resume-is-faithful",
-    reason="On resume the trainer ignores changed settings and a missing optimizer state, and says nothing.",
+    reason="On resume, the trainer silently ignores changed settings and a missing optimizer state.",
     fix="Resume with the spec that the run was launched from, or start a new run in another folder.",
 )
 
 
 def mismatch(path: str, asked: Any, observed: Any) -> Finding:
-    message = f"`{path}` is {_said(asked)} in the contract, and was {_said(observed)} in the run."
+    message = f"`{path}` is {_display(asked)} in the contract, and was {_display(observed)} in the run."
     return AS_ASKED.fail(message, field=path, expected=asked, observed=observed)
 
 
 def agrees(entry: Entry, observed: Any) -> bool:
-    """An execution field that was left open agrees with whatever the compiler chose."""
+    """Whether an observed value matches the spec. An unset execution field matches any value."""
     if observed in entry.alternatives:
         return True
     return (entry.kind == "execution" and entry.value is None) or canonical(entry.value) == canonical(observed)
@@ -93,7 +96,7 @@ def mismatches(entries: Mapping[str, Entry], observed: Mapping[str, Any]) -> lis
 
 
 def inside_missing_section(path: str, asked: Mapping[str, Entry], launched: Mapping[str, Entry]) -> bool:
-    """Where one side lacks a whole section, such as `lora`, that is said once and not for each field in it."""
+    """Whether the field is in a section, such as `lora`, that only one spec has. That is reported only once."""
     parents = [path[:index] for index, letter in enumerate(path) if letter == "."]
     methods = {asked["method"].value, launched["method"].value}
     other_method = len(methods) > 1 and path.startswith(tuple(f"{method}." for method in methods))
@@ -101,14 +104,17 @@ def inside_missing_section(path: str, asked: Mapping[str, Entry], launched: Mapp
 
 
 def main_cause(causes: Iterable[str | None]) -> str:
-    """Why most of these steps were not effective."""
+    """The most common reason why these steps were not effective."""
     ranked = Counter(cause for cause in causes if cause).most_common(1)
     return ranked[0][0] if ranked else "no step was taken"
 
 
 @dataclass
 class EarlyStopping:
-    """Follows the steps, and says when to give up. `idle` has the cause of each step since the last effective one."""
+    """Decides after each step whether to stop the job for lack of effective updates.
+
+    `idle` has the cause of each step since the last effective one.
+    """
 
     expect: Expect
     effective: int = 0
@@ -138,5 +144,5 @@ class EarlyStopping:
         return None
 
 
-def _said(value: Any) -> str:
+def _display(value: Any) -> str:
     return "not set" if value is None else value if isinstance(value, str) else dumps(value)

@@ -1,1 +1,1 @@
-"""A run folder: the names in it, the record of the job, and what is stored beside that."""
+"""Reading and writing a run folder: its file names, the job's record, and the model's lineage."""

@@ -15,7 +15,7 @@ FORMAT = 1
 
 def _without_zero_byte(path: str) -> str:
     if "\0" in path:
-        raise ValueError("is no path")
+        raise ValueError("contains a zero byte")
     return path
 
 
@@ -46,7 +46,7 @@ KINDS: dict[str, type[Event]] = {}
 
 
 class StepEvent(Event):
-    """An event that belongs to a step. It no longer counts once a resume goes back behind that step."""
+    """An event that belongs to a step. It is discarded if the run resumes from an earlier step."""
 
     step: Natural
 
@@ -58,7 +58,7 @@ class Release(Part):
 
 
 class Start(Event, kind="start"):
-    """Opens each launch. A script that uses the callback has no `plan`."""
+    """The first event of each launch. A script that uses the callback has no `plan`."""
 
     format: Natural
     time: str | None = None
@@ -71,7 +71,7 @@ class Start(Event, kind="start"):
 
 
 class InputsFound(Event, kind="inputs"):
-    """Where each pinned source and function was found, by its field, and what it was found to be."""
+    """The path, hash and size of each pinned source and function, by spec field."""
 
     paths: dict[str, PathText] = {}
     tops: dict[str, PathText] = {}
@@ -90,7 +90,7 @@ class Lineage(Event, kind="lineage"):
 
 
 class MemoryEstimate(Event, kind="estimate"):
-    """In bytes, on one device."""
+    """The estimated memory of one device, in bytes."""
 
     tensors: Natural | None = None
     elements: Natural | None = None
@@ -103,7 +103,7 @@ class MemoryEstimate(Event, kind="estimate"):
 
 
 class MemoryPeak(Event, kind="memory"):
-    """In bytes, the largest of any rank: `allocated` and `reserved` on a GPU, `resident` on a CPU."""
+    """The peak memory of any rank, in bytes: `allocated` and `reserved` on a GPU, `resident` on a CPU."""
 
     allocated: Natural | None = None
     reserved: Natural | None = None
@@ -131,13 +131,13 @@ class StoredFinding(Part):
 
 
 class Noted(Event, kind="finding"):
-    """A finding of the job's own, which `verify` repeats."""
+    """A finding made during the job, which `verify` repeats."""
 
     finding: StoredFinding
 
 
 class Stop(Event, kind="stop"):
-    """The job ended itself, or a rank failed."""
+    """The job stopped early, or a rank failed."""
 
     step: Natural = 0
     rank: Natural | None = None
@@ -166,7 +166,7 @@ class Tokens(Event, kind="tokens"):
 
 
 class Begin(Event, kind="begin"):
-    """Training starts. `observed` has each field as the live objects hold it, but for those in `declared`."""
+    """Training starts. `observed` has each field's value in the running trainer, except those in `declared`."""
 
     resumed_from: Natural
     steps: Natural
@@ -189,7 +189,7 @@ class Begin(Event, kind="begin"):
 class Step(StepEvent, kind="step"):
     """One optimizer step, summed over all ranks.
 
-    `signal` counts the tokens that could teach something; `cause` says why a step was not effective;
+    `signal` counts the tokens with a training signal; `cause` says why a step was not effective;
     `data` is a fingerprint of the rows that the step consumed.
     """
 
@@ -226,7 +226,7 @@ class Export(StepEvent, kind="export"):
 
 
 class Evaluated(StepEvent, kind="evaluation"):
-    """Held-out scores. The items are in a file, which has this hash."""
+    """Held-out scores. `sha256` is the hash of the file with the per-item scores."""
 
     sha256: str
     scorer: str | None = None
@@ -327,7 +327,7 @@ class Resampling(StepEvent, kind="resampling"):
 
 
 class TeacherRows(Part):
-    """The rows of one routing `value` that the model in the folder `scorer` scored."""
+    """Statistics of the rows with one routing `value` that the teacher in the folder `scorer` scored."""
 
     value: str | None
     scorer: PathText | None

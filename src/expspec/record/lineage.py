@@ -1,4 +1,4 @@
-"""A model's lineage, as a run's record and a model's folder store it. `read_lineage` reads either."""
+"""Reading and writing a model's lineage, which is stored in a run's record and in the model's folder."""
 
 import contextlib
 import functools
@@ -31,7 +31,7 @@ ANCESTORS_VERIFIED = Rule(
 )
 LINEAGE_INTACT = Rule(
     "lineage-intact",
-    reason=f"A model's {LINEAGE} names the weights that it is about, and says nothing of any others.",
+    reason="A model's lineage.json has the hashes of its weights, and is not valid for any other weights.",
     fix=f"Restore the folder. If the weights were changed on purpose, delete {LINEAGE} and declare their `lineage`.",
 )
 
@@ -60,7 +60,7 @@ class Model:
 
     An `outside` model is one that expspec did not make. `repo`, `revision` and `sha256` are how its child found it.
     `digest` and `verdict` are a run's; `settings` are a merge's. Where `ancestors_declared` or `data_declared`, a
-    spec's author has vouched for whatever is not on record, here and in every ancestor.
+    spec's author has declared the ancestors or data that are not recorded, for this model and all its ancestors.
     """
 
     name: str
@@ -109,9 +109,9 @@ class Model:
 
 
 def read_lineage(folder: Path) -> Model | None:
-    """The model of a run's folder, or of a folder that a run or a merge wrote. None where nothing is on record.
+    """Read the lineage of a run folder, an exported model or a merge. None if it has none.
 
-    Raises Refusal where it is damaged.
+    Raises `RuleViolation` if it is damaged.
     """
     record = read_record(folder)
     if record and (event := record.last(Lineage)):
@@ -123,21 +123,21 @@ def read_lineage(folder: Path) -> Model | None:
 
 
 def write_lineage(folder: Path, model: Model, hashes: Mapping[str, str]) -> None:
-    """Store the lineage in a model's folder, bound to the weights among `hashes`."""
+    """Store the lineage in a model's folder, with the hashes of the weight files among `hashes`."""
     weights = {name: digest for name, digest in hashes.items() if name.endswith(".safetensors")}
     write_atomic(folder / LINEAGE, dumps({"format": FORMAT, "weights": weights, **model.to_json()}, indent=2) + "\n")
 
 
 def weights_described(folder: Path) -> Any:
-    """The SHA-256 of each weight file that the folder's lineage is about."""
+    """The SHA-256 of each weight file, according to the folder's lineage."""
     return _read(folder / LINEAGE).get("weights")
 
 
 def keep_verdict(folder: Path, verdict: str) -> None:
-    """Leave a run's verdict with its model, for those who start from it. A folder that is read-only gets none."""
+    """Store a run's verdict with its model, for runs that start from it. A read-only folder is skipped."""
     with contextlib.suppress(OSError):
         known = _verdict(folder)
-        # Evidence that has gone missing since, such as the base, takes nothing from an earlier verdict.
+        # `unverified`, as when the base was deleted since, does not replace an earlier verdict.
         if known is None or verdict not in (known, "unverified"):
             write_atomic(folder / VERDICT, dumps({"verdict": verdict, "lineage": sha256_file(folder / LINEAGE)}) + "\n")
 

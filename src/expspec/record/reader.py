@@ -1,4 +1,4 @@
-"""Reading `record.jsonl` back, as the launches of one run."""
+"""Reading `record.jsonl`, split into the launches of one run."""
 
 import json
 import math
@@ -27,7 +27,7 @@ class Segment:
 
     @property
     def resumed_from(self) -> int | None:
-        """The step that training began after, or None for a launch that was refused before it trained."""
+        """The step that this launch resumed from, or None if it stopped before training."""
         begin = self.last(Begin)
         return None if begin is None else begin.resumed_from
 
@@ -40,7 +40,7 @@ class Segment:
 
 @dataclass
 class Record:
-    """`damaged` lists the lines that cannot be read, other than one torn off by a crash."""
+    """A run's record. `damaged` lists the unreadable lines, except a last line that a crash left incomplete."""
 
     path: Path
     segments: list[Segment]
@@ -49,7 +49,7 @@ class Record:
     @property
     def steps(self) -> list[Step]:
         """The steps that led to the final weights: one that a resume replayed counts once."""
-        return [step for segment, end in self._kept() for step in segment.steps if step.step <= end]
+        return [step for segment, end in self._segments_with_last_step() for step in segment.steps if step.step <= end]
 
     @property
     def updates(self) -> Updates:
@@ -57,27 +57,32 @@ class Record:
         return Updates(len(steps), sum(s.applied for s in steps), sum(s.effective for s in steps))
 
     def events(self, kind: type[E]) -> list[E]:
-        """Events of a kind, without those whose `step` a resume went back behind."""
-        return [e for segment, end in self._kept() for e in segment.events(kind) if getattr(e, "step", 0) <= end]
+        """The events of one kind, except those of steps that a resume repeated."""
+        return [
+            e
+            for segment, end in self._segments_with_last_step()
+            for e in segment.events(kind)
+            if getattr(e, "step", 0) <= end
+        ]
 
     def last(self, kind: type[E]) -> E | None:
         return next(reversed(self.events(kind)), None)
 
     @property
     def inputs(self) -> InputsFound:
-        """Those of the last launch; empty where the record has none."""
+        """The inputs of the last launch; empty if the record has none."""
         return self.last(InputsFound) or InputsFound()
 
     @property
     def has_plan(self) -> bool:
-        """Whether the last launch came from a spec. A script's own, recorded by the callback, did not."""
+        """Whether the last launch came from a spec, rather than from a script with the callback."""
         return bool(self.segments) and self.segments[-1].start.plan is not None
 
     @property
     def finished(self) -> bool:
         return self.last(Export) is not None
 
-    def _kept(self) -> Iterator[tuple[Segment, float]]:
+    def _segments_with_last_step(self) -> Iterator[tuple[Segment, float]]:
         resumes = [segment.resumed_from for segment in self.segments]
         for index, segment in enumerate(self.segments):
             yield segment, min((step for step in resumes[index + 1 :] if step is not None), default=math.inf)
@@ -89,15 +94,15 @@ def read_record(run_dir: Path) -> Record | None:
     if not path.is_file():
         return None
     record = Record(path, [], [])
-    torn: int | None = None
+    incomplete: int | None = None
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
             content = _json_object(line)
-            if torn is not None and (content is None or content.get("event") != Start.kind):
-                record.damaged.append(torn)
-            torn = number if content is None else None
+            if incomplete is not None and (content is None or content.get("event") != Start.kind):
+                record.damaged.append(incomplete)
+            incomplete = number if content is None else None
             if content is not None:
                 _add(record, content, number)
     return record

@@ -1,4 +1,4 @@
-"""Reading the stacks that a job's ranks dumped while it made no progress."""
+"""Reading the stack traces that a job's ranks dump when it hangs."""
 
 import re
 from collections.abc import Collection
@@ -10,9 +10,9 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.+)$', re.MULTILINE)
 
 
 def whereabouts(run_dir: Path, code: Collection[str]) -> tuple[str, bool]:
-    """A sentence on where a rank is, and whether that is in the user's `code`.
+    """A sentence that says where a rank is stuck, and whether that is in the user's `code`.
 
-    Older stacks than the record say nothing.
+    Stack traces older than the record's last write are ignored.
     """
     since = (run_dir / RECORD).stat().st_mtime
     files = [file for file in sorted((run_dir / STACKS).glob("rank-*.txt")) if file.stat().st_mtime >= since]

@@ -1,4 +1,4 @@
-"""Appending to `record.jsonl`, one event a line."""
+"""Appending to `record.jsonl`, one event per line."""
 
 import fcntl
 import os
@@ -13,7 +13,7 @@ _FREE_TEXT = ("message", "finding")
 
 
 class RecordWriter:
-    """Each event reaches the operating system before the call returns, so it outlives SIGKILL."""
+    """Writes events without buffering, so that each one survives a SIGKILL."""
 
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir / RECORD
@@ -23,7 +23,7 @@ class RecordWriter:
             os.write(self._fd, b"\n")
 
     def write(self, event: Event) -> None:
-        """Only free text is masked: the job and `verify` read the rest back, and must find it as it was."""
+        """Append an event. Secrets are masked only in free text, because the other values are read back."""
         values = event.model_dump(exclude_unset=True)
         values |= {key: redact(values[key]) for key in _FREE_TEXT if key in values}
         line = (dumps({"event": event.kind, **values}) + "\n").encode()

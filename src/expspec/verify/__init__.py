@@ -1,1 +1,1 @@
-"""Evidence in, findings out: a run against its plan, or any run against what training must leave behind."""
+"""Checking a finished run: against its spec (`verify`), or for evidence that it trained at all (`audit`)."""

@@ -1,4 +1,4 @@
-"""What the checks of a recorded run look at, and the list of checks."""
+"""The input of the checks on a recorded run, and their registry."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -20,7 +20,10 @@ from expspec.verify.steps.from_record import recorded_series
 
 @dataclass(frozen=True)
 class RunContext:
-    """`contract` is what the run is held to; `launched` is the plan of its last launch. `base` is the user's choice."""
+    """What a check of a run can read.
+
+    `contract` is the spec to check against, `launched` is the plan of the last launch, and `base` is `--base`.
+    """
 
     contract: Contract
     launched: Plan
@@ -51,7 +54,7 @@ class RunContext:
 
     @cached_property
     def begin(self) -> Begin | None:
-        """What the job recorded as its last stretch of training began."""
+        """The `begin` event of the last launch that reached training."""
         return next(filter(None, (segment.last(Begin) for segment in reversed(self.record.segments))), None)
 
 

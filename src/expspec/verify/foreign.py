@@ -1,4 +1,4 @@
-"""A run that expspec did not launch, against a contract: what its log and weights prove, and the rest unverified."""
+"""Verifying a run that expspec did not launch. Whatever its log and weights do not show is unverified."""
 
 import contextlib
 import math
@@ -20,7 +20,7 @@ def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Repo
     report = audit_folder(run_dir, base or _pinned_base(contract))
     settings, entries = dict(logged_settings(run_dir)), contract.entries
     peak = settings.pop("peak_learning_rate", None)
-    # A log states both steps and epochs, where a contract fixes one of them.
+    # A log states both steps and epochs, while a spec sets only one of them.
     known = {path: value for path, value in settings.items() if path in entries and entries[path].value is not None}
     findings = [*report.findings, *_counts(contract, report)]
     if "lora.rank" in settings and contract.spec.lora is None:
@@ -34,14 +34,14 @@ def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Repo
     if peak is not None and peak > rate and not math.isclose(peak, rate, rel_tol=1e-3):
         findings.append(mismatch("train.learning_rate", rate, peak))
     unseen = [path for path, entry in entries.items() if entry.kind == "experiment" and path not in known]
-    message = f"expspec did not launch this run, and its files say nothing certain of {join_words(unseen, 'and')}."
-    fix = "`expspec audit` asks only whether it trained. For the whole contract, launch it with `expspec run`."
+    message = f"expspec did not launch this run, and its files do not show {join_words(unseen, 'and')}."
+    fix = "`expspec audit` checks only whether it trained. To check every field, launch it with `expspec run`."
     findings = contract.located([*findings, AS_ASKED.unverified(message, fix=fix, observed=unseen)])
     problem = first_problem(findings)
     tables = [Table("Contract", ("field", "asked", "observed", ""), rows)] if rows else []
     summary = report.summary if report.verdict == "fail" or problem is None else problem.message
     if report.verdict == "fail" and report.weights and report.weights.tensors and not report.weights.changed_tensors:
-        # Whatever else is wrong, and whatever the log suggests, this is certain and comes first.
+        # Unchanged weights are certain evidence, so they come first in the summary.
         summary = f"No update happened. {summary}"
     return replace(report, findings=findings, summary=summary, digest=contract.digest, tables=[*tables, *report.tables])
 
@@ -55,7 +55,7 @@ def _counts(contract: Contract, report: Report) -> list[Finding]:
 
 
 def _pinned_base(contract: Contract) -> Path | None:
-    """The contract's model, where this machine has it and its pin holds."""
+    """The folder of the spec's model, if it is available locally and matches its pin."""
     source = contract.spec.model
     with contextlib.suppress(ExpspecError):
         folder = fetch(source, contract.root, offline=True)

@@ -9,7 +9,7 @@ from expspec.core.text import display_path
 from expspec.plan.plan import Plan, plan_from_json
 from expspec.record.reader import Record, read_record
 from expspec.spec.credentials import stored_secrets
-from expspec.verify.checks.updates import RECORD_WHOLE
+from expspec.verify.checks.updates import RECORD_COMPLETE
 from expspec.verify.context import RunContext, run_checks
 
 # A run that missed `expect.min_score` still trained, which is all that `audit` asks.
@@ -20,7 +20,7 @@ def launched_run(run_dir: Path) -> tuple[Record, Plan]:
     """The run's record, and the plan of its last launch."""
     record = read_record(run_dir)
     if record is None or not record.has_plan:
-        fix = "Give the folder that `expspec run` wrote. `expspec audit` judges any other."
+        fix = "Give the folder that `expspec run` wrote. Use `expspec audit` for any other."
         raise ExpspecError(f"{display_path(run_dir)} is not a run that expspec launched.", fix=fix)
     return record, plan_from_json(record.segments[-1].start.plan, record.path)
 
@@ -43,4 +43,4 @@ def record_problems(record: Record) -> list[Finding]:
 
 
 def damaged_plan(error: ExpspecError) -> Finding:
-    return RECORD_WHOLE.unverified(str(error), file=error.findings[0].file)
+    return RECORD_COMPLETE.unverified(str(error), file=error.findings[0].file)

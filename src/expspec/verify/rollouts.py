@@ -14,7 +14,7 @@ E = TypeVar("E", bound=StepEvent)
 
 
 def rollout_events(context: RunContext, kind: type[E]) -> dict[int, E]:
-    """By the first step that trained on the rollout."""
+    """The events of one kind, keyed by the first step that trained on each rollout."""
     return {event.step: event for event in context.record.events(kind) if event.step <= context.steps[-1].step}
 
 

@@ -1,4 +1,4 @@
-"""A run against its contract."""
+"""`expspec verify`: checking a run against its spec."""
 
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ from expspec.spec.loader import Contract
 from expspec.verify.context import RunContext, run_checks
 from expspec.verify.foreign import verify_foreign
 from expspec.verify.launched import damaged_plan
-from expspec.verify.stored_verdict import leave_verdict
+from expspec.verify.stored_verdict import store_verdict
 
 
 def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progress: bool = False) -> Report:
-    """Also leaves the verdict in the run's `model/`, if `contract` is the one that the run was launched with."""
+    """Check a run. If `contract` is the spec that it was launched with, also store the verdict in its `model/`."""
     if not run_dir.is_dir():
         raise ExpspecError(f"{display_path(run_dir)} is not a folder.", fix="Give the folder that the run wrote to.")
     record = read_record(run_dir)
@@ -33,7 +33,7 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
     by_check = run_checks(context)
     results = [result for _, result in by_check]
     findings = contract.located(result for result in results if isinstance(result, Finding))
-    leave_verdict(context, verdict_of(r for check, r in by_check if check.about_training and isinstance(r, Finding)))
+    store_verdict(context, verdict_of(r for check, r in by_check if check.about_training and isinstance(r, Finding)))
     weights = next((result for result in results if isinstance(result, WeightTotals)), None)
     details: dict[str, Any] = {key: value for r in results if isinstance(r, dict) for key, value in r.items()}
     tables = [result for result in results if isinstance(result, Table)]

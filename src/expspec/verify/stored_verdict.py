@@ -8,14 +8,14 @@ from expspec.spec.loader import Contract
 from expspec.verify.context import RunContext
 
 
-def leave_verdict(context: RunContext, verdict: str) -> None:
-    """Keep the verdict for the run's descendants. One under a stricter or a laxer contract is none on the run."""
-    if context.record.finished and _judged_by(context.contract) == _judged_by(context.launched.contract):
+def store_verdict(context: RunContext, verdict: str) -> None:
+    """Store the verdict, unless it was reached under a different spec than the launched one."""
+    if context.record.finished and _verdict_fields(context.contract) == _verdict_fields(context.launched.contract):
         keep_verdict(context.run_dir / MODEL, verdict)
 
 
-def _judged_by(contract: Contract) -> dict[str, Any]:
-    """The fields on which a verdict depends. A spec that is given without its site's target file has the same."""
+def _verdict_fields(contract: Contract) -> dict[str, Any]:
+    """The fields that affect a verdict. A site's target file changes none of them."""
     decisive = ("expect.", "policy", "eval.", "stack.", "train.save_every", "target.vllm.max_logprob_gap")
     return {
         path: entry.value

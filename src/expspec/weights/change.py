@@ -1,4 +1,4 @@
-"""How far one tensor lies from another, by value, in one pass over both."""
+"""Measuring the element-wise difference between saved tensors and their starting values, in one pass."""
 
 import math
 from collections import defaultdict
@@ -23,10 +23,10 @@ _MIN_SQUARABLE, _MAX_SQUARABLE = 1e-15, 1e15
 
 @dataclass(slots=True)
 class Change:
-    """Sums over elements. `max_abs` and `squares` cover finite differences.
+    """Statistics of a difference between tensors. `max_abs` and `squares` cover finite differences only.
 
-    `recast` counts the changed elements that are just the old value in another precision, and `inherited` the
-    non-finite ones that were so before.
+    `recast` counts the elements that changed only by a cast to another dtype. `inherited` counts the non-finite
+    elements that were already so in the base.
     """
 
     elements: int = 0
@@ -84,7 +84,7 @@ def total(changes: Iterable[Change]) -> Change:
 
 
 def compare(pairs: Sequence[tuple[TensorInfo, TensorInfo | None]], progress: Progress | None = None) -> list[Change]:
-    """The change from old to new for each (new, old). Elements with no old value are only checked for being finite."""
+    """The change for each (new, old). Elements without an old value are only checked for NaN and infinity."""
     pieces = []
     small: dict[tuple[object, ...], list[tuple[int, TensorInfo, TensorInfo]]] = defaultdict(list)
     for index, (new, old) in enumerate(pairs):
@@ -138,24 +138,24 @@ def _compare_piece(new: TensorInfo, old: TensorInfo | None, start: int, stop: in
     if old is None:
         nonfinite = sum(count_nonfinite(bits, new.dtype) for bits in blocks(new, start, stop, "new"))
         return Change(stop - start, nonfinite=nonfinite)
-    tally = _Tally(new.dtype, old.dtype, stop - start)
+    accumulator = _Accumulator(new.dtype, old.dtype, stop - start)
     for after, before in zip(blocks(new, start, stop, "new"), blocks(old, start, stop, "old"), strict=True):
-        tally.feed(after, before)
-    return tally.result()
+        accumulator.feed(after, before)
+    return accumulator.result()
 
 
-class _Tally:
-    """Compares blocks as bits where it can, and widens only the elements that differ."""
+class _Accumulator:
+    """Accumulates a `Change` block by block. It compares raw bits first, and decodes only elements that differ."""
 
     def __init__(self, new: str, old: str, elements: int) -> None:
         self.new, self.old = new, old
         self.change = Change(elements)
-        self.waiting: list[tuple[np.ndarray, np.ndarray]] = []
-        self.waiting_size = 0
+        self.pending: list[tuple[np.ndarray, np.ndarray]] = []
+        self.pending_size = 0
         plain = is_plain_float(new) and is_plain_float(old)
         self.narrowed = plain and new != old and BITS[new] <= BITS[old]
-        # The precisions in which the model may have been held between loading and saving.
-        self.detours = [dtype for dtype in HALVES if plain and dtype != old]
+        # The dtypes through which the model may have been cast between loading and saving.
+        self.casts = [dtype for dtype in HALVES if plain and dtype != old]
 
     def feed(self, after: np.ndarray, before: np.ndarray) -> None:
         if nonfinite := count_nonfinite(after, self.new):
@@ -166,14 +166,14 @@ class _Tally:
             for start in range(0, after.size, _BATCH):
                 self._add_bits(after[start : start + _BATCH], before[start : start + _BATCH])
         elif positions.size:
-            self.waiting.append((after.take(positions, mode="clip"), before.take(positions, mode="clip")))
-            self.waiting_size += positions.size
-            if self.waiting_size >= _BATCH:
+            self.pending.append((after.take(positions, mode="clip"), before.take(positions, mode="clip")))
+            self.pending_size += positions.size
+            if self.pending_size >= _BATCH:
                 self._flush()
 
     def result(self) -> Change:
         self._flush()
-        if self.detours:
+        if self.casts:
             self.change.recast = self.change.changed
         return self.change
 
@@ -184,9 +184,9 @@ class _Tally:
         self._add(after[~inherited], before[~inherited])
 
     def _flush(self) -> None:
-        if self.waiting:
-            after, before = (np.concatenate(side) for side in zip(*self.waiting, strict=True))
-            self.waiting, self.waiting_size = [], 0
+        if self.pending:
+            after, before = (np.concatenate(side) for side in zip(*self.pending, strict=True))
+            self.pending, self.pending_size = [], 0
             self._add_bits(after, before)
 
     def _add_bits(self, after: np.ndarray, before: np.ndarray) -> None:
@@ -204,17 +204,17 @@ class _Tally:
             return
         if self.narrowed:
             self.change.recast += int(np.count_nonzero((after != before) & (after == rounded(before, self.new))))
-        self.detours = [dtype for dtype in self.detours if self._explains(dtype, after, before)]
+        self.casts = [dtype for dtype in self.casts if self._explains(dtype, after, before)]
 
-    def _explains(self, detour: str, after: np.ndarray, before: np.ndarray) -> bool:
-        if after.size > _SAMPLE and not self._explains(detour, after[:_SAMPLE], before[:_SAMPLE]):
+    def _explains(self, cast: str, after: np.ndarray, before: np.ndarray) -> bool:
+        if after.size > _SAMPLE and not self._explains(cast, after[:_SAMPLE], before[:_SAMPLE]):
             return False
         differs = after != before
-        return np.array_equal(after[differs], rounded(rounded(before[differs], detour), self.new))
+        return np.array_equal(after[differs], rounded(rounded(before[differs], cast), self.new))
 
 
 def _sparse_differences(after: np.ndarray, before: np.ndarray) -> np.ndarray | None:
-    """Where the bits differ, or None where so many do that picking them out would be slower than taking all."""
+    """The indices at which the bits differ, or None if there are too many for selecting them to pay off."""
     differs = np.not_equal(after, before, out=scratch("differs", np.bool_, after.size))
     sample = np.count_nonzero(differs[:_SAMPLE]) / min(_SAMPLE, after.size)
     if sample > _DENSE:

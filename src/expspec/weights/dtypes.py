@@ -1,4 +1,4 @@
-"""Stored bits to numbers and back, for the formats that numpy has and those that it lacks."""
+"""Converting between stored bits and numbers, including for dtypes that numpy lacks, such as bf16 and fp8."""
 
 from functools import cache
 
@@ -47,7 +47,7 @@ def decode(bits: np.ndarray, dtype: str, spare: np.ndarray | None = None) -> np.
 
 
 def encode(values: np.ndarray, dtype: str) -> np.ndarray:
-    """The bits of the nearest values in F64, F32, F16 or BF16, ties to even."""
+    """Round values to F64, F32, F16 or BF16, ties to even, and return their bits."""
     if dtype != "BF16":
         with np.errstate(over="ignore"):
             return values.astype(_NATIVE[dtype]).view(storage(dtype))
@@ -63,7 +63,7 @@ def encode(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def is_plain_float(dtype: str) -> bool:
-    """Whether values are stored as they are. Narrower floats come with scales, as quantised weights."""
+    """Whether the dtype is a float of 16 bits or more. Narrower floats are quantised and need scales."""
     return dtype in _INFINITY
 
 

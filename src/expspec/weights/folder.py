@@ -1,4 +1,4 @@
-"""Which files of a folder make up its model or adapter, and whether they are all there."""
+"""Finding the weight files of a model or adapter folder, and checking that none is missing."""
 
 import json
 import re
@@ -33,12 +33,12 @@ def is_only_adapter(folder: Path) -> bool:
 
 
 def holds_weights(folder: Path) -> bool:
-    """Whether the folder claims to hold a model or an adapter, readable or not."""
+    """Whether the folder has model or adapter files, readable or not."""
     return is_adapter(folder) or (folder / INDEX).exists() or bool(_model_files(folder) or _pickles(folder))
 
 
 def read_headers(folder: Path, *, adapter: bool | None = None) -> dict[str, TensorInfo]:
-    """Every tensor of the model or adapter in `folder`, by name. Reads headers only; raises `Refusal` on damage."""
+    """Read the headers of the model or adapter in `folder`, by tensor name. Raises `RuleViolation` if damaged."""
     if folder.is_file():
         return {tensor.name: tensor for tensor in read_header(folder)}
     if not folder.is_dir():
@@ -48,7 +48,7 @@ def read_headers(folder: Path, *, adapter: bool | None = None) -> dict[str, Tens
         files = list(folder.glob(ADAPTER))
     else:
         index = _read_index(folder)
-        files = _indexed_files(folder, index) if index else _whole_set(folder, _model_files(folder))
+        files = _indexed_files(folder, index) if index else _complete_shards(folder, _model_files(folder))
     tensors: dict[str, TensorInfo] = {}
     for file in files:
         for tensor in read_header(file):
@@ -66,7 +66,7 @@ def read_headers(folder: Path, *, adapter: bool | None = None) -> dict[str, Tens
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object that accompanies weights, such as a config or an index. Raises `Refusal` on damage."""
+    """Read a JSON file beside the weights, such as a config or an index. Raises `RuleViolation` if damaged."""
     if not path.is_file():
         raise damage(path, f"{path.name} is missing.")
     if path.stat().st_size > MAX_JSON_BYTES:
@@ -113,9 +113,9 @@ def _read_index(folder: Path) -> dict[str, str]:
     for name in names:
         if Path(name).name != name or "\0" in name or len(name) > 255:
             raise damage(path, f"{INDEX} names {name[:255]!r}, which is not a file of its folder.")
-    # Loaders take a single file before an index, so an index that outlived all its shards does no harm.
-    outlived = (folder / SINGLE).exists() and not any((folder / name).exists() for name in names)
-    return {} if outlived else index
+    # Loaders prefer a single file to an index, so a leftover index without any of its shards is harmless.
+    leftover = (folder / SINGLE).exists() and not any((folder / name).exists() for name in names)
+    return {} if leftover else index
 
 
 def _indexed_files(folder: Path, index: dict[str, str]) -> list[Path]:
@@ -124,8 +124,8 @@ def _indexed_files(folder: Path, index: dict[str, str]) -> list[Path]:
     return sorted({*(folder / name for name in names), *folder.glob(SINGLE)})
 
 
-def _whole_set(folder: Path, files: list[Path]) -> list[Path]:
-    """Without an index, the names of the shards say how many there must be."""
+def _complete_shards(folder: Path, files: list[Path]) -> list[Path]:
+    """Check that no shard is missing, using the count in the shards' file names."""
     shards = [shard for file in files if (shard := _SHARD.fullmatch(file.name))]
     for stem, total in sorted({(shard[1], shard[3]) for shard in shards}):
         numbers = [shard[2] for shard in shards if (shard[1], shard[3]) == (stem, total)]

@@ -1,4 +1,4 @@
-"""The header of one safetensors file, checked against the file that holds it."""
+"""Reading and validating the header of a safetensors file."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from expspec.core.text import LFS_POINTER, display_path, pluralize
 
 READABLE = Rule(
     "weights-readable",
-    reason="Weights that are cut short, incomplete or ambiguous prove nothing, and some loaders accept them silently.",
+    reason="Truncated, incomplete or ambiguous weight files cannot be checked, and some loaders accept them silently.",
     fix="Copy or download the files again, or save the model again.",
 )
 
@@ -38,7 +38,7 @@ _PICKLE_MARKS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
-    """Where a tensor lies. `dtype` is the format's spelling (`BF16`); `offset` counts from the file's start."""
+    """A tensor's location in a file. `dtype` is safetensors' name (`BF16`); `offset` is from the file's start."""
 
     name: str
     shape: tuple[int, ...]
@@ -69,7 +69,7 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
 
 
 def read_header(path: Path) -> list[TensorInfo]:
-    """The file's tensors in the order in which they are stored. Raises `Refusal` unless they fill it exactly."""
+    """The file's tensors in storage order. Raises `RuleViolation` unless they fill the file exactly."""
     text, size = _header_bytes(path)
     position = 8 + len(text)
     entries = _parse(path, text)
@@ -78,8 +78,8 @@ def read_header(path: Path) -> list[TensorInfo]:
     tensors.sort(key=lambda tensor: (tensor.offset, 0 not in tensor.shape))  # an empty tensor first
     for tensor in tensors:
         if tensor.offset != position:
-            fault = "overlaps the tensor before it" if tensor.offset < position else "follows a gap"
-            raise damage(path, f"{path.name} is corrupt: {tensor.name} {fault}.")
+            problem = "overlaps the tensor before it" if tensor.offset < position else "follows a gap"
+            raise damage(path, f"{path.name} is corrupt: {tensor.name} {problem}.")
         position += tensor.nbytes
     if size < position:
         message = f"{path.name} is truncated: it has {size:,} of its {position:,} bytes."

@@ -1,4 +1,4 @@
-"""A LoRA adapter as PEFT saves it: its modules, their scales, and the change scale·B·A that each stands for."""
+"""Reading a PEFT LoRA adapter: its modules, their scales, and the weight delta scale·B·A of each."""
 
 import math
 import re
@@ -67,7 +67,7 @@ class Module:
 
 @dataclass(frozen=True)
 class Adapter:
-    """`whole` holds what was saved in full (`modules_to_save`, biases, embeddings), by its name in the base."""
+    """A saved adapter. `whole` has the tensors saved in full (`modules_to_save`, biases), by name in the base."""
 
     folder: Path
     config: dict[str, Any]
@@ -99,7 +99,7 @@ def keeps_adapter_name(name: str) -> bool:
 
 
 def read_adapter(folder: Path) -> Adapter:
-    """Raises `Refusal` where the files are damaged or disagree with each other."""
+    """Read an adapter. Raises `RuleViolation` if its files are damaged or inconsistent."""
     tensors = read_headers(folder, adapter=True)
     config = read_json(folder / ADAPTER_CONFIG)
     adapter = Adapter(folder, config, tensors, {}, {})
@@ -136,7 +136,7 @@ def _module(adapter: Adapter, name: str, parts: dict[str, TensorInfo]) -> Module
     if min(len(a.shape), len(b.shape)) < 2 or b.elements != b.shape[0] * a.shape[0]:
         raise damage(file, f"B {list(b.shape)} and A {list(a.shape)} of {name} cannot be multiplied.")
     if not prefix and adapter.initialisation != "mica" and not read_values(a).any():
-        raise damage(file, f"lora_A of {name} is all zeros, which no run starts from: a write was cut short.")
+        raise damage(file, f"lora_A of {name} is all zeros, which is never its initial value: a write was cut short.")
     bare = _is_parameter(config, name)
     rank = _setting(adapter, name, "r", "rank_pattern")
     experts = None
@@ -163,7 +163,7 @@ def _is_parameter(config: dict[str, Any], name: str) -> bool:
 
 
 def _setting(adapter: Adapter, name: str, key: str, pattern_key: str) -> float:
-    """The first pattern that matches the end of the module's name decides, as in PEFT."""
+    """A module's rank or alpha. As in PEFT, the first pattern that matches the end of its name applies."""
     path = adapter.folder / ADAPTER_CONFIG
     patterns = adapter.config.get(pattern_key) or {}
     invalid = f"{pattern_key} in {ADAPTER_CONFIG} does not map regular expressions to numbers."

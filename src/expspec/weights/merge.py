@@ -15,7 +15,7 @@ from expspec.models.names import token_embeddings_of
 from expspec.weights.dtypes import encode, is_plain_float
 from expspec.weights.folder import CONFIG, INDEX, SINGLE, read_json
 from expspec.weights.header import BITS, TensorInfo, refuse_lfs_pointer
-from expspec.weights.merge_plan import Recipe, rows_of
+from expspec.weights.merge_plan import TensorPlan, rows_of
 from expspec.weights.pairing import Tensors
 from expspec.weights.stream import Progress, blocks, in_threads
 
@@ -41,8 +41,8 @@ _FROM_TRAINING = (
     "video_preprocessor_config.json",
 )
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".index.json")
-# These describe the base, or the run that made it, and would be false of the merge.
-_ABOUT_THE_BASE = (
+# These files describe the base or its training run, so they are not copied to the merge.
+_NOT_COPIED = (
     "README.md",
     "SHA256SUMS",
     "trainer_state.json",
@@ -54,27 +54,27 @@ _TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 def write_weights(
-    out: Path, recipes: Mapping[str, Recipe], base: Tensors, dtype: str | None, progress: Progress | None
+    out: Path, plans: Mapping[str, TensorPlan], base: Tensors, dtype: str | None, progress: Progress | None
 ) -> None:
-    """Write each recipe into a shard named as the base's. `dtype` replaces the base's precision."""
+    """Write the planned tensors, sharded like the base. `dtype` overrides the base's dtype."""
     files = sorted({tensor.file.name for tensor in base.values()})
-    shards: dict[str, list[Recipe]] = defaultdict(list)
-    for name, recipe in recipes.items():
-        shards[SINGLE if len(files) == 1 else base[name].file.name if name in base else files[-1]].append(recipe)
-    tasks = [task for name, shard in shards.items() for task in _lay_out(out / name, shard, dtype)]
+    shards: dict[str, list[TensorPlan]] = defaultdict(list)
+    for name, plan in plans.items():
+        shards[SINGLE if len(files) == 1 else base[name].file.name if name in base else files[-1]].append(plan)
+    tasks = [task for name, shard in shards.items() for task in _write_header(out / name, shard, dtype)]
     in_threads(lambda task: _write_tensor(*task), tasks, [target.elements for _, target in tasks], progress)
     if len(shards) > 1:
         size, places = sum(target.nbytes for _, target in tasks), {target.name: target.file.name for _, target in tasks}
         _write_json(out / INDEX, {"metadata": {"total_size": size}, "weight_map": dict(sorted(places.items()))})
 
 
-def copy_companions(out: Path, base: Path, adapter: Path) -> None:
-    """The base's config, tokenizer, templates, code and licence; then those that training saved with the adapter."""
+def copy_side_files(out: Path, base: Path, adapter: Path) -> None:
+    """Copy the base's config, tokenizer, templates, code and licence, then those saved with the adapter."""
     kept = [
         path
         for path in sorted(base.iterdir())
         if path.is_file()
-        and not (path.name.startswith(".") or path.name.endswith(_WEIGHTS) or path.name in _ABOUT_THE_BASE)
+        and not (path.name.startswith(".") or path.name.endswith(_WEIGHTS) or path.name in _NOT_COPIED)
     ]
     for path in (*kept, base / "additional_chat_templates", *(adapter / name for name in _FROM_TRAINING)):
         if path.is_dir():
@@ -102,10 +102,12 @@ def chat_template(folder: Path) -> Any:
     return next(filter(None, (read_json(file).get("chat_template") for file in files if file.is_file())), None)
 
 
-def update_config(out: Path, recipes: Mapping[str, Recipe], base: Tensors, *, untied: bool, dtype: str | None) -> None:
-    """Change the config only where the merge differs from the base: its tie, vocabulary or precision."""
+def update_config(
+    out: Path, plans: Mapping[str, TensorPlan], base: Tensors, *, untied: bool, dtype: str | None
+) -> None:
+    """Update the config for the merge's weight tying, vocabulary size and dtype."""
     tokens = token_embeddings_of(base)
-    resized = tokens is not None and recipes[tokens].source.shape != base[tokens].shape
+    resized = tokens is not None and plans[tokens].source.shape != base[tokens].shape
     if not (out / CONFIG).is_file() or not (untied or resized or dtype):
         return
     config = read_json(out / CONFIG)
@@ -114,37 +116,39 @@ def update_config(out: Path, recipes: Mapping[str, Recipe], base: Tensors, *, un
         if untied and name in ("", "text_config"):
             section["tie_word_embeddings"] = False
         if tokens and resized and name in ("", "text_config") and "vocab_size" in section:
-            section["vocab_size"] = recipes[tokens].source.shape[0]
+            section["vocab_size"] = plans[tokens].source.shape[0]
         if dtype and (not name or name.endswith("_config")):
             section.update({key: _TORCH_NAMES[dtype] for key in ("dtype", "torch_dtype") if key in section})
     _write_json(out / CONFIG, config)
 
 
-def _lay_out(path: Path, recipes: Sequence[Recipe], dtype: str | None) -> Iterator[tuple[Recipe, TensorInfo]]:
-    """Write the shard's header, and say where each tensor goes. Wide types come first, which keeps all aligned."""
-    typed = [(recipe, dtype if dtype and is_plain_float(recipe.dtype) else recipe.dtype) for recipe in recipes]
+def _write_header(
+    path: Path, plans: Sequence[TensorPlan], dtype: str | None
+) -> Iterator[tuple[TensorPlan, TensorInfo]]:
+    """Write a shard's header and yield each tensor's location. Wider dtypes come first, for alignment."""
+    typed = [(plan, dtype if dtype and is_plain_float(plan.dtype) else plan.dtype) for plan in plans]
     typed.sort(key=lambda item: -BITS[item[1]])
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for recipe, stored in typed:
-        start, end = end, end + math.prod(recipe.source.shape) * BITS[stored] // 8
-        header[recipe.name] = {"dtype": stored, "shape": recipe.source.shape, "data_offsets": [start, end]}
+    for plan, stored in typed:
+        start, end = end, end + math.prod(plan.source.shape) * BITS[stored] // 8
+        header[plan.name] = {"dtype": stored, "shape": plan.source.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     path.write_bytes(len(text).to_bytes(8, "little") + text)
-    for recipe, stored in typed:
-        offset = 8 + len(text) + header[recipe.name]["data_offsets"][0]
-        yield recipe, TensorInfo(recipe.name, recipe.source.shape, stored, path, offset)
+    for plan, stored in typed:
+        offset = 8 + len(text) + header[plan.name]["data_offsets"][0]
+        yield plan, TensorInfo(plan.name, plan.source.shape, stored, path, offset)
 
 
-def _write_tensor(recipe: Recipe, target: TensorInfo) -> None:
-    source = recipe.source
+def _write_tensor(plan: TensorPlan, target: TensorInfo) -> None:
+    source = plan.source
     parts: Iterator[np.ndarray]
-    if recipe.module is None and source.dtype == target.dtype:
+    if plan.module is None and source.dtype == target.dtype:
         raw = TensorInfo(source.name, (source.nbytes,), "U8", source.file, source.offset)
         parts = blocks(raw, 0, raw.elements, "old")
     else:
-        parts = (encode(rows.merged() if recipe.module else rows.base, target.dtype) for rows in rows_of(recipe))
+        parts = (encode(rows.merged() if plan.module else rows.base, target.dtype) for rows in rows_of(plan))
     with target.file.open("r+b") as file:
         file.seek(target.offset)
         for part in parts:

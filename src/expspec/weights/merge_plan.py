@@ -1,4 +1,4 @@
-"""What each tensor of a merged model must be. The merge writes these values, and its audit holds any merge to them."""
+"""The expected value of each tensor of a merged model. Used both to write a merge and to check one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -33,10 +33,11 @@ _VARIANTS = (
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """`source` is the base's tensor, or the one that the adapter saved in its place. `dtype` is the base's.
+class TensorPlan:
+    """How to compute one tensor of a merged model.
 
-    `module` adds its B·A to a weight, and its bias to a bias.
+    `source` is the base's tensor, or the one that the adapter saved in its place. `dtype` is the base's. `module` adds
+    its B·A to a weight, or its bias to a bias.
     """
 
     name: str
@@ -52,7 +53,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Rows:
-    """Elements `start` to `stop` of a recipe, as rows. The result is (`base` + `left` @ `right`), for DoRA rescaled."""
+    """A block of rows of a planned tensor. Its value is `base + left @ right`, rescaled for DoRA."""
 
     start: int
     stop: int
@@ -68,8 +69,8 @@ class Rows:
         return values
 
 
-def rows_of(recipe: Recipe) -> Iterator[Rows]:
-    source, module, magnitude = recipe.source, recipe.module, None
+def rows_of(plan: TensorPlan) -> Iterator[Rows]:
+    source, module, magnitude = plan.source, plan.module, None
     height = source.shape[0] if source.shape else 1
     width = source.elements // max(1, height)
     if module is None:
@@ -85,55 +86,55 @@ def rows_of(recipe: Recipe) -> Iterator[Rows]:
         yield Rows(start, stop, base, left[rows], right, None if magnitude is None else magnitude[rows])
 
 
-def recipes_of(adapter: Adapter, base: Tensors, *, tied: bool) -> tuple[dict[str, Recipe], bool]:
-    """A recipe for every tensor of the merge, and whether its head is still tied. The adapter must fit the base.
+def plan_merge(adapter: Adapter, base: Tensors, *, tied: bool) -> tuple[dict[str, TensorPlan], bool]:
+    """Plan every tensor of the merge, and return whether the head stays tied. The adapter must fit the base.
 
-    Raises `Refusal` for an adapter that cannot be merged.
+    Raises `RuleViolation` for an adapter that cannot be merged.
     """
     _require_plain(adapter)
-    recipes = {name: Recipe(name, tensor.dtype, tensor) for name, tensor in base.items()}
+    plans = {name: TensorPlan(name, tensor.dtype, tensor) for name, tensor in base.items()}
     head, tokens = head_of(base), token_embeddings_of(base)
     added = head_of([*adapter.whole, *(module.weight for module in adapter.modules.values())])
     tied = tokens is not None and (tied or (head is None and added is not None))
     if tied and tokens and head is None:
         head = _head_name(tokens)
-        recipes[head] = replace(recipes[tokens], name=head)
-    named = {name: replace(recipe.source, name=name) for name, recipe in recipes.items()}
+        plans[head] = replace(plans[tokens], name=head)
+    named = {name: replace(plan.source, name=name) for name, plan in plans.items()}
     origins = counterparts(adapter.whole, named)
     for name, tensor in adapter.whole.items():
         old = origins.get(name, replace(tensor, name=name))
-        recipes[old.name] = Recipe(old.name, old.dtype, tensor, replaced=True)
+        plans[old.name] = TensorPlan(old.name, old.dtype, tensor, replaced=True)
     for suffix in ("weight", "bias"):
         modules = {f"{m.name}.{suffix}": m for m in adapter.modules.values() if suffix == "weight" or m.bias}
         targets = counterparts(modules, named)
         for name, module in modules.items():
             if name not in targets or (suffix == "bias" and module.bias and module.bias.shape != targets[name].shape):
-                raise _refusal(adapter, f"The adapter adds to {name}, which the base does not have.")
-            recipes[targets[name].name] = replace(recipes[targets[name].name], module=module)
-    for recipe in recipes.values():
-        if recipe.touched and not is_plain_float(recipe.dtype):
-            message = f"The base's {recipe.name} is quantised ({recipe.dtype}), so nothing can be added to it exactly."
-            raise _refusal(adapter, message, fix="Use the base as it was before quantisation.")
+                raise _violation(adapter, f"The adapter adds to {name}, which the base does not have.")
+            plans[targets[name].name] = replace(plans[targets[name].name], module=module)
+    for plan in plans.values():
+        if plan.touched and not is_plain_float(plan.dtype):
+            message = f"The base's {plan.name} is quantised ({plan.dtype}), so nothing can be added to it exactly."
+            raise _violation(adapter, message, fix="Use the base as it was before quantisation.")
     if tied and tokens and head:
-        tied = _settle_tie(recipes, tokens, head, adapter)
+        tied = _stays_tied(plans, tokens, head, adapter)
         if tied and head not in base:
-            del recipes[head]
-    return recipes, tied
+            del plans[head]
+    return plans, tied
 
 
-def _settle_tie(recipes: dict[str, Recipe], tokens: str, head: str, adapter: Adapter) -> bool:
-    """An adapter on one of two tied weights leaves the other as it was, so the merge has to untie them."""
-    first, second = recipes[tokens], recipes[head]
+def _stays_tied(plans: dict[str, TensorPlan], tokens: str, head: str, adapter: Adapter) -> bool:
+    """Whether the head can stay tied. An adapter on only one of two tied weights forces the merge to untie them."""
+    first, second = plans[tokens], plans[head]
     if not (first.touched or second.touched):
         return True
     if adapter.config.get("ensure_weight_tying") and first.touched:
-        recipes[head] = replace(first, name=head)
+        plans[head] = replace(first, name=head)
         return True
     if first.source.shape != second.source.shape:
         resized = first if first.replaced else second
-        for recipe in (first, second):
-            recipes[recipe.name] = replace(recipe, source=resized.source, replaced=True)
-    first, second = recipes[tokens], recipes[head]
+        for plan in (first, second):
+            plans[plan.name] = replace(plan, source=resized.source, replaced=True)
+    first, second = plans[tokens], plans[head]
     if first.module or second.module:
         return False
     return all(np.array_equal(a.base, b.base) for a, b in zip(rows_of(first), rows_of(second), strict=True))
@@ -147,19 +148,21 @@ def _head_name(tokens: str) -> str:
 
 def _require_plain(adapter: Adapter) -> None:
     if not adapter.modules:
-        raise _refusal(adapter, f"This {adapter.kind} adapter has no LoRA modules to merge.")
+        raise _violation(adapter, f"This {adapter.kind} adapter has no LoRA modules to merge.")
     if variant := next((key for key in _VARIANTS if adapter.config.get(key)), None):
-        raise _refusal(adapter, f"The adapter was made with {variant}, which is not base + scale·B·A.")
+        raise _violation(adapter, f"The adapter was made with {variant}, which is not base + scale·B·A.")
     if not adapter.starts_at_zero and adapter.initialisation not in (False, "orthogonal"):
-        raise _refusal(adapter, f"With init_lora_weights={adapter.initialisation!r}, PEFT rewrites the base as well.")
+        raise _violation(adapter, f"With init_lora_weights={adapter.initialisation!r}, PEFT rewrites the base as well.")
     for module in adapter.modules.values():
         if module.experts is not None:
-            raise _refusal(adapter, f"{module.name} is a bare parameter (target_parameters), such as stacked experts.")
+            raise _violation(
+                adapter, f"{module.name} is a bare parameter (target_parameters), such as stacked experts."
+            )
         if module.magnitude and (module.transposed or module.magnitude.shape != module.shape[:1]):
-            raise _refusal(adapter, f"DoRA is merged on linear layers only, and {module.name} is not one.")
+            raise _violation(adapter, f"DoRA is merged on linear layers only, and {module.name} is not one.")
     if stray := next((name for name in adapter.whole if "lora_" in name), None):
-        raise _refusal(adapter, f"The adapter holds {stray}, which plain LoRA does not have.")
+        raise _violation(adapter, f"The adapter holds {stray}, which plain LoRA does not have.")
 
 
-def _refusal(adapter: Adapter, message: str, fix: str = MERGEABLE.fix) -> RuleViolation:
+def _violation(adapter: Adapter, message: str, fix: str = MERGEABLE.fix) -> RuleViolation:
     return RuleViolation(MERGEABLE.fail(message, file=display_path(adapter.folder), fix=fix))

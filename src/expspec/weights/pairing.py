@@ -1,4 +1,4 @@
-"""Which tensor of a base each saved tensor started from."""
+"""Matching each saved tensor with the base tensor that it started from."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ _TAIL = 32
 
 @dataclass
 class Pairing:
-    """Pairs are (saved, base). `pairs` can be compared, and includes embeddings whose vocabulary was resized."""
+    """Tensors matched as (saved, base). Those in `pairs` can be compared, including resized embeddings."""
 
     pairs: list[Pair] = field(default_factory=list)
     misshapen: list[Pair] = field(default_factory=list)
@@ -38,7 +38,7 @@ def counterparts(names: Iterable[str], base: Tensors) -> dict[str, TensorInfo]:
 
 
 def pair_up(saved: Tensors, base: Tensors, *, tied: bool) -> Pairing:
-    """With `tied`, an output head that was not saved is not missing."""
+    """Match saved tensors with the base's. With `tied`, an output head that was not saved is not missing."""
     pairing = Pairing()
     found = counterparts(saved, base)
     for name, new in saved.items():
@@ -61,7 +61,7 @@ def pair_up(saved: Tensors, base: Tensors, *, tied: bool) -> Pairing:
 
 
 def is_quantised(tensor: TensorInfo, among: Tensors) -> bool:
-    """Whether the stored numbers are codes, which mean something only together with a scale."""
+    """Whether the tensor holds quantised values, which have meaning only together with a scale."""
     if not tensor.is_float:
         return tensor.name.endswith("weight")
     scales = (f"{tensor.name}_scale", f"{tensor.name}_scale_inv")
@@ -75,8 +75,8 @@ def is_resized(new: TensorInfo, old: TensorInfo) -> bool:
     return by_token and same_width and new.shape != old.shape and min(new.elements, old.elements) > 0
 
 
-def refuse_zeroed_tails(saved: Tensors, pairs: Iterable[Pair]) -> None:
-    """A copy that stopped after its space was allotted has the right size and ends in zeros, which look like change."""
+def reject_zeroed_tails(saved: Tensors, pairs: Iterable[Pair]) -> None:
+    """Reject a file that ends in zeros, as an interrupted copy does. The zeros would look like an update."""
     last = {tensor.file: tensor for tensor in saved.values() if tensor.elements}
     for new, old in pairs:
         if last.get(new.file) is new and new.shape == old.shape and new.elements >= _TAIL // 4:

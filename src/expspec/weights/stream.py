@@ -23,7 +23,7 @@ _buffers = threading.local()
 
 
 def scratch(purpose: str, dtype: np.dtype | type, size: int) -> np.ndarray:
-    """This thread's buffer for a purpose. Fresh memory for each block would cost more than the work on it."""
+    """A reusable buffer for this thread. Allocating one per block would cost more than the computation."""
     nbytes = size * np.dtype(dtype).itemsize
     buffer = getattr(_buffers, purpose, None)
     if buffer is None or buffer.size < nbytes:
@@ -41,7 +41,7 @@ def blocks(tensor: TensorInfo, start: int, stop: int, purpose: str) -> Iterator[
 
 
 def read_values(tensor: TensorInfo, start: int = 0, stop: int | None = None) -> np.ndarray:
-    """Elements `start` to `stop` as a flat array of numbers of its own."""
+    """Read elements `start` to `stop` into a new flat array."""
     bits = np.empty((tensor.elements if stop is None else stop) - start, storage(tensor.dtype))
     with tensor.file.open("rb", buffering=0) as file:
         return decode(_read(file.fileno(), tensor, start, bits), tensor.dtype)
@@ -61,7 +61,7 @@ def read_stacked(tensors: Sequence[TensorInfo]) -> np.ndarray:
 def in_threads(
     work: Callable[[Task], Result], tasks: Sequence[Task], sizes: Sequence[int], progress: Progress | None = None
 ) -> list[Result]:
-    """`work` on every task, with results in the tasks' order. `sizes` are in elements."""
+    """Run `work` on every task in a thread pool, and return the results in order. `sizes` are in elements."""
     total, done, results = sum(sizes), 0, []
 
     def quietly(task: Task) -> Result:

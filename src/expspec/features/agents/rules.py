@@ -1,4 +1,4 @@
-"""Environments and shaping: what the class must offer, and the combinations that cannot be carried out."""
+"""Validation of environments and reward shaping: required methods, and unsupported combinations."""
 
 import ast
 from collections.abc import Iterator, Mapping
@@ -23,18 +23,18 @@ FOLLOWS_PROTOCOL = Rule(
 )
 POOL_HOLDS = Rule(
     "enough-valid-tasks",
-    reason="Every task is tried before training. A pool that has quietly shrunk is another experiment.",
-    fix="Mend the tasks that the record's `pool` event lists, or change `grpo.environment.pool`.",
+    reason="Every task is tried before training. Silently dropping invalid tasks would change the experiment.",
+    fix="Fix the tasks that the record's `pool` event lists, or change `grpo.environment.pool`.",
 )
 ENVIRONMENT_WORKS = Rule(
     "environment-works",
-    reason="An episode in which the environment raised teaches nothing, and TRL hands a tool's exception to the model "
-    "as text. A dead environment would otherwise give a run that finishes.",
-    fix="Mend the error that the message names. The record's `episodes` events have each one.",
+    reason="An episode in which the environment raised gives no training signal, and TRL passes a tool's exception to"
+    " the model as text. So a run with a broken environment would still finish.",
+    fix="Fix the error in the environment. The record's `episodes` events list every error.",
 )
 SEEN_AS_TRAINED = Rule(
     "turns-trained-as-seen",
-    reason="Each action is trained on under the very tokens and images that it was sampled from.",
+    reason="Each action must be trained on with exactly the tokens and images that it was sampled from.",
     fix="Use a chat template and a processor that give the same tokens each time, with no date or random crop.",
 )
 SHAPING_TEACHES = Rule(
@@ -49,7 +49,7 @@ Methods = Mapping[str, frozenset[str] | None]
 
 
 def protocol_findings(grpo: Grpo, methods: Methods) -> Iterator[Finding]:
-    """`validate` reads the methods from the source where it can, and the job from the class itself."""
+    """Check an environment's methods. `validate` reads them from the source, and the job from the class."""
     section = grpo.environment
     assert section is not None
     name = f"`{section.symbol}`"
@@ -77,12 +77,12 @@ def protocol_findings(grpo: Grpo, methods: Methods) -> Iterator[Finding]:
         fix = "Add it or, for one of TRL's own environments, set `protocol: tools`."
         yield FOLLOWS_PROTOCOL.fail(f"{name} has no method `step`.", fix=fix, field=FIELD)
     elif section.coordinates and lacks("step", "to_pixels"):
-        message = f"`step` of {name} takes no `to_pixels`, so it could not know what a point means."
+        message = f"`step` of {name} takes no `to_pixels`, so it cannot convert a point to pixels."
         yield FOLLOWS_PROTOCOL.fail(message, field=f"{FIELD}.coordinates")
     if lacks("reset", "seed") or lacks("reset", "options"):
         yield FOLLOWS_PROTOCOL.fail(f"`reset` of {name} must take `seed` and `options`, the task.", field=FIELD)
     if grpo.shaping and "potential" not in methods:
-        yield FOLLOWS_PROTOCOL.fail(f"{name} has no method `potential` to shape by.", field="grpo.shaping")
+        yield FOLLOWS_PROTOCOL.fail(f"{name} has no method `potential`, which shaping needs.", field="grpo.shaping")
 
 
 @check
@@ -110,7 +110,7 @@ def environment_settings_agree(context: ValidationContext) -> Iterator[Finding]:
         yield SETTINGS_AGREE.fail(f"The environment would get `{twice[0]}` twice.", field=f"{FIELD}.args")
     for field, part in zip(training_fields(context.spec), context.spec.data.train, strict=True):
         if part.weight is not None:
-            message = "A weight repeats rows, and a pool counts each task once. Weigh tasks by `data.sampling.prior`."
+            message = "`weight` repeats rows, but a pool counts each task once. Use `data.sampling.prior` instead."
             yield SETTINGS_AGREE.fail(message, field=f"{field}.weight")
     conflicts = _tool_conflicts(context, grpo) if section.protocol == "tools" else _step_conflicts(context, grpo)
     for field, message in conflicts.items():
@@ -121,14 +121,16 @@ def _tool_conflicts(context: ValidationContext, grpo: Grpo) -> dict[str, str]:
     target, conflicts = context.spec.target, {}
     for name in ("history", "order", "coordinates"):
         if getattr(grpo.environment, name) != Environment.model_fields[name].default:
-            conflicts[f"{FIELD}.{name}"] = f"`{name}` needs `protocol: steps`; TRL lays out a tool's messages itself."
+            conflicts[f"{FIELD}.{name}"] = (
+                f"`{name}` needs `protocol: steps`; TRL builds the messages for tools itself."
+            )
     if grpo.shaping:
         conflicts["grpo.shaping"] = (
             "Shaping needs `protocol: steps`; TRL would offer `potential` to the model as a tool."
         )
     if target.strategy in ("fsdp2", "zero3") and target.vllm is None:
         conflicts["target.strategy"] = (
-            f"Under `{target.strategy}` all ranks must sample equally often, and TRL's tool loop does not see to "
+            f"Under `{target.strategy}` all ranks must generate equally often, and TRL's tool loop does not ensure "
             "that. It needs `ddp`, `zero2` or `target.vllm`."
         )
     return conflicts
@@ -137,11 +139,11 @@ def _tool_conflicts(context: ValidationContext, grpo: Grpo) -> dict[str, str]:
 def _step_conflicts(context: ValidationContext, grpo: Grpo) -> dict[str, str]:
     trl, conflicts = context.spec.trl, {}
     if trl.get("eval_strategy", "no") != "no":
-        conflicts["trl.eval_strategy"] = "Held-out episodes are played through `eval`, not by TRL's own evaluation."
+        conflicts["trl.eval_strategy"] = "Held-out episodes are run by `eval`, not by TRL's own evaluation."
     if context.spec.target.vllm:
         filters = {"grpo.top_p": grpo.top_p < 1, "grpo.top_k": grpo.top_k, "trl.min_p": trl.get("min_p")}
         filters["trl.vllm_structured_outputs_regex"] = trl.get("vllm_structured_outputs_regex")
-        message = "With vLLM an environment samples from all tokens, since the filter is not replayed in the loss."
+        message = "With vLLM and an environment, sampling cannot be filtered: the loss would not apply the filter."
         conflicts |= {field: message for field, is_set in filters.items() if is_set}
     if grpo.shaping and grpo.shaping.credit == "step":
         whole = {
@@ -155,7 +157,7 @@ def _step_conflicts(context: ValidationContext, grpo: Grpo) -> dict[str, str]:
 
 
 @check
-def pool_can_hold(context: ValidationContext) -> Iterator[Finding]:
+def pool_has_enough_tasks(context: ValidationContext) -> Iterator[Finding]:
     if (grpo := context.spec.grpo) is None or grpo.environment is None:
         return
     sources = zip(training_fields(context.spec), context.spec.data.train, strict=True)
@@ -190,7 +192,7 @@ def shaping_gives_credit(context: ValidationContext) -> Iterator[Finding]:
     elif shaping.emit == "deltas" and not by_step:
         message = (
             f"Summed over an episode, the deltas are {total}. They give no credit per step, and no signal to a "
-            "group whose episodes end alike."
+            "group whose episodes end with the same potential."
         )
         yield SHAPING_TEACHES.warn(message, field="grpo.shaping.credit")
     else:
@@ -199,7 +201,7 @@ def shaping_gives_credit(context: ValidationContext) -> Iterator[Finding]:
 
 
 def _declared_methods(file: Path, name: str) -> Methods | None:
-    """Those of a plain class. None where a base class, a decorator or a factory may add to what the source shows."""
+    """Read a class's methods from its source. None if a base class, decorator or factory may add others."""
     classes = [node for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef)]
     node = next((node for node in reversed(classes) if node.name == name), None)
     if node is None or node.bases or node.keywords or node.decorator_list:

@@ -25,7 +25,7 @@ def rollouts_filled(context: RunContext) -> Iterator[Result]:
         if event.retries > bound or (short and event.retries < bound):
             done = f"{event.kept} of {pluralize(event.groups, 'group')} with signal"
             message = (
-                f"Step {step} had {done} after {pluralize(event.retries, 'retry', 'retries')}; the bound is {bound}."
+                f"Step {step} had {done} after {pluralize(event.retries, 'retry', 'retries')}; the limit is {bound}."
             )
             problems.append(RETRIES_FILL.fail(message, fix="Launch the run again.", field=f"{field}.max_retries"))
         totals.update(rollouts=1, retries=event.retries, replaced=event.kept - event.at_first, unfilled=short)
@@ -33,7 +33,7 @@ def rollouts_filled(context: RunContext) -> Iterator[Result]:
     message = (
         f"{summary}; {totals['unfilled']:,} of {pluralize(totals['rollouts'], 'rollout')} kept groups without signal."
     )
-    mostly_short = 2 * totals["unfilled"] > totals["rollouts"] and not grpo.teachers  # who teach those groups too
+    mostly_short = 2 * totals["unfilled"] > totals["rollouts"] and not grpo.teachers  # teachers give every group signal
     yield from problems[:3] or [RETRIES_FILL.finding("warn" if mostly_short else "pass", message, field=field)]
     figures = {name: int(totals[name]) for name in ("rollouts", "retries", "replaced", "unfilled")}
     yield {"dynamic_sampling": figures}

@@ -9,13 +9,13 @@ from expspec.plan.context import ValidationContext, check
 
 PENALTY_APPLIES = Rule(
     "overlong-penalty-applies",
-    reason="The penalty is 0 up to `max_completion_tokens` less `buffer_tokens`, and reaches −1 at the limit.",
-    fix="Make `buffer_tokens` a part of `max_completion_tokens`; DAPO uses a fifth.",
+    reason="The penalty is 0 up to `max_completion_tokens` minus `buffer_tokens`, and reaches −1 at the limit.",
+    fix="Set `buffer_tokens` below `max_completion_tokens`; DAPO uses a fifth of it.",
 )
 
 RETRIES_FILL = Rule(
     "rollouts-filled",
-    reason="Dynamic sampling fills each rollout with groups whose rewards differ, within a bound on its retries.",
+    reason="Dynamic sampling replaces groups whose rewards are all equal, up to `max_retries` times per rollout.",
     fix="Raise `grpo.dynamic_sampling.max_retries`, or use prompts on which rewards differ more often.",
 )
 
@@ -33,7 +33,8 @@ def options_compose(context: ValidationContext) -> Iterator[Finding]:
     if grpo and grpo.dynamic_sampling:
         reasons = {
             MULTI_TURN: grpo.environment is not None,
-            "`data.sampling` draws tasks to a prior, which replacing some would undo": spec.data.sampling is not None,
+            "`data.sampling` samples tasks from a prior, and replacing some would skew it": spec.data.sampling
+            is not None,
         }
         yield from conflicts("grpo.dynamic_sampling", reasons)
 
@@ -49,8 +50,8 @@ def penalty_applies(context: ValidationContext) -> Iterator[Finding]:
 
 
 @check
-def something_to_resample_by(context: ValidationContext) -> Iterator[Finding]:
+def dynamic_sampling_has_reward(context: ValidationContext) -> Iterator[Finding]:
     grpo = context.spec.grpo
     if grpo and grpo.dynamic_sampling and not grpo.environment and not any(reward.weight for reward in grpo.rewards):
-        message = "Dynamic sampling judges groups by their rewards, and there is none with a weight."
+        message = "Dynamic sampling filters groups by their rewards, and no reward has a nonzero weight."
         yield RETRIES_FILL.fail(message, fix="Add a reward, or remove it.", field="grpo.dynamic_sampling")

@@ -6,7 +6,7 @@ from expspec.core.findings import Finding
 from expspec.plan.conflicts import MULTI_TURN, conflicts
 from expspec.plan.context import ValidationContext, check
 
-_BY_SEQUENCE = "weighs whole sequences, and a teacher gives each token an advantage of its own"
+_BY_SEQUENCE = "works per sequence, but a teacher gives each token its own advantage"
 
 
 @check

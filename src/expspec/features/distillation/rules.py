@@ -1,4 +1,4 @@
-"""Teachers that no row would meet, that could not read the student, or that have nothing to teach."""
+"""Validation of teachers: routing, vocabulary and image preprocessing, and that they differ from the student."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -29,24 +29,24 @@ _COLOURS = ("image_mean", "image_std", "rescale_factor")
 
 
 @check
-def rows_meet_their_teacher(context: ValidationContext) -> Iterator[Finding]:
+def every_row_has_a_teacher(context: ValidationContext) -> Iterator[Finding]:
     if (grpo := context.spec.grpo) is None:
         return
     if grpo.routing is None:
         fix = "Set `grpo.routing.column` to the column that picks a row's teacher."
         if len(grpo.teachers) > 1 or any(teacher.serves for teacher in grpo.teachers.values()):
-            yield ROUTED.fail("Nothing says which teacher scores which row.", fix=fix, field="grpo.teachers")
+            yield ROUTED.fail("The spec does not say which teacher scores which row.", fix=fix, field="grpo.teachers")
     elif not grpo.teachers:
         yield ROUTED.fail("There is no teacher to route to.", fix="Add `grpo.teachers`.", field="grpo.routing")
-    elif clashes := list(_clashes(grpo)):
+    elif clashes := list(_duplicate_routes(grpo)):
         yield from clashes
     elif all(field in context.inputs.data for field in training_fields(context.spec)):
         yield from _routed(context, grpo, grpo.routing.column)
     else:
-        yield ROUTED.deferred("The job routes every row at its start, once the data is at hand.", field="grpo.routing")
+        yield ROUTED.deferred("The job routes every row at its start, once it has the data.", field="grpo.routing")
 
 
-def _clashes(grpo: Grpo) -> Iterator[Finding]:
+def _duplicate_routes(grpo: Grpo) -> Iterator[Finding]:
     owners = routes(grpo)
     for name, teacher in grpo.teachers.items():
         for value in teacher.serves or (name,):
@@ -62,8 +62,8 @@ def _routed(context: ValidationContext, grpo: Grpo, column: str) -> Iterator[Fin
             rows[value] += 1
             first.setdefault(value, (file, line))
     served = [value for value in owners if value is not None]
-    strays = [value for value in rows if value not in owners]
-    for value in strays[:5]:
+    unrouted = [value for value in rows if value not in owners]
+    for value in unrouted[:5]:
         what = f"no `{column}`" if value is None else f"`{column}` {value[:80]!r}, which no teacher serves"
         match = value and closest(value, served)
         fix = f"Did you mean `{match}`?" if match else f"The teachers serve {join_words(served, 'and')}."
@@ -72,7 +72,7 @@ def _routed(context: ValidationContext, grpo: Grpo, column: str) -> Iterator[Fin
         yield ROUTED.fail(
             message, fix=fix, field="grpo.routing.column", file=display_path(file), line=line, observed=value
         )
-    if strays:
+    if unrouted:
         return
     shares = {name: sum(rows[value] for value in rows if owners[value] == name) for name in grpo.teachers}
     for name in (name for name in shares if not shares[name]):
@@ -84,31 +84,31 @@ def _routed(context: ValidationContext, grpo: Grpo, column: str) -> Iterator[Fin
 
 
 @check
-def teachers_read_student(context: ValidationContext) -> Iterator[Finding]:
+def teachers_match_student(context: ValidationContext) -> Iterator[Finding]:
     inputs = context.inputs
     parts = [inputs.data[field] for field in training_fields(context.spec) if field in inputs.data]
-    pictured = any(part.image_parts or {"image", "images"} & set(part.columns) for part in parts)
+    has_images = any(part.image_parts or {"image", "images"} & set(part.columns) for part in parts)
     for name in context.spec.grpo.teachers if context.spec.grpo else ():
         field = field_of(name)
         folders = [inputs.paths.get("model"), inputs.paths.get(field)]
         try:
             ours, theirs = map(_vocabulary, folders)
-            faults = [vocabulary_fault(ours, theirs)] if ours and theirs else []
-            if pictured and "model" in inputs.models and field in inputs.models:
-                faults.append(_sight_fault(inputs.models["model"].config, inputs.models[field].config, folders))
+            problems = [vocabulary_fault(ours, theirs)] if ours and theirs else []
+            if has_images and "model" in inputs.models and field in inputs.models:
+                problems.append(_image_mismatch(inputs.models["model"].config, inputs.models[field].config, folders))
         except RuleViolation as violation:
             yield from violation.findings
             continue
-        if fault := next(filter(None, faults), None):
-            yield READS_STUDENT.fail(f"The teacher `{name}` {fault}.", field=field)
+        if problem := next(filter(None, problems), None):
+            yield READS_STUDENT.fail(f"The teacher `{name}` {problem}.", field=field)
         elif ours and theirs:
-            yield READS_STUDENT.ok(f"`{name}` has the student's tokens.", field=field)
+            yield READS_STUDENT.ok(f"`{name}` uses the same vocabulary as the student.", field=field)
         else:
             yield READS_STUDENT.deferred(f"The job compares the tokenizer of `{name}` with the student's.", field=field)
 
 
 def _vocabulary(folder: Path | None) -> dict[str, int] | None:
-    """None where only transformers could read it, which the job does."""
+    """Read the vocabulary from tokenizer.json. None if that needs transformers; the job then checks it."""
     if folder is None or not (folder / "tokenizer.json").is_file():
         return None
     content = read_config(folder / "tokenizer.json")
@@ -120,25 +120,27 @@ def _vocabulary(folder: Path | None) -> dict[str, int] | None:
         return None
 
 
-def _sight_fault(student: Mapping[str, Any], teacher: Mapping[str, Any], folders: list[Path | None]) -> str | None:
+def _image_mismatch(student: Mapping[str, Any], teacher: Mapping[str, Any], folders: list[Path | None]) -> str | None:
     if not teacher.get("vision_config"):
         return "has no vision tower, and the rows have images"
-    ours, theirs = map(_sight, (student, teacher), folders)
-    unlike = [f"{key} {theirs[key]}, not {ours[key]}" for key in ours if theirs.get(key, ours[key]) != ours[key]]
-    return f"sees images otherwise than the student: it has {'; '.join(unlike)}" if unlike else None
+    ours, theirs = map(_image_settings, (student, teacher), folders)
+    different = [f"{key} {theirs[key]}, not {ours[key]}" for key in ours if theirs.get(key, ours[key]) != ours[key]]
+    if not different:
+        return None
+    return f"uses different image preprocessing from the student: it has {'; '.join(different)}"
 
 
-def _sight(config: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
-    """The settings that decide what a processed image means to a model."""
+def _image_settings(config: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
+    """The settings that determine how a model interprets preprocessed images."""
     tower = config.get("vision_config")
     settings = {**(tower if isinstance(tower, dict) else {}), **config}
-    sight = {"model_type": str(config.get("model_type")).removesuffix("_moe")}
-    sight |= {key: settings[key] for key in _GEOMETRY if key in settings}
+    found = {"model_type": str(config.get("model_type")).removesuffix("_moe")}
+    found |= {key: settings[key] for key in _GEOMETRY if key in settings}
     for file in (folder / name for name in ("preprocessor_config.json", "processor_config.json") if folder):
         content = read_config(file) if file.is_file() else {}
         content = inner if isinstance(inner := content.get("image_processor"), dict) else content
-        sight |= {key: content[key] for key in _COLOURS if key in content}
-    return sight
+        found |= {key: content[key] for key in _COLOURS if key in content}
+    return found
 
 
 @check

@@ -1,4 +1,4 @@
-"""Which teacher gets which row, and the rules that the job and `verify` share with validation."""
+"""Routing rows to teachers, and the rules that validation, the job and `verify` share."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +10,14 @@ from expspec.spec.model import Spec
 
 ROUTED = Rule(
     "rows-meet-their-teacher",
-    reason="A row that another domain's teacher scores, or none, trains without an error and learns the wrong thing.",
+    reason="A row that is scored by the wrong teacher, or by none, raises no error but trains towards the wrong "
+    "target.",
     fix="Give each value of the routing column one teacher, by the teacher's name or its `serves`.",
 )
 READS_STUDENT = Rule(
     "teacher-reads-student",
-    reason="A teacher is given the student's token ids and image tensors. If they mean something else to it, its "
-    "scores are noise that looks like a large gap.",
+    reason="A teacher gets the student's token ids and image tensors. With a different vocabulary or preprocessing, "
+    "its log-probabilities are noise that looks like a large KL divergence.",
     fix="Use a teacher of the student's own family, with its tokenizer and image processor.",
 )
 TEACHES = Rule(
@@ -40,12 +41,12 @@ def routes(grpo: Grpo) -> dict[str | None, str]:
 
 
 def teacher_dtype(spec: Spec) -> str:
-    """Teachers are frozen, so they are held in 16 bits unless the precision is `fp32`."""
+    """The dtype in which teachers are loaded: 16 bits, as they are frozen, unless the precision is `fp32`."""
     return {"fp32": "float32", "fp16-mixed": "float16"}.get(spec.train.precision, "bfloat16")
 
 
 def is_the_student(spec: Spec, student: Path, teacher: Path) -> bool:
-    """Whether a teacher has the values that training starts from. A quantised student starts from others."""
+    """Whether a teacher has the same weights as the starting model. Never true for a quantised student."""
     from expspec.weights.combination import same_values
 
     if spec.lora and spec.lora.quantize:
@@ -54,7 +55,7 @@ def is_the_student(spec: Spec, student: Path, teacher: Path) -> bool:
 
 
 def vocabulary_fault(student: Mapping[str, int], teacher: Mapping[str, int]) -> str | None:
-    """How a teacher would misread the student's ids. It may have further tokens of its own."""
+    """Describe how a teacher's token ids differ from the student's, or None. Extra teacher tokens are allowed."""
     unlike = sorted((token for token in student if teacher.get(token) != student[token]), key=student.__getitem__)
     if not unlike:
         return None

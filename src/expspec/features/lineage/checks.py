@@ -1,4 +1,4 @@
-"""What the run descends from, as the job recorded it, against the contract's policy."""
+"""Checks of a run's recorded lineage against the spec's `policy`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,7 +27,7 @@ def lineage_allowed(context: RunContext) -> Iterator[Result]:
         return
     if run is None:
         if policy:
-            message = "The record has no lineage to hold to the policy."
+            message = "The record has no lineage to check against the policy."
             yield POLICY_DECIDED.unverified(message, fix="Launch the run again.", field="policy")
         return
     parents = dict(zip(model_sources(launched), run.parents, strict=False))

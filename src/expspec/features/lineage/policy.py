@@ -1,4 +1,4 @@
-"""Holding a lineage to a policy. `validate`, the job's start and `verify` all ask here."""
+"""Checking a lineage against a `policy`. Used by `validate`, at the job's start, and by `verify`."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,13 +12,13 @@ from expspec.spec.lineage import Filter, Policy, RoleFilter
 
 POLICY_HOLDS = Rule(
     "policy-holds",
-    reason="A claim about a model rests on what it never saw: no forbidden model or data, however far back.",
+    reason="`policy` restricts the models and data that a run may descend from, through any number of ancestors.",
     fix="Use models and data that the `policy` allows.",
 )
 POLICY_DECIDED = Rule(
     "policy-decidable",
-    reason="A model whose past is unknown, or data without its licence, might be just what the policy forbids.",
-    fix="Declare what the message names.",
+    reason="A model with an unknown history, or data with an unknown licence, might be what the policy forbids.",
+    fix="Declare the model's `lineage`, or the data's licence or labeller, in the spec.",
 )
 
 Links = tuple[Parent, ...]
@@ -26,7 +26,7 @@ Links = tuple[Parent, ...]
 
 @dataclass(frozen=True)
 class Subject:
-    """A run's direct sources, by field. Of the `unread` models, only the spec's words are known so far."""
+    """A run's direct sources, by field. For the `unread` models, only what the spec declares is known so far."""
 
     parents: Mapping[str, Parent]
     data: Mapping[str, Data]
@@ -49,22 +49,26 @@ def unverified_ancestors(subject: Subject) -> Iterator[Finding]:
             continue
         if model.verdict is not None:
             outcome = "failed `verify`" if model.verdict == "fail" else "`verify` could not pass for lack of evidence"
-            yield ANCESTORS_VERIFIED.fail(f"{_who(links)} a run that {outcome}.", field=field, observed=model.verdict)
+            yield ANCESTORS_VERIFIED.fail(
+                f"{_describe_ancestor(links)} a run that {outcome}.", field=field, observed=model.verdict
+            )
         else:
             then = "merge it again" if len(links) > 1 else f"keep the {VERDICT} that it leaves in `model/` with a copy"
             fix = f"Run `expspec verify` on that run, and {then}."
-            yield ANCESTORS_VERIFIED.fail(f"{_who(links)} a run that has no verdict.", fix=fix, field=field)
+            yield ANCESTORS_VERIFIED.fail(
+                f"{_describe_ancestor(links)} a run that has no verdict.", fix=fix, field=field
+            )
 
 
 def policy_findings(policy: Policy, subject: Subject, undecided: Status) -> list[Finding]:
-    """`undecided` is the status of what cannot be known."""
+    """Check a policy. `undecided` is the status to report when the lineage lacks the information to decide."""
     findings = [*_models(policy, subject), *_datasets(policy, subject, undecided), *_gaps(policy, subject, undecided)]
     if findings:
         return list({(finding.field, finding.message): finding for finding in findings}.values())
     models = {links[-1].model.id: links[-1].model for _, links in subject.models()}
     message = f"The policy holds for {pluralize(len(models), 'ancestor')} and all data."
     if declared := dict.fromkeys(model.name for model in models.values() if model.ancestors_declared):
-        message += f" The past of {join_words(declared, 'and')} is as declared."
+        message += f" The history of {join_words(declared, 'and')} is as declared."
     return [POLICY_HOLDS.ok(message, field="policy")]
 
 
@@ -75,7 +79,7 @@ def lineage_table(run: Model) -> Table:
         known = {
             "run": f"{model.method} run, {model.verdict or 'no verdict'}",
             "merge": f"{model.method} merge",
-            "outside": "declared" if model.ancestors_declared or relation == "declared" else "past unknown",
+            "outside": "declared" if model.ancestors_declared or relation == "declared" else "history unknown",
         }
         data = ", ".join(dict.fromkeys(item.name for item in model.data))
         rows.append(("· " * (len(links) - 1) + model.name, relation, model.role or "", known[model.kind], data))
@@ -86,22 +90,26 @@ def _models(policy: Policy, subject: Subject) -> Iterator[Finding]:
     for field, links in subject.models():
         model = links[-1].model
         names = [model.name, model.repo, model.repo and f"{model.repo}@{model.revision}", model.sha256]
-        # A merge is no more than its parts, and a model that is not here may have a name on record.
+        # `allow` is skipped for a merge, whose parts are checked, and for an unread model, whose name may differ.
         only_forbid = model.kind == "merge" or (field in subject.unread and len(links) == 1)
-        if said := _breach(policy.ancestors, "ancestors", names, only_forbid):
-            yield POLICY_HOLDS.fail(f"{_who(links)} a model that {said}.", field=field, observed=model.name)
-        if model.role and (said := _breach(policy.roles, "roles", [model.role])):
-            message = f"{_who(links)} a model with the role `{model.role}`, which {said}."
+        if violation := _violation(policy.ancestors, "ancestors", names, only_forbid):
+            yield POLICY_HOLDS.fail(
+                f"{_describe_ancestor(links)} a model that {violation}.", field=field, observed=model.name
+            )
+        if model.role and (violation := _violation(policy.roles, "roles", [model.role])):
+            message = f"{_describe_ancestor(links)} a model with the role `{model.role}`, which {violation}."
             yield POLICY_HOLDS.fail(message, field=field, observed=model.role)
 
 
 def _datasets(policy: Policy, subject: Subject, undecided: Status) -> Iterator[Finding]:
     everything = list(subject.datasets())
     for field, links, data in everything:
-        whose = f"{_who(links)} a model trained on {data.name}" if links else f"The run trains on {data.name}"
+        whose = (
+            f"{_describe_ancestor(links)} a model trained on {data.name}" if links else f"The run trains on {data.name}"
+        )
         names = [data.name, data.revision and f"{data.name}@{data.revision}", data.file, data.sha256]
-        if said := _breach(policy.data, "data", [*names, *_stated(data, "origin", everything)]):
-            yield POLICY_HOLDS.fail(f"{whose}, which {said}.", field=field, observed=data.name)
+        if violation := _violation(policy.data, "data", [*names, *_stated(data, "origin", everything)]):
+            yield POLICY_HOLDS.fail(f"{whose}, which {violation}.", field=field, observed=data.name)
         for label, wanted in {"licence": policy.licences, "labeller": policy.labellers}.items():
             values = _stated(data, label, everything)
             if _restricts(wanted) and not values:
@@ -109,12 +117,14 @@ def _datasets(policy: Policy, subject: Subject, undecided: Status) -> Iterator[F
                 message = f"{whose}, whose {label} is unknown, so `policy.{label}s` cannot be decided."
                 yield POLICY_DECIDED.finding(undecided, message, fix=f"Give its `{label}` in {where}.", field=field)
             for value in values:
-                if said := _breach(wanted, f"{label}s", [value]):
-                    yield POLICY_HOLDS.fail(f"{whose}, whose {label}, {value}, {said}.", field=field, observed=value)
+                if violation := _violation(wanted, f"{label}s", [value]):
+                    yield POLICY_HOLDS.fail(
+                        f"{whose}, whose {label}, {value}, {violation}.", field=field, observed=value
+                    )
 
 
 def _stated(data: Data, label: str, everything: Sequence[tuple[str, Links, Data]]) -> list[str]:
-    """Where an earlier run said nothing, a later word counts: on the same content, or declared under the same name."""
+    """A dataset's licence, labeller or origin. If it has none, use entries with the same hash or declared name."""
     if own := getattr(data, label):
         return [own]
     pinned = [other for *_, other in everything if data.sha256 and other.sha256 == data.sha256]
@@ -133,14 +143,14 @@ def _gaps(policy: Policy, subject: Subject, undecided: Status) -> Iterator[Findi
             yield POLICY_DECIDED.deferred(message, field=field)
         elif unknown:
             what = "was trained on" if on_data else "descends from"
-            message = f"Nothing says what {join_words(unknown)} {what}, so the policy cannot be decided."
+            message = f"It is not known what {join_words(unknown)} {what}, so the policy cannot be decided."
             form = "{ancestors: [NAME, …], data: [NAME, …]}" if on_data else "{ancestors: [NAME, …]}"
             fix = f"Declare it in `{field}` as `lineage: {form}`; a list may be empty."
             yield POLICY_DECIDED.finding(undecided, message, fix=fix, field=field)
 
 
 def _unknown(model: Model, on_data: bool) -> list[str]:
-    """The outside models in a lineage for which no one has vouched."""
+    """The external models in a lineage whose history no spec has declared."""
     unknown, seen, pending = [], set(), [model]
     while pending:
         model = pending.pop()
@@ -158,10 +168,10 @@ def _restricts(wanted: Filter | RoleFilter | None) -> bool:
     return wanted is not None and (wanted.allow is not None or bool(wanted.forbid))
 
 
-def _breach(
+def _violation(
     wanted: Filter | RoleFilter | None, key: str, names: Sequence[str | None], only_forbid: bool = False
 ) -> str | None:
-    """How something that goes by these names breaks a filter, as the end of a sentence."""
+    """How something with these names violates a filter, as the end of a sentence. None if it does not."""
     if wanted is None:
         return None
     if any(_matches(pattern, name) for pattern in wanted.forbid for name in names):
@@ -172,12 +182,12 @@ def _breach(
 
 
 def _matches(pattern: str, name: str | None) -> bool:
-    """Only `*` is special, so that a name with brackets or a URL with a query matches itself."""
+    """Match a name against a pattern. Only `*` is a wildcard, so brackets and `?` in a URL match themselves."""
     expression = ".*".join(map(re.escape, re.split(r"\*+", pattern.strip())))
     return name is not None and re.fullmatch(expression, name.strip(), re.IGNORECASE | re.DOTALL) is not None
 
 
-def _who(links: Links) -> str:
+def _describe_ancestor(links: Links) -> str:
     """The start of a sentence about the last model of the links."""
     start = "The starting model" if links[0].relation == "base" else "A teacher"
     names = [link.model.name for link in links]

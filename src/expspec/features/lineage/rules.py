@@ -1,4 +1,4 @@
-"""What the run would descend from."""
+"""Validation of the lineage that a run would have: its ancestors' verdicts, roles and `policy`."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""What each part of a mixture gave to the run."""
+"""Checks of each dataset's share of the training batches."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,12 +18,12 @@ from expspec.verify.frequencies import off_target
 
 SHARES_KEPT = Rule(
     "mixture-shares-kept",
-    reason="A part's share of the training is counted in the batches themselves. Rows that are too long, or an order "
-    "that never reaches a part, change it without a word.",
-    fix="Check `sft.max_tokens` against each part, and that the rows are shuffled.",
+    reason="Each dataset's share is counted in the actual batches. Rows dropped for their length, or a data order "
+    "that never reaches a dataset, change it silently.",
+    fix="Check `sft.max_tokens` against each dataset, and that the rows are shuffled.",
 )
 
-_NOTABLE_LOSS = 0.05
+_NOTABLE_SHARE_DROP = 0.05
 
 
 @check(order=50)
@@ -34,16 +34,16 @@ def mixture_shares(context: RunContext) -> Iterator[Result]:
     fields = training_fields(spec)
     counts = [event.sequences for event in context.record.events(MixtureCounts)]
     if any(len(figures) != len(fields) for figures in (mixture.rows, *counts)):
-        yield SHARES_KEPT.unverified("The record of the mixture has other parts than the spec.", field="data.train")
+        yield SHARES_KEPT.unverified("The record's mixture has different datasets than the spec.", field="data.train")
         return
     columns = {"rows": mixture.rows, "kept": mixture.kept, "in_epoch": mixture.in_epoch, "usable": mixture.usable}
     parts = {field: {name: column[i] for name, column in columns.items()} for i, field in enumerate(fields)}
     seen = Counter(dict(zip(fields, map(sum, zip(*counts, strict=True)), strict=False)))
     if mixture.counted and not seen.total():
-        yield SHARES_KEPT.unverified("The record does not say which parts the steps took.", field="data.train")
+        yield SHARES_KEPT.unverified("The record does not say which datasets the steps used.", field="data.train")
         return
     if seen.total():
-        message = f"{pluralize(seen.total(), 'sequence')} came from {pluralize(len(+seen), 'part')}."
+        message = f"{pluralize(seen.total(), 'sequence')} came from {pluralize(len(+seen), 'dataset')}."
         yield from list(_problems(parts, seen, spec)) or [SHARES_KEPT.ok(message, field="data.train")]
     basis = seen or Counter({field: part["in_epoch"] for field, part in parts.items()})
     report: list[dict[str, Any]] = []
@@ -69,7 +69,7 @@ def _weights_decide(spec: Spec) -> bool:
 
 
 def _problems(parts: dict[str, dict[str, int]], seen: Counter[str], spec: Spec) -> Iterator[Finding]:
-    """Batches are held to the rows that the trainer could use, and those to the rows that it was given."""
+    """Compare the batches with the usable rows, and the usable rows with those that the trainer was given."""
     given, usable = (sum(part[name] for part in parts.values()) or 1 for name in ("in_epoch", "usable"))
     shares = {field: part["usable"] / usable for field, part in parts.items()}
     copies = method_of(spec).sequences_per_prompt  # a GRPO group is one sample
@@ -80,7 +80,7 @@ def _problems(parts: dict[str, dict[str, int]], seen: Counter[str], spec: Spec) 
         yield SHARES_KEPT.fail(message, field=f"{field}.weight", expected=shares[field], observed=observed)
     for field, part in parts.items():
         asked = part["in_epoch"] / given
-        if shares[field] < asked * (1 - _NOTABLE_LOSS):
+        if shares[field] < asked * (1 - _NOTABLE_SHARE_DROP):
             message = (
                 f"{part['in_epoch'] - part['usable']:,} of the {part['in_epoch']:,} rows of `{field}` were dropped, "
                 f"so its share fell from {asked:.1%} to {shares[field]:.1%}."
@@ -88,4 +88,4 @@ def _problems(parts: dict[str, dict[str, int]], seen: Counter[str], spec: Spec) 
             yield SHARES_KEPT.finding("warn" if part["usable"] else "fail", message, field=field)
         elif not seen[field]:
             message = f"The run ended before it reached a row of `{field}`."
-            yield SHARES_KEPT.warn(message, fix="Train for longer, or raise the part's weight.", field=field)
+            yield SHARES_KEPT.warn(message, fix="Train for longer, or raise the dataset's weight.", field=field)

@@ -10,8 +10,8 @@ from expspec.plan.steps import source_rows, training_fields
 
 WEIGHTS_APPLY = Rule(
     "mixture-weights-apply",
-    reason="Weights set the parts' shares against each other, and are reached by repeating rows.",
-    fix="Give every part of `data.train` a `weight`, or none.",
+    reason="Weights set the relative shares of the datasets. Rows are repeated to reach them.",
+    fix="Give every dataset in `data.train` a `weight`, or none.",
 )
 
 MANY_REPEATS, MOST_REPEATS = 10, 1000
@@ -23,12 +23,10 @@ def mixture_weights_apply(context: ValidationContext) -> Iterator[Finding | Tabl
     weighted = [f"{field}.weight" for field, part in zip(fields, parts, strict=True) if part.weight is not None]
     if weighted and len(parts) == 1:
         fix = "Remove it. To train on some of the rows, use `fraction`."
-        yield WEIGHTS_APPLY.fail(
-            "A lone source has all of every epoch, whatever its weight.", fix=fix, field=weighted[0]
-        )
+        yield WEIGHTS_APPLY.fail("`weight` has no effect with a single dataset.", fix=fix, field=weighted[0])
     elif 0 < len(weighted) < len(parts):
         lacking = next(field for field in fields if f"{field}.weight" not in weighted)
-        yield WEIGHTS_APPLY.fail("Another part has a weight, and this one has none.", field=lacking)
+        yield WEIGHTS_APPLY.fail("Another dataset has a weight, and this one has none.", field=lacking)
     elif weighted and context.spec.data.sampling:
         fix = "Remove the weights, and give the shares in `data.sampling.prior`."
         yield WEIGHTS_APPLY.fail("`data.sampling` decides which rows are drawn.", fix=fix, field=weighted[0])
@@ -42,8 +40,10 @@ def _epoch(context: ValidationContext, rows: list[int]) -> Iterator[Finding | Ta
     for field, part, size, in_epoch in zip(training_fields(context.spec), parts, rows, counts, strict=True):
         kept, share = kept_count(part, size), in_epoch / (sum(counts) or 1)
         if in_epoch > MANY_REPEATS * kept:
-            message = f"To reach its share, each row of this part is repeated {in_epoch / kept:,.0f} times in an epoch."
-            fix = "Lower its weight, or cut the larger parts with `fraction`."
+            message = (
+                f"To reach its share, each row of this dataset is repeated {in_epoch / kept:,.0f} times per epoch."
+            )
+            fix = "Lower its weight, or subsample the larger datasets with `fraction`."
             status = WEIGHTS_APPLY.fail if in_epoch > MOST_REPEATS * kept else WEIGHTS_APPLY.warn
             yield status(message, fix=fix, field=f"{field}.weight")
         steps = "" if context.steps is None else f"{share * context.steps:.1f}"

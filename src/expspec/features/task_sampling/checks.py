@@ -1,4 +1,4 @@
-"""The tasks that the groups got, against `data.sampling`."""
+"""Checks that the tasks sampled for the GRPO groups follow `data.sampling`."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ def sampling_follows_contract(context: RunContext) -> Iterator[Result]:
         return
     groups = [group for rollout in rollouts for group in rollout]
     seen = Counter(group.category for group in groups)
-    problems = [*_whole_groups(events), *_frequencies(shares, seen), *_choices(settings, rollouts)]
+    problems = [*_split_groups(events), *_frequencies(shares, seen), *_replays(settings, rollouts)]
     message = f"Each of {pluralize(len(groups), 'group')} had one task, at frequencies that fit the contract."
     yield from problems or [FOLLOWS_PRIOR.ok(message, field=FIELD)]
     signal = Counter(group.category for group in groups if group.signal)
@@ -63,7 +63,7 @@ def _groups(event: Draws) -> list[_Group]:
     return [_Group(*values) for values in columns]
 
 
-def _whole_groups(events: Sequence[Draws]) -> Iterator[Finding]:
+def _split_groups(events: Sequence[Draws]) -> Iterator[Finding]:
     if event := next((event for event in events if event.split), None):
         message = f"At step {event.step} the ranks gave different tasks to the completions of one group."
         yield FOLLOWS_PRIOR.fail(message, field=FIELD)
@@ -76,8 +76,8 @@ def _frequencies(shares: dict[str, float], seen: Counter[str]) -> Iterator[Findi
         yield FOLLOWS_PRIOR.fail(message, field=f"{FIELD}.prior", expected=asked, observed=observed)
 
 
-def _choices(settings: Sampling, rollouts: Sequence[Sequence[_Group]]) -> Iterator[Finding]:
-    """The chance of a replay is worked out anew: the contract's, once the category has a task to replay."""
+def _replays(settings: Sampling, rollouts: Sequence[Sequence[_Group]]) -> Iterator[Finding]:
+    """Check the replays. The probability is recomputed: the spec's, once a category has a task to replay."""
     field = f"{FIELD}.replay_probability"
     replayable: dict[str, set[int]] = {}
     chances: Counter[float] = Counter()

@@ -24,9 +24,9 @@ def sampling_applies(context: ValidationContext) -> Iterator[Finding]:
     if (settings := context.spec.data.sampling) is None:
         return
     if not method_of(context.spec).samples_rollouts:
-        fix = "For SFT, list the categories as parts of `data.train`, each with a `weight`."
+        fix = "For SFT, list the categories as datasets in `data.train`, each with a `weight`."
         yield SETTINGS_AGREE.fail("`data.sampling` draws the tasks of GRPO groups.", fix=fix, field=FIELD)
-    elif problems := list(_idle_settings(settings)):
+    elif problems := list(_ineffective_settings(settings)):
         yield from problems
     elif settings.by:
         yield from _categories(context, settings)
@@ -35,7 +35,7 @@ def sampling_applies(context: ValidationContext) -> Iterator[Finding]:
         yield SETTINGS_AGREE.fail(message, fix="Remove it, or `data.sampling`.", field="trl.shuffle_dataset")
 
 
-def _idle_settings(settings: Sampling) -> Iterator[Finding]:
+def _ineffective_settings(settings: Sampling) -> Iterator[Finding]:
     explores = settings.ucb_exploration != Sampling.model_fields["ucb_exploration"].default
     lacking = {
         "prior": settings.prior and not settings.by and "`by`, the column of the categories",
@@ -51,7 +51,9 @@ def _idle_settings(settings: Sampling) -> Iterator[Finding]:
 
 def _categories(context: ValidationContext, settings: Sampling) -> Iterator[Finding]:
     if not all(field in context.inputs.data for field in training_fields(context.spec)):
-        yield CATEGORIES_MATCH.deferred("The data is not here; the job checks its categories.", field=f"{FIELD}.by")
+        yield CATEGORIES_MATCH.deferred(
+            "The data is not available locally; the job checks its categories.", field=f"{FIELD}.by"
+        )
         return
     try:
         categories = Counter(_kept_categories(context, settings))

@@ -1,4 +1,4 @@
-"""Drawing the task of each GRPO group. Every draw follows from the seed and from the outcomes told so far."""
+"""Sampling the task of each GRPO group. The draws depend only on the seed and on earlier outcomes."""
 
 import math
 import random
@@ -19,9 +19,9 @@ CATEGORIES_MATCH = Rule(
 )
 FOLLOWS_PRIOR = Rule(
     "sampling-follows-contract",
-    reason="The tasks that the groups really got are tested against `data.sampling`. A faithful sampler fails this "
-    "in fewer than one run in a million.",
-    fix="Launch the run again, with a trainer that takes its tasks from the rows that it is handed.",
+    reason="The sampled tasks are tested against `data.sampling`. A correct sampler fails this test in fewer than one"
+    " run in a million.",
+    fix="Launch the run again, with a trainer that does not replace or reorder the rows that it is given.",
 )
 
 RECENT_GROUPS = 32
@@ -48,7 +48,7 @@ def category_problems(settings: Sampling, categories: Collection[str]) -> Iterat
 
 @dataclass(frozen=True)
 class Draw:
-    """`task` is a row's number. `replay_chance` is what the chance of a replay was, whether or not this is one."""
+    """One sampled task, by row number. `replay_chance` is the replay probability at the time of the draw."""
 
     task: int
     how: How
@@ -57,7 +57,7 @@ class Draw:
 
 @dataclass(slots=True)
 class _Node:
-    """A category, a value of a lower column, or a task. `wins` counts the scored groups whose rewards differed."""
+    """A node of the tree of categories and tasks. `wins` counts the scored groups whose rewards differed."""
 
     task: int | None = None
     children: list["_Node"] = field(default_factory=list)
@@ -72,7 +72,7 @@ class _Node:
 
 
 class TaskSampler:
-    """`labels` has each task's values in the columns of `settings.by`."""
+    """Samples tasks by prior, replay and UCB. `labels` has each task's values in the columns of `settings.by`."""
 
     def __init__(self, settings: Sampling, labels: Sequence[tuple[str, ...]], seed: int) -> None:
         self.settings, self.seed, self.draws = settings, seed, 0
@@ -102,7 +102,7 @@ class TaskSampler:
         return Draw(task, how, chance)
 
     def tell(self, draw: Draw, signal: bool) -> None:
-        """The outcome of a draw: whether the rewards of its group differed."""
+        """Record the outcome of a draw: whether the rewards of its group differed."""
         for node in self._path(draw.task):
             node.scored += 1
             node.wins += signal
@@ -144,7 +144,7 @@ class TaskSampler:
         return self.settings.replay_probability * self._recent_signal.count(False) / len(self._recent_signal)
 
     def _best(self, node: _Node, generator: random.Random) -> _Node:
-        """A draw counts at once, before its outcome is known, so one rollout does not go to a single task."""
+        """Choose a child by UCB. Draws count before their outcome is known, so a rollout is spread over tasks."""
         if node.untried:
             return node.untried.pop(_below(len(node.untried), generator))
         bounds = [child.bound(node.drawn, self.settings.ucb_exploration) for child in node.children]

@@ -1,4 +1,4 @@
-"""The saved vision tower and projector, against what the contract says of them."""
+"""Checks that the vision tower and the projector were trained or frozen, as the spec says."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,7 +17,7 @@ from expspec.weights.pairing import counterparts
 
 @check(order=52, reads_weights=True)
 def vision_parts_as_asked(context: RunContext) -> Iterator[Result]:
-    """A missing base or a damaged export is reported by the check of all weights."""
+    """Compare the exported vision weights with the base. `weights_changed` reports a missing or damaged file."""
     vision, folder = context.launched.spec.vision, context.run_dir / MODEL
     if not asked_of(vision) or not context.record.finished or not folder.is_dir():
         return
@@ -40,7 +40,7 @@ def vision_parts_as_asked(context: RunContext) -> Iterator[Result]:
 
 
 def _changed(folder: Path, context: RunContext) -> list[str] | None:
-    """The vision tensors that the export changes; None where that cannot be told without the base."""
+    """The names of the vision tensors that changed, or None if that needs the base and it is missing."""
     changed = []
     if is_adapter(folder):
         adapter = read_adapter(folder)

@@ -1,4 +1,4 @@
-"""Images, and the `vision` section, against the model and the other settings."""
+"""Validation of rows with images and of the `vision` section."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -43,7 +43,7 @@ def images_usable(context: ValidationContext) -> Iterator[Finding]:
         if any(counts) and _has_tower(context) is False:
             yield SEES_IMAGES.fail("The rows have images, and the model has no vision tower.", field=field)
         elif any(counts):
-            yield IMAGES_READ.ok(f"Each of {pluralize(sum(counts), 'image')} has its place in its row.", field=field)
+            yield IMAGES_READ.ok(f"Each of {pluralize(sum(counts), 'image')} has a position in its row.", field=field)
             with_images += sum(map(bool, counts)) if field in training else 0
     if with_images:
         yield from _text_only_settings(context)
@@ -79,20 +79,20 @@ def pixel_limits_apply(context: ValidationContext) -> Iterator[Finding]:
     vision, model = context.spec.vision, context.inputs.models.get("model")
     if vision is None:
         return
-    least, most = vision.min_pixels, vision.max_pixels
-    field = "vision.min_pixels" if least else "vision.max_pixels"
+    min_pixels, max_pixels = vision.min_pixels, vision.max_pixels
+    field = "vision.min_pixels" if min_pixels else "vision.max_pixels"
     tiled = model is not None and model.config.get("model_type") in TILED_TYPES
     if _has_tower(context) is False:
         yield SEES_IMAGES.fail("The model has no vision tower.", fix="Remove the `vision` section.", field="vision")
-    elif least and most and least > most:
-        yield PIXELS_APPLY.fail(f"{least:,} is above `max_pixels`, {most:,}.", fix="Lower it.", field=field)
-    elif least and tiled:
-        message = "This model's processor scales every image to one size, so it has no least area."
+    elif min_pixels and max_pixels and min_pixels > max_pixels:
+        yield PIXELS_APPLY.fail(f"{min_pixels:,} is above `max_pixels`, {max_pixels:,}.", fix="Lower it.", field=field)
+    elif min_pixels and tiled:
+        message = "This model's processor scales every image to one size, so `min_pixels` is not supported."
         yield PIXELS_APPLY.fail(message, fix="Remove `min_pixels`.", field=field)
-    elif most and tiled and context.spec.target.vllm:
+    elif max_pixels and tiled and context.spec.target.vllm:
         message = "vLLM would cut this model's images into more tiles than the trainer does."
         yield PIXELS_APPLY.fail(message, fix="Remove `max_pixels`, or sample without vLLM.", field=field)
-    elif least or most:
+    elif min_pixels or max_pixels:
         yield PIXELS_APPLY.deferred("The job tries the limits on the model's own processor.", field=field)
 
 

@@ -28,7 +28,7 @@ def find_base(base: Path | str | None) -> Path | None:
 
 
 def known_base(layout: Layout) -> Path | None:
-    """The base that the record names or, for an adapter, the folder or the cached Hub model that its config names."""
+    """The base named by the record or by an adapter's config, if it is in a local folder or the Hub cache."""
     if layout.record and layout.record.has_plan:
         from expspec.verify.audit.recorded import launched_base
 

@@ -1,4 +1,4 @@
-"""Whether an audited folder, and its base, are still what the run saw."""
+"""Checking that an audited folder's files have not changed since they were written."""
 
 from expspec.core.findings import Finding
 from expspec.verify.audit.layout import Layout
@@ -6,7 +6,7 @@ from expspec.verify.weights import check_export, check_sums
 
 
 def check_files(layout: Layout) -> list[Finding]:
-    """The folder against the hashes in its record and in any SHA256SUMS."""
+    """Compare the folder with the hashes in its record and in any SHA256SUMS."""
     findings: list[Finding] = []
     if layout.record and layout.weights:
         from expspec.verify.audit.recorded import saved_hashes

@@ -1,4 +1,4 @@
-"""Finding the weights and the log that belong together, in the folders that trainers leave."""
+"""Finding the weights and the matching log in a trainer's output folder."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 
 @dataclass(frozen=True)
 class Layout:
-    """`step` is the checkpoint's where the weights are one. `record` is there for a run that expspec launched."""
+    """The parts of an audited folder. `step` is set if the weights are a checkpoint."""
 
     root: Path
     weights: Path | None = None
@@ -33,7 +33,7 @@ class Layout:
 
 
 def locate(path: Path) -> Layout:
-    """The parts of a run folder, a model or adapter folder, a checkpoint, or a log file."""
+    """Find the weights, log and record for a run folder, model, adapter, checkpoint or log file."""
     if not path.exists():
         raise ExpspecError(f"There is no file or folder {display_path(path)}.", fix="Check the path.")
     if not path.is_dir():
@@ -69,14 +69,14 @@ def find_adapter(path: Path) -> Layout:
 
 
 def _read(run_dir: Path) -> "Record | None":
-    """The record's models take a while to import, and most audited folders have no record."""
+    """Read a record. The import is local because it is slow, and most audited folders have no record."""
     from expspec.record.reader import read_record
 
     return read_record(run_dir)
 
 
 def was_launched(record: "Record") -> bool:
-    """Whether expspec ran the job and so saved its model. The callback only records a script that saves its own."""
+    """Whether expspec launched the job, as opposed to a user's script that has `ExpspecCallback`."""
     return any(segment.start.plan is not None for segment in record.segments)
 
 
@@ -86,7 +86,7 @@ def _weights_in(path: Path) -> Path | None:
 
 
 def _checkpoints(run: Path) -> list[Path]:
-    """In order of step. ms-swift keeps them one folder further down, in a folder for each run."""
+    """The checkpoint folders, sorted by step. ms-swift puts them in a subfolder for each run."""
     for pattern in ("checkpoint-*", "*/checkpoint-*"):
         found = [folder for folder in run.glob(pattern) if _step_of(folder) is not None and folder.is_dir()]
         if len(runs := sorted({folder.parent.name for folder in found})) > 1:

@@ -1,4 +1,4 @@
-"""Log and weights, judged together."""
+"""Auditing a run: its log and its weights, combined into one report."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -20,8 +20,9 @@ from expspec.weights.folder import holds_weights, is_only_adapter
 
 NO_DRIFT = Rule(
     "change-comes-from-signal",
-    reason="Weight decay, a KL or entropy term and amplified rounding error all move weights, and teach nothing.",
-    fix="Do not read a difference from the base as training.",
+    reason="Weight decay, a KL or entropy term and amplified rounding error all change the weights without any "
+    "training signal.",
+    fix="Do not take a difference from the base as evidence of training.",
 )
 
 
@@ -33,9 +34,9 @@ def audit(
     log_only: bool = False,
     progress: bool = False,
 ) -> Report:
-    """Judge a run, model, adapter or log without a spec. `base` is a folder or REPO@REVISION.
+    """Check a run, model, adapter or log without a spec. `base` is a folder or REPO@REVISION.
 
-    With `adapter`, a full model is proved to be the merge of it and `base`, and an adapter is compared with it.
+    With `adapter`, check that a full model is the merge of `base` and that adapter, or compare an adapter with it.
     """
     if log_only and adapter is not None:
         raise ExpspecError("--adapter is about weights, and --log-only leaves them out.", fix="Drop one of the two.")
@@ -58,7 +59,7 @@ def audit(
 
 
 def audit_folder(run_dir: Path, base: Path | None) -> Report:
-    """What the folder of any run proves. One that holds nothing is `unverified`."""
+    """Like `audit`, but a folder without weights or a log is `unverified` instead of an error."""
     layout = locate(run_dir)
     if layout.weights or layout.log or layout.record:
         return audit(run_dir, base)
@@ -68,14 +69,14 @@ def audit_folder(run_dir: Path, base: Path | None) -> Report:
 def _weights(layout: Layout, base: Path | None, start: Path | None, progress: bool) -> WeightEvidence:
     if layout.weights is None:
         message = "There are no weights, and a healthy log does not show that they changed."
-        fix = "Name the folder with the saved model, or ask about the log alone with --log-only."
+        fix = "Name the folder with the saved model, or check only the log with --log-only."
         return WeightEvidence([CHANGED.unverified(message, fix=fix)])
     weights = check_weights(layout.weights, base, start_adapter=start, progress=progress)
     return replace(weights, findings=[*check_files(layout), *check_base(layout, base), *weights.findings])
 
 
 def _step_evidence(layout: Layout, moved: bool, named: bool) -> StepEvidence:
-    """`named`: the user named the log itself, so there is nothing to judge if it cannot be read."""
+    """Check the record or log. An unreadable log is an error if the user `named` that file, else `unverified`."""
     if layout.record:
         from expspec.verify.audit.recorded import audit_record
 
@@ -115,15 +116,15 @@ def _report(layout: Layout, base: Path | None, steps: StepEvidence, weights: Wei
 
 def _merge_report(layout: Layout, base: Path | None, source: Layout, progress: bool) -> Report:
     if layout.weights is None or source.weights is None:
-        raise ExpspecError(f"{display_path(layout.root)} holds no merged model to hold to --adapter.")
+        raise ExpspecError(f"{display_path(layout.root)} has no merged model to compare with --adapter.")
     if base is None or not holds_weights(base):
-        raise ExpspecError("A merge cannot be proved without its base's weights.", fix="Pass the base as --base.")
-    proof = check_merge(layout.weights, base, source.weights, progress=progress)
-    findings = [*check_files(layout), *proof.findings]
+        raise ExpspecError("A merge cannot be checked without its base's weights.", fix="Pass the base as --base.")
+    checked = check_merge(layout.weights, base, source.weights, progress=progress)
+    findings = [*check_files(layout), *checked.findings]
     evidence = {"weights": layout.weights, "base": base, "adapter": source.weights}
     summary = _summary(findings, "The model is the base plus the adapter. The adapter's training was not examined.")
-    tables, details = [_evidence_table(evidence), *proof.tables], {"evidence": evidence, **proof.details}
-    return Report(findings, summary, weights=proof.totals, tables=tables, details=details)
+    tables, details = [_evidence_table(evidence), *checked.tables], {"evidence": evidence, **checked.details}
+    return Report(findings, summary, weights=checked.totals, tables=tables, details=details)
 
 
 def _evidence_table(evidence: Mapping[str, Path | None]) -> Table:
@@ -151,7 +152,7 @@ def _drift(steps: StepEvidence, weights: WeightEvidence) -> Iterator[Finding]:
 
 
 def _with_cause(steps: StepEvidence, weights: WeightEvidence) -> Iterator[Finding]:
-    """Unchanged weights have one explanation beside a dead log, and others beside a healthy one."""
+    """The findings on the weights. If they are unchanged, the explanation depends on what the log shows."""
     for finding in weights.findings:
         if (finding.rule, finding.status) != (CHANGED.id, "fail"):
             yield finding

@@ -1,4 +1,4 @@
-"""The settings that a run's own files state for certain, by their paths in a spec."""
+"""Reading the settings of a run that expspec did not launch from its log and adapter config."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +16,7 @@ _LORA_FIELDS = {"r": "lora.rank", "lora_alpha": "lora.alpha", "lora_dropout": "l
 
 
 def logged_settings(run_dir: Path) -> dict[str, Any]:
-    """Spec fields and their values, and `peak_learning_rate`, the highest logged rate. Unreadable files state nothing.
+    """The settings by spec field, plus `peak_learning_rate`, the highest logged rate. Unreadable files are skipped.
 
     `train.steps` is the number of steps that the trainer planned, whether it was set or followed from epochs.
     `train.epochs` is the number of epochs that a finished run went through, whichever of the two was set.

@@ -1,1 +1,1 @@
-"""What `verify` checks on a recorded run, one module per topic. `@check` enlists a function."""
+"""The checks that `verify` runs on a recorded run, one module per topic. `@check` registers a function."""

@@ -1,4 +1,4 @@
-"""One run from start to end, whatever number of launches it took: schedule, data order and checkpoints."""
+"""Checks that the learning rate schedule, the data order and the checkpoints continue across resumes."""
 
 import math
 from collections.abc import Iterator
@@ -13,25 +13,28 @@ from expspec.verify.context import Result, RunContext, check
 
 SCHEDULE = Rule(
     "schedule-followed",
-    reason="Each step's rate is compared with the contract's schedule. A resume that restarts the schedule, or an "
-    "engine that replaces it, leaves the config looking right.",
+    reason="Each step's learning rate is compared with the spec's schedule. A resume that restarts the scheduler, or "
+    "a backend that replaces it, does not show in the config.",
     fix="Launch the run again, and resume only through expspec.",
 )
 DATA_ORDER = Rule(
     "data-order-kept",
-    reason="A resumed run must go on through the data as an unbroken one would, or it sees some rows twice.",
+    reason="A resumed run must read the data in the same order as an uninterrupted one, or it sees some rows twice.",
     fix="Launch the run again, and resume it with the same package versions.",
 )
 CHECKPOINTS = Rule(
     "checkpoints-on-interval",
-    reason="The contract's `save_every` says which steps can be resumed from and evaluated later.",
+    reason="`train.save_every` decides which steps can be resumed from and evaluated later.",
     fix="Check the disk that the job wrote to.",
 )
 
 
 @check(order=40)
 def schedule_followed(context: RunContext) -> Iterator[Finding]:
-    """The schedule stands still on a step that a loss scaler skipped, except under DeepSpeed, so either is accepted."""
+    """Check each step's learning rate against the schedule.
+
+    When the fp16 loss scaler skips a step, the scheduler waits, except under DeepSpeed. Both are accepted.
+    """
     if context.begin is None:
         return
     spec, skipped = context.launched.spec, 0
@@ -40,16 +43,16 @@ def schedule_followed(context: RunContext) -> Iterator[Finding]:
         skipped += not step.applied
         if rates[0] is None or step.learning_rate is None:
             return
-        slack = 1e-9 * spec.train.learning_rate
-        if not any(math.isclose(rate or 0, step.learning_rate, rel_tol=1e-5, abs_tol=slack) for rate in rates):
+        tolerance = 1e-9 * spec.train.learning_rate
+        if not any(math.isclose(rate or 0, step.learning_rate, rel_tol=1e-5, abs_tol=tolerance) for rate in rates):
             message = f"Step {step.step} had learning rate {step.learning_rate:.6g}; the schedule gives {rates[0]:.6g}."
             yield SCHEDULE.fail(message, field="train.schedule", expected=rates[0], observed=step.learning_rate)
             return
-    yield SCHEDULE.ok(f"All {pluralize(len(context.steps), 'step')} had the schedule's rate.", field="train.schedule")
+    yield SCHEDULE.ok(f"All {pluralize(len(context.steps), 'step')} had the scheduled rate.", field="train.schedule")
 
 
 @check(order=40)
-def segments_join(context: RunContext) -> Iterator[Result]:
+def resumes_keep_data_order(context: RunContext) -> Iterator[Result]:
     trained = [segment for segment in context.record.segments if segment.resumed_from is not None]
     yield {"segments": [{"resumed_from": s.resumed_from, "steps": len(s.steps)} for s in trained]}
     if len({segment.start.plan and str(segment.start.plan.get("digest")) for segment in trained}) > 1:
@@ -59,7 +62,7 @@ def segments_join(context: RunContext) -> Iterator[Result]:
     orders: dict[str, str] = {}
     first_seen: dict[int, Step] = {}
     for segment in trained:
-        if segment.resumed_from == 0:  # a start from nothing may split its batches anew
+        if segment.resumed_from == 0:  # a restart from step 0 may use another batch split
             orders, first_seen = {}, {}
         for epoch, order in begin.orders.items() if (begin := segment.last(Begin)) else ():
             if orders.setdefault(epoch, order) != order:
@@ -67,7 +70,7 @@ def segments_join(context: RunContext) -> Iterator[Result]:
                 return
         for step in segment.steps:
             if first_seen.setdefault(step.step, step).data != step.data:
-                yield DATA_ORDER.fail(f"After the resume, step {step.step} took other rows than the first time.")
+                yield DATA_ORDER.fail(f"After the resume, step {step.step} used different rows than before.")
                 return
     yield DATA_ORDER.ok(f"The data kept its order over {len(trained)} launches.")
 

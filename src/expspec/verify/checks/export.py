@@ -1,4 +1,4 @@
-"""The saved weights against their starting values."""
+"""Checks of the exported model: whether its weights changed, and whether it was uploaded."""
 
 import json
 from collections.abc import Iterator
@@ -25,17 +25,17 @@ UPLOADED = Rule(
 
 @check(order=90)
 def model_uploaded(context: RunContext) -> Iterator[Result]:
-    """A failed upload takes nothing from the verdict."""
+    """Report the upload to the Hub. A failed upload only warns."""
     if not (context.launched.spec.trl.get("push_to_hub") and context.record.finished) or context.begin is None:
         return
-    if context.begin.declared is None:  # the trainer of an earlier release uploaded by itself
+    if context.begin.declared is None:  # in earlier expspec releases the trainer did the upload
         return
     try:
         outcome = json.loads((context.run_dir / UPLOAD).read_bytes())
     except (OSError, ValueError):
         outcome = None
     if not isinstance(outcome, dict):
-        outcome = {"error": "No upload has ended."}
+        outcome = {"error": "No upload has finished."}
     if "url" in outcome:
         yield UPLOADED.ok(f"The model is at {outcome['url']}.")
         yield Table("Uploaded", ("", ""), [("private" if outcome.get("private") else "public", outcome["url"])])
@@ -45,7 +45,7 @@ def model_uploaded(context: RunContext) -> Iterator[Result]:
 
 @check(order=15, reads_weights=True)
 def weights_changed(context: RunContext) -> Iterator[Result]:
-    """A run that the job stopped has no export, so its last checkpoint shows what happened to the weights."""
+    """Compare the export with the starting model. For a run that was stopped early, use its last checkpoint."""
     export, checkpoint = context.record.last(Export), context.record.last(Checkpoint)
     if export:
         folder = context.run_dir / MODEL
@@ -59,7 +59,7 @@ def weights_changed(context: RunContext) -> Iterator[Result]:
     base, altered = starting_model(context)
     if base is None and altered:
         message = f"{display_path(altered)} is no longer the model that the run started from."
-        yield PIN_HOLDS.unverified(message, fix="Restore it, or name a true copy with `--base`.", field="model")
+        yield PIN_HOLDS.unverified(message, fix="Restore it, or pass an unchanged copy as `--base`.", field="model")
     evidence = check_weights(folder, base, progress=context.progress)
     yield from evidence.findings
     yield from evidence.tables
@@ -69,7 +69,11 @@ def weights_changed(context: RunContext) -> Iterator[Result]:
 
 
 def starting_model(context: RunContext) -> tuple[Path | None, Path | None]:
-    """A folder that still has the hash which the job saw or, failing that, one that should have and has not."""
+    """Find the model that the run started from.
+
+    Returns (folder, None) if a folder has the recorded hash, (None, folder) if one exists but was changed, and (None,
+    None) if there is none.
+    """
     inputs = context.record.inputs
     candidates = [context.base] if context.base else _usual_places(context, inputs.paths.get("model"))
     present = [folder for folder in dict.fromkeys(candidates) if folder.is_dir()]

@@ -1,4 +1,4 @@
-"""Asked against observed, field by field."""
+"""Comparing each field of the spec with the value that the job observed."""
 
 import re
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from expspec.record.events import Stop
 from expspec.spec.fields import Entry
 from expspec.verify.context import Result, RunContext, check
 
-# Of the fields that say how a run is executed, these are promises about the run's result, and so cannot just warn.
-_BINDING = ("train.save_every", "stack.")
+# A change to an execution field normally warns. These affect the run's result, so a change fails.
+_FAIL_IF_CHANGED = ("train.save_every", "stack.")
 _MARKS = {"pass": "ok", "fail": "DIFFERS", "warn": "differs", "unverified": "no evidence"}
-# What a record that does not list its declared fields only echoed from the spec.
-_ECHOED = re.compile(
+# The fields that were only copied from the spec, in older records that have no `declared` list.
+_COPIED_FROM_SPEC = re.compile(
     r"expect\..*|.*\.(args|split|subset|columns)|data\.sampling\..*|grpo\.(routing\..*|teachers\..*\.(weight|serves))"
     r"|grpo\.(shaping\.(?!weight).*|dynamic_sampling\..*|environment\.(history|order|coordinates|prompt_profile))"
     r"|eval\.(id|category|group|judge|hardware|every|batch_size|allow_overlap|lower_is_better)|train\.keep_checkpoints"
@@ -29,21 +29,21 @@ _ALWAYS_SHOWN = ("seed", "train.precision", "train.optimizer", "train.schedule",
 def settings_took_effect(context: RunContext) -> Iterator[Result]:
     asked, launched = context.contract.entries, context.launched.contract.entries
     observed = context.begin.observed if context.begin else {}
-    findings, rows, unseen = [], [], []
+    findings, rows, unobserved = [], [], []
     for path in dict.fromkeys([*asked, *launched]):
         entry = asked.get(path) or replace(launched[path], value=None, is_default=False)
         if entry.kind == "label" or inside_missing_section(path, asked, launched):
             continue
-        if path.split(".")[0] == "serve":  # it plays no part in training, and gate results are held to it instead
+        if path.split(".")[0] == "serve":  # not part of training; the serving checks cover it
             continue
         finding = _compare(context, path, entry, launched.get(path), observed)
         if finding is None:
             continue
         is_declared = finding.status == "pass" and _is_declared(context, path)
         if is_declared:
-            finding = replace(finding, message=f"`{path}` is declared: no live object shows it.", observed=None)
+            finding = replace(finding, message=f"`{path}` is declared: the job cannot observe it.", observed=None)
         if finding.status == "unverified":
-            unseen.append(path)
+            unobserved.append(path)
         else:
             findings.append(finding)
         is_notable = not entry.is_default or path in _ALWAYS_SHOWN or finding.observed in entry.alternatives
@@ -53,17 +53,19 @@ def settings_took_effect(context: RunContext) -> Iterator[Result]:
             )
     stopped_for = {event.message for event in context.record.events(Stop)}
     yield from (finding for finding in findings if finding.message not in stopped_for)
-    if unseen and (context.begin or not stopped_for):
-        message = f"The record says nothing of {join_words(unseen, 'and')}."
-        yield AS_ASKED.unverified(message, fix="Launch the run again.", field=unseen[0] if len(unseen) == 1 else None)
+    if unobserved and (context.begin or not stopped_for):
+        message = f"The record says nothing of {join_words(unobserved, 'and')}."
+        yield AS_ASKED.unverified(
+            message, fix="Launch the run again.", field=unobserved[0] if len(unobserved) == 1 else None
+        )
     if rows:
-        rest = len(findings) + len(unseen) - len(rows)
+        rest = len(findings) + len(unobserved) - len(rows)
         yield Table(f"Contract (and {rest} fields at their defaults)", ("field", "asked", "observed", ""), rows)
 
 
 def _is_declared(context: RunContext, path: str) -> bool:
     declared = context.begin.declared if context.begin else []
-    return bool(_ECHOED.fullmatch(path)) if declared is None else path in declared
+    return bool(_COPIED_FROM_SPEC.fullmatch(path)) if declared is None else path in declared
 
 
 def _compare(
@@ -83,10 +85,10 @@ def _compare(
 
 
 def _changed_since(path: str, entry: Entry, was: Any, observed: dict[str, Any]) -> Finding:
-    """The spec is not the one that was launched."""
+    """The finding for a field that differs between this spec and the launched one."""
     seen = observed.get(path, was) if was is not None else None
     finding = mismatch(path, entry.value, seen)
-    if entry.kind == "experiment" or (path.startswith(_BINDING) and entry.value is not None):
+    if entry.kind == "experiment" or (path.startswith(_FAIL_IF_CHANGED) and entry.value is not None):
         return finding
-    judged = "by this spec's" if path.startswith("expect.") else "by the one that it was launched with"
-    return replace(finding, status="warn", fix=f"The run is judged {judged}.")
+    used = "in this spec" if path.startswith("expect.") else "that it was launched with"
+    return replace(finding, status="warn", fix=f"The run is checked with the value {used}.")

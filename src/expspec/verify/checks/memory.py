@@ -1,4 +1,4 @@
-"""The estimated peak memory beside the measured one. It informs, and never changes the verdict."""
+"""A table of estimated and measured peak memory. It never changes the verdict."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ _MEASURES = {
 
 @check(order=80)
 def memory_as_estimated(context: RunContext) -> Iterator[Result]:
-    """After a resume on another target, only the last launch's peak goes with its estimate."""
+    """Compare the last launch's peak with its own estimate, since a resume may use other hardware."""
     segment = next((segment for segment in reversed(context.record.segments) if segment.last(MemoryPeak)), None)
     if segment is None:
         return

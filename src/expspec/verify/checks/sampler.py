@@ -1,4 +1,4 @@
-"""Were the rollouts the policy's own? With vLLM they come from a second copy of the weights."""
+"""Checks that vLLM, which has its own copy of the weights, sampled from the policy being trained."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -12,15 +12,17 @@ _FIELD = "target.vllm.max_logprob_gap"
 
 @check(order=18)
 def sampler_matches_trainer(context: RunContext) -> Iterator[Result]:
-    """The bound is that of the spec which the run is held to or, where that has no vLLM, of the launch."""
+    """Check the log-probability gap against this spec's limit or, if it has no vLLM, the launched spec's."""
     launched = context.launched.spec.target.vllm
     if launched is None or not context.steps:
         return
     bound, measured = (context.spec.target.vllm or launched).max_logprob_gap, gaps(context.steps)
     if not measured:
         if bound is not None:
-            message = "The record has no gap between the trainer's and vLLM's log-probabilities."
-            yield SAMPLER_AGREES.unverified(message, fix="Launch it again with TRL's correction on.", field=_FIELD)
+            message = "The record does not compare the trainer's and vLLM's log-probabilities."
+            yield SAMPLER_AGREES.unverified(
+                message, fix="Launch it again with TRL's vLLM importance sampling correction on.", field=_FIELD
+            )
         return
     typical, (worst_step, worst) = median(gap for _, gap in measured), max(measured, key=lambda item: item[1])
     yield {"logprob_gap": {"median": typical, "max": worst, "steps": len(measured)}}

@@ -1,4 +1,4 @@
-"""Did updates happen, and did the job reach its end?"""
+"""Checks that the run made effective updates, reached its last step, and left a complete record."""
 
 import time
 from collections.abc import Iterator
@@ -21,20 +21,21 @@ from expspec.verify.weights.checksums import check_listed
 
 ENOUGH_EFFECTIVE = Rule(
     "enough-steps-effective",
-    reason="When most steps teach nothing, the run is in effect much shorter than its contract says.",
+    reason="If most steps have no training signal, the run is in effect much shorter than its spec says.",
     fix="Use data or a reward on which completions differ more often, or train for fewer steps.",
 )
-RECORD_WHOLE = Rule(
+RECORD_COMPLETE = Rule(
     "record-whole",
-    reason="The record is the run's evidence. A last line torn by a crash is harmless; any other gap hides steps.",
+    reason="Every check relies on the record. An incomplete last line after a crash is harmless, but any other gap "
+    "may hide steps.",
     fix="Restore record.jsonl from where the job wrote it.",
 )
-VERIFY_NAMES = RuleNames(EFFECTIVE, ENOUGH_EFFECTIVE, RECORD_WHOLE, no_update="No update happened")
+VERIFY_NAMES = RuleNames(EFFECTIVE, ENOUGH_EFFECTIVE, RECORD_COMPLETE, no_update="No update happened")
 
 
 @check(order=0)
 def stops(context: RunContext) -> Iterator[Finding]:
-    """The cause for which the last launch was stopped. Several ranks may have written the same one."""
+    """Report why the last launch was stopped, once, even if several ranks wrote the same reason."""
     yield from {event.message: event.finding.restored() for event in context.record.segments[-1].events(Stop)}.values()
 
 
@@ -87,23 +88,23 @@ def job_completes(context: RunContext) -> Iterator[Finding]:
         message = f"The job hung after {where}, and ended without saving its model. {place}"
         yield JOB_RUNS.fail(message, fix=resume, expected=planned, observed=done)
     elif not context.stop:
-        message = f"The job ended at {where} without saving its model, as when it is killed or runs out of memory."
+        message = f"The job ended at {where} without saving its model, as if it was killed or ran out of memory."
         yield JOB_RUNS.fail(message, fix=resume, expected=planned, observed=done)
 
 
 @check(order=25)
-def record_whole(context: RunContext) -> Iterator[Finding]:
+def record_complete(context: RunContext) -> Iterator[Finding]:
     record, pinned = context.record, context.launched.spec.model.sha256
     gaps, recorded = list(check_complete(context.series, VERIFY_NAMES)), record.inputs.hashes.get("model")
     yield from gaps
     if context.steps and not gaps and (not recorded or (pinned and recorded != pinned)):
         message = "The record lacks the hash of the starting model."
-        yield RECORD_WHOLE.unverified(message, file=display_path(record.path))
+        yield RECORD_COMPLETE.unverified(message, file=display_path(record.path))
     yield from check_listed(record.path)
 
 
 @check(order=60)
-def noted_by_the_job(context: RunContext) -> Iterator[Result]:
+def job_findings_and_health(context: RunContext) -> Iterator[Result]:
     yield from {
         (f.rule, f.message): f for f in (event.finding.restored() for event in context.record.events(Noted))
     }.values()

@@ -1,4 +1,4 @@
-"""What saved weights prove: that they are whole and finite, and that they differ from where training started."""
+"""Checks that saved weights are complete, finite, and different from those that training started from."""
 
 from pathlib import Path
 
@@ -18,9 +18,9 @@ judge_merge = check_merge
 def check_weights(
     model: Path, base: Path | None, *, start_adapter: Path | None = None, progress: bool = False
 ) -> WeightEvidence:
-    """Judge the full model or LoRA adapter in `model`. Damage becomes a finding, never an exception.
+    """Check the full model or LoRA adapter in `model`. A damaged file gives a finding, never an exception.
 
-    `start_adapter` is the adapter that training continued from, where it did.
+    `start_adapter` is the adapter that training continued from, if any.
     """
     try:
         with progress_bar("Comparing weights", progress) as bar:

@@ -1,4 +1,4 @@
-"""A LoRA adapter: whether scale·B·A moved, and whether it fits its base."""
+"""Checks of a LoRA adapter: whether scale·B·A changed, and whether it fits its base."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,8 +36,12 @@ def check_adapter(folder: Path, base: Path | None, start: Path | None, progress:
             fix="Merge it with PEFT and audit the merged model against the base.",
         )
         return WeightEvidence([finite_finding(dict(zip(adapter.tensors, scanned, strict=True))), unknown])
-    changes, unjudged = adapter_changes(adapter, earlier, tensors, progress)
-    findings = [finite_finding(changes), _changed(adapter, earlier, changes, unjudged), *_idle(adapter, changes)]
+    changes, uncompared = adapter_changes(adapter, earlier, tensors, progress)
+    findings = [
+        finite_finding(changes),
+        _changed(adapter, earlier, changes, uncompared),
+        *_untrained_modules(adapter, changes),
+    ]
     findings += _unloadable(adapter)
     if tensors:
         findings += [fit_finding(adapter, tensors), *_nested(adapter, tensors)]
@@ -50,7 +54,7 @@ def check_adapter(folder: Path, base: Path | None, start: Path | None, progress:
 def adapter_changes(
     adapter: Adapter, earlier: Adapter | None, base: Tensors, progress: Progress | None
 ) -> tuple[Changes, list[str]]:
-    """The change of each weight that the adapter touches, and the names of those whose start is not known."""
+    """The change of each weight that the adapter affects, and the names of those with no known starting value."""
     before = {module.weight: module for module in earlier.modules.values()} if earlier else {}
     modules = list(adapter.modules.values())
     same = counterparts((module.weight for module in modules), {name: module.a for name, module in before.items()})
@@ -80,7 +84,7 @@ def adapter_changes(
 
 
 def fit_finding(adapter: Adapter, base: Tensors) -> Finding:
-    """Whether every module has a weight of its shape in the base, whatever the nesting of their names."""
+    """Check that the base has a weight of the right shape for every module, ignoring name prefixes."""
     modules = [module for module in adapter.modules.values() if module.experts is None]
     targets = counterparts((module.weight for module in modules), base)
     if lost := [module.name for module in modules if module.weight not in targets]:
@@ -105,7 +109,7 @@ def fit_finding(adapter: Adapter, base: Tensors) -> Finding:
     return FITS.ok(f"All {pluralize(len(modules), 'module')} match a weight of the base.{unchecked}")
 
 
-def _changed(adapter: Adapter, earlier: Adapter | None, changes: Changes, unjudged: list[str]) -> Finding:
+def _changed(adapter: Adapter, earlier: Adapter | None, changes: Changes, uncompared: list[str]) -> Finding:
     modules = pluralize(len(adapter.modules), "module")
     moved = sum(changes[module.weight].updated > 0 for module in adapter.modules.values())
     if moved and (earlier or adapter.starts_at_zero):
@@ -113,21 +117,21 @@ def _changed(adapter: Adapter, earlier: Adapter | None, changes: Changes, unjudg
         return CHANGED.ok(f"B·A {state} in {moved:,} of {modules}.")
     if moved:
         return CHANGED.unverified(
-            f"With init_lora_weights={adapter.initialisation!r}, B·A starts away from zero and proves nothing.",
+            f"With init_lora_weights={adapter.initialisation!r}, B·A is nonzero even before training.",
             fix="Pass a save of the adapter from before its first step as --adapter.",
         )
     state = f"B·A {'equals that of the starting adapter' if earlier else 'is zero'} in all {modules}"
     if whole := sum(changes[name].updated > 0 for name in adapter.whole):
         return CHANGED.warn(f"{state}; only {pluralize(whole, 'tensor')} saved in full changed.")
-    if unjudged:
-        message = f"{state}, and there is nothing to compare {unjudged[0]} with."
+    if uncompared:
+        message = f"{state}, and there is nothing to compare {uncompared[0]} with."
         return CHANGED.unverified(message, fix="Pass the model that the adapter was trained on as --base.")
     return CHANGED.fail(
         f"{state}: {'training changed nothing' if earlier else 'the adapter does nothing'}.", observed=0
     )
 
 
-def _idle(adapter: Adapter, changes: Changes) -> Iterator[Finding]:
+def _untrained_modules(adapter: Adapter, changes: Changes) -> Iterator[Finding]:
     idle = [module.name for module in adapter.modules.values() if not changes[module.weight].updated]
     if not idle:
         yield TRAINED.ok("Every module of the adapter moved.")
@@ -149,7 +153,7 @@ def _unloadable(adapter: Adapter) -> Iterator[Finding]:
 
 
 def _nested(adapter: Adapter, base: Tensors) -> Iterator[Finding]:
-    """A multimodal checkpoint loads under either nesting, by class. A text-only one has just its own."""
+    """Warn if the adapter's names have the `language_model.` prefix of a multimodal class but the base is text-only."""
     nested = next((name for name in adapter.modules if "language_model." in name), None)
     if nested and not any("language_model." in name or component(name) in ("vision", "audio") for name in base):
         yield FITS.warn(

@@ -1,4 +1,4 @@
-"""Whether a folder's files are still the ones that were written."""
+"""Checking a folder's files against their recorded SHA-256 hashes."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from expspec.weights.stream import in_threads
 
 UNCHANGED = Rule(
     "files-unchanged",
-    reason="A verdict is about the files that the run wrote. One that was edited or replaced since is something else.",
+    reason="A verdict applies to the files that the run wrote, not to files that were edited or replaced since.",
     fix="Restore the files from a copy, or keep changed versions in another folder.",
 )
 
@@ -36,7 +36,7 @@ def check_export(
 
     Added weights always fail. With `is_whole_list`, so does any added file that a loader reads, and others warn.
     """
-    if outside := [name for name in files if not _lies_inside(name)]:
+    if outside := [name for name in files if not _is_inside(name)]:
         return [
             UNCHANGED.fail(
                 f"{outside[0]!r}, listed by {source}, is not a file of the folder.", file=display_path(folder)
@@ -85,7 +85,7 @@ def check_export(
 
 
 def check_sums(folder: Path) -> list[Finding]:
-    """Hold a folder to its SHA256SUMS, where it has one."""
+    """Check a folder against its SHA256SUMS, if it has one."""
     path = folder / SUMS
     if not path.is_file():
         return []
@@ -109,7 +109,7 @@ def check_sums(folder: Path) -> list[Finding]:
 
 
 def check_listed(file: Path) -> list[Finding]:
-    """A failure if the SHA256SUMS beside a file has another hash for it."""
+    """Check one file against the SHA256SUMS beside it, if that lists it."""
     sums = file.with_name(SUMS)
     lines = sums.read_text(errors="replace").splitlines() if sums.is_file() else []
     listed_as = [line[:64] for line in lines if line[64:] == f"  {file.name}"]
@@ -119,7 +119,7 @@ def check_listed(file: Path) -> list[Finding]:
 
 
 def write_sums(folder: Path) -> None:
-    """List every file of the folder, in the form that `sha256sum --check` reads."""
+    """Write SHA256SUMS for every file of the folder, in the format of `sha256sum`."""
     names = sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
     lines = (f"{digest}  {name}\n" for name, digest in zip(names, _hashes(folder, names), strict=True))
     (folder / SUMS).write_text("".join(lines), encoding="utf-8")
@@ -130,6 +130,6 @@ def _hashes(folder: Path, names: list[str]) -> list[str]:
     return in_threads(lambda name: sha256_file(folder / name), names, sizes)
 
 
-def _lies_inside(name: str) -> bool:
+def _is_inside(name: str) -> bool:
     path = PurePosixPath(name)
     return not path.is_absolute() and ".." not in path.parts and all(len(part) <= 255 for part in path.parts)

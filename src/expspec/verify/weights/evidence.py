@@ -40,7 +40,7 @@ Changes = Mapping[str, Change]
 
 @dataclass(frozen=True)
 class WeightEvidence:
-    """`totals` is None where nothing could be compared. `details` holds JSON keys for a report."""
+    """The results of the weight checks. `totals` is None if nothing could be compared; `details` has JSON keys."""
 
     findings: list[Finding]
     totals: WeightTotals | None = None
@@ -49,7 +49,7 @@ class WeightEvidence:
 
 
 def read_base(base: Path) -> tuple[dict[str, TensorInfo], list[Finding]]:
-    """The base's tensors, or none and the reason. A damaged base is no fault of the run, so it is `unverified`."""
+    """The base's tensors, or the reason why they cannot be read. A damaged base is `unverified`, not a failure."""
     try:
         if is_only_adapter(base):
             return {}, [BASE_MATCHES.unverified("The base is itself an adapter, not a full model.", file=str(base))]
@@ -74,7 +74,7 @@ def finite_finding(changes: Changes) -> Finding:
 
 
 def evidence_of(findings: list[Finding], changes: Changes, title: str, **details: Any) -> WeightEvidence:
-    """Sum the changes up, in all and by component."""
+    """Add totals, overall and by component, to the findings."""
     parts: dict[str, dict[str, Change]] = {part: {} for part in COMPONENTS}
     for name, change in changes.items():
         parts[component(name)][name] = change
@@ -90,7 +90,7 @@ def evidence_of(findings: list[Finding], changes: Changes, title: str, **details
         for part, t in by_part.items()
     ]
     return WeightEvidence(
-        [READABLE.ok("The weight files are whole."), *findings],
+        [READABLE.ok("The weight files are complete."), *findings],
         totals_of(changes),
         [Table(title, ("component", "tensors", "elements", "max", "L2"), rows)],
         {
@@ -110,21 +110,21 @@ def totals_of(changes: Changes) -> WeightTotals:
 
 
 def share(part: int, whole: int) -> str:
-    """A percentage that reads 0% or 100% only when it is."""
+    """Format a percentage, without ever rounding it to 0% or 100%."""
     if part in (0, whole):
         return "100%" if part else "0%"
     return f"{min(100 * part / whole, 99.9):.3g}%"
 
 
 def by_component(tensors: list[TensorInfo]) -> str:
-    """'333 vision, 15 mtp'."""
+    """Count tensors by component, as in '333 vision, 15 mtp'."""
     parts = [component(tensor.name) for tensor in tensors]
     return ", ".join(f"{parts.count(part):,} {part}" for part in COMPONENTS if part in parts)
 
 
 @contextmanager
 def progress_bar(label: str, wanted: bool) -> Iterator[Progress | None]:
-    """A bar on standard error, drawn only on a terminal and for work that takes a while."""
+    """Show a progress bar on standard error, only on a terminal and only for large models."""
     if not (wanted and sys.stderr.isatty()):
         yield None
         return

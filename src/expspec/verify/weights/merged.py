@@ -1,4 +1,4 @@
-"""Anyone's merge against its base and adapter."""
+"""Checks that a merged model, made by any tool, equals its base plus its adapter."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -27,19 +27,19 @@ from expspec.weights.header import TensorInfo
 from expspec.weights.lora import Adapter, is_lora_tensor, read_adapter
 from expspec.weights.merge import TOKENIZER_FILES, chat_template
 from expspec.weights.merge_check import count_wrong
-from expspec.weights.merge_plan import MERGEABLE, Recipe, recipes_of
+from expspec.weights.merge_plan import MERGEABLE, TensorPlan, plan_merge
 from expspec.weights.pairing import Pairing, Tensors, counterparts, pair_up
 from expspec.weights.stream import Progress, in_threads
 
 _AGAIN = "Merge again with `expspec merge`."
 TARGETS = Rule(
     "merge-adds-adapter",
-    reason="A merge that matched no module, or used the wrong scale, loads and runs without a complaint.",
+    reason="A merge that matched no module, or used the wrong scale, still loads and runs without an error.",
     fix=_AGAIN,
 )
 REST = Rule(
     "merge-keeps-rest",
-    reason="A weight that the adapter does not touch and that differs from the base points to another base.",
+    reason="If a weight outside the adapter's targets differs from the base, the merge probably used a different base.",
     fix="Check --base. A base that was quantised for training must be merged in its original precision.",
 )
 NO_LORA = Rule(
@@ -56,18 +56,18 @@ TOKENIZER = Rule(
 
 @dataclass(frozen=True)
 class Parts:
-    """A base, an adapter that fits it, and what their merge must be."""
+    """The inputs of a merge, and the plan for each of its tensors. `untied`: the merge unties the output head."""
 
     base: Tensors
     adapter: Adapter
-    recipes: Mapping[str, Recipe]
+    plans: Mapping[str, TensorPlan]
     tied: bool
     untied: bool
     fit: Finding
 
 
 def read_parts(base: Path, adapter_folder: Path) -> Parts:
-    """Raises `Refusal` unless both are whole, every module matches, and the adapter is of a kind that can be merged."""
+    """Read a base and an adapter. Raises `RuleViolation` if one is damaged or they cannot be merged."""
     tensors, problems = read_base(base)
     if problems:
         raise RuleViolation(*problems)
@@ -77,31 +77,31 @@ def read_parts(base: Path, adapter_folder: Path) -> Parts:
         raise RuleViolation(fit)
     says = ties_head(base)
     was_tied = head_of(tensors) is None if says is None else says
-    recipes, tied = recipes_of(adapter, tensors, tied=was_tied)
-    return Parts(tensors, adapter, recipes, tied, not tied and (was_tied or head_of(tensors) != head_of(recipes)), fit)
+    plans, tied = plan_merge(adapter, tensors, tied=was_tied)
+    return Parts(tensors, adapter, plans, tied, not tied and (was_tied or head_of(tensors) != head_of(plans)), fit)
 
 
 def check_merge(merged: Path, base: Path, adapter: Path, *, progress: bool = False) -> WeightEvidence:
-    """Prove that each target is base + scale·B·A within rounding, and that the rest is the base's, all of it."""
+    """Check that each target is base + scale·B·A within rounding, and that every other tensor equals the base."""
     try:
-        with progress_bar("Proving the merge", progress) as bar:
-            return _judge(merged, base, read_parts(base, adapter), bar)
+        with progress_bar("Checking the merge", progress) as bar:
+            return _check_merge(merged, base, read_parts(base, adapter), bar)
     except RuleViolation as violation:
-        # A kind of adapter that cannot be merged here may well have been merged rightly elsewhere.
+        # Another tool may have correctly merged a LoRA variant that expspec cannot merge.
         return WeightEvidence(
             [replace(f, status="unverified") if f.rule == MERGEABLE.id else f for f in violation.findings]
         )
 
 
-def _judge(merged: Path, base: Path, parts: Parts, progress: Progress | None) -> WeightEvidence:
+def _check_merge(merged: Path, base: Path, parts: Parts, progress: Progress | None) -> WeightEvidence:
     saved, tied = read_headers(merged, adapter=False), ties_head(merged)
     pairing = pair_up(saved, parts.base, tied=tied is not False)
     changes = measure(saved, pairing, progress)
     findings = [parts.fit, finite_finding(changes), *_no_lora(merged, saved)]
     if wrong_base := [f for f in mismatches(saved, pairing) if (f.rule, f.status) == (BASE_MATCHES.id, "fail")]:
         return evidence_of([*findings, *wrong_base], changes, "Change from the base")
-    found = counterparts(parts.recipes, saved)
-    head, tokens = head_of(parts.recipes), token_embeddings_of(saved)
+    found = counterparts(parts.plans, saved)
+    head, tokens = head_of(parts.plans), token_embeddings_of(saved)
     if tied and head and tokens:
         found[head] = saved[tokens]  # what a server uses, whether or not a head was saved
     findings += [
@@ -116,21 +116,21 @@ def _judge(merged: Path, base: Path, parts: Parts, progress: Progress | None) ->
 
 
 def _targets(parts: Parts, found: Tensors, changes: Changes, progress: Progress | None) -> Finding:
-    parted = {head_of(parts.recipes), token_embeddings_of(parts.recipes)} if parts.untied else set()
-    targets = [recipe for recipe in parts.recipes.values() if recipe.touched or recipe.name in parted]
+    untied = {head_of(parts.plans), token_embeddings_of(parts.plans)} if parts.untied else set()
+    targets = [plan for plan in parts.plans.values() if plan.touched or plan.name in untied]
 
-    def is_wrong(recipe: Recipe) -> bool:
-        saved = found.get(recipe.name)
-        return saved is None or saved.shape != recipe.source.shape or count_wrong(recipe, saved) > 0
+    def is_wrong(plan: TensorPlan) -> bool:
+        saved = found.get(plan.name)
+        return saved is None or saved.shape != plan.source.shape or count_wrong(plan, saved) > 0
 
-    verdicts = in_threads(is_wrong, targets, [recipe.source.elements for recipe in targets], progress)
-    wrong = [recipe.name for recipe, verdict in zip(targets, verdicts, strict=True) if verdict]
+    verdicts = in_threads(is_wrong, targets, [plan.source.elements for plan in targets], progress)
+    wrong = [plan.name for plan, verdict in zip(targets, verdicts, strict=True) if verdict]
     if not wrong:
         return TARGETS.ok(f"All {pluralize(len(targets), 'target')} equal base + scale·B·A within rounding.")
     right = len(targets) - len(wrong)
     if all(name in found and not changes[found[name].name].updated for name in wrong):
         cause = f"{len(wrong):,} still equal the base, as when the adapter's names match no module"
-    elif set(wrong) <= parted:
+    elif set(wrong) <= untied:
         cause = "the adapter changes the embeddings and the head differently, but they were merged as one"
     else:
         cause = f"{wrong[0]} is {'something else' if wrong[0] in found else 'missing'}"
@@ -139,8 +139,8 @@ def _targets(parts: Parts, found: Tensors, changes: Changes, progress: Progress 
 
 
 def _rest(parts: Parts, found: Tensors, pairing: Pairing, changes: Changes) -> Finding:
-    targets = {found[name] for name, recipe in parts.recipes.items() if recipe.touched and name in found}
-    if parts.tied and (tokens := token_embeddings_of(parts.recipes)) and parts.recipes[tokens].touched:
+    targets = {found[name] for name, plan in parts.plans.items() if plan.touched and name in found}
+    if parts.tied and (tokens := token_embeddings_of(parts.plans)) and parts.plans[tokens].touched:
         targets |= {new for new, _ in pairing.pairs if head_of([new.name])}
     rest: list[TensorInfo] = [new for new, _ in pairing.pairs if new not in targets]
     differing = [new.name for new in rest if changes[new.name].updated]
@@ -159,7 +159,7 @@ def _kept(parts: Parts, pairing: Pairing) -> Finding:
             f"({by_component(missing)}): {join_words((tensor.name for tensor in missing), 'and', 2)}.",
             fix=_AGAIN,
         )
-    expected = counterparts((new.name for new in pairing.extra), {n: r.source for n, r in parts.recipes.items()})
+    expected = counterparts((new.name for new in pairing.extra), {n: r.source for n, r in parts.plans.items()})
     if extra := [new.name for new in pairing.extra if new.name not in expected and not is_lora_tensor(new.name)]:
         message = (
             f"The merge has {pluralize(len(extra), 'tensor')} from neither base nor adapter: "
@@ -173,7 +173,7 @@ def _no_lora(merged: Path, saved: Tensors) -> Iterator[Finding]:
     if left := [name for name in saved if is_lora_tensor(name) or ".base_layer." in name]:
         yield NO_LORA.fail(f"The model still has {pluralize(len(left), 'tensor')} of LoRA layers, such as {left[0]}.")
     elif is_adapter(merged):
-        message = f"{ADAPTER} lies beside the merged weights, so transformers would load the folder as an adapter."
+        message = f"{ADAPTER} is in the merged model's folder, so transformers would load the folder as an adapter."
         yield NO_LORA.fail(message, fix="Keep the merged model in a folder of its own.")
     else:
         yield NO_LORA.ok("No LoRA tensor is left.")

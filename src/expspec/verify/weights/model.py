@@ -1,4 +1,4 @@
-"""A full model against its base."""
+"""Checks of a full model's weights against its base."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,12 +22,13 @@ from expspec.weights.change import compare, total
 from expspec.weights.dtypes import HALVES, NAMES
 from expspec.weights.folder import read_headers, ties_head
 from expspec.weights.lora import is_lora_tensor
-from expspec.weights.pairing import Pairing, Tensors, pair_up, refuse_zeroed_tails
+from expspec.weights.pairing import Pairing, Tensors, pair_up, reject_zeroed_tails
 from expspec.weights.stream import Progress
 
 TENSORS_KEPT = Rule(
     "tensors-kept",
-    reason="Saving keeps only what the loaded class knows, so a vision tower or an MTP head can vanish without a word.",
+    reason="Saving keeps only the tensors that the loaded class has, so a vision tower or an MTP head can be dropped "
+    "silently.",
     fix="Load the base with the class that it was saved from, or copy the missing tensors back from it.",
 )
 KEEPS_UPDATE = Rule(
@@ -57,8 +58,8 @@ def check_model(folder: Path, base: Path | None, progress: Progress | None) -> W
 
 
 def measure(saved: Tensors, pairing: Pairing, progress: Progress | None) -> Changes:
-    """The change of every saved tensor. One with no counterpart is still checked for being finite."""
-    refuse_zeroed_tails(saved, pairing.pairs)
+    """Measure the change of every saved tensor. One that is not in the base is only checked for NaN and infinity."""
+    reject_zeroed_tails(saved, pairing.pairs)
     partners = {new.name: old for new, old in pairing.pairs}
     results = compare([(tensor, partners.get(name)) for name, tensor in saved.items()], progress)
     return dict(zip(saved, results, strict=True))
@@ -95,13 +96,16 @@ def mismatches(saved: Tensors, pairing: Pairing) -> Iterator[Finding]:
         message = (
             f"{new.name} was resized from {old.shape[0]:,} to {new.shape[0]:,} rows; those in common are compared."
         )
-        yield BASE_MATCHES.warn(message, fix="This is as it should be if tokens were added.")
+        yield BASE_MATCHES.warn(message, fix="This is expected if tokens were added.")
     else:
         yield BASE_MATCHES.ok(f"{pluralize(len(pairing.pairs), 'tensor')} match the base by name and shape.")
 
 
 def rounding(pairing: Pairing, changes: Changes) -> Iterator[Finding]:
-    """Frozen tensors are left out, and so are embeddings, of which only the rows of tokens that were seen move."""
+    """Warn if 16-bit rounding lost most of the update.
+
+    Frozen tensors are left out, and so are embeddings, where only the rows of the tokens in the data change.
+    """
     moved = [new for new, _ in pairing.pairs if new.dtype in HALVES and changes[new.name].updated]
     moved = [new for new in moved if component(new.name) != "embeddings"]
     if not moved:
@@ -110,7 +114,7 @@ def rounding(pairing: Pairing, changes: Changes) -> Iterator[Finding]:
     precision, changed = NAMES[moved[0].dtype], share(summed.updated, summed.elements)
     if summed.updated < _ROUNDED_AWAY_BELOW * summed.elements:
         yield KEEPS_UPDATE.warn(
-            f"{precision} rounding took nearly all of the update: only {changed} of the trained weights changed.",
+            f"{precision} rounding lost nearly all of the update: only {changed} of the trained weights changed.",
             observed=summed.updated / summed.elements,
         )
     else:
@@ -125,7 +129,7 @@ def _changed(pairing: Pairing, changes: Changes) -> Finding:
         return CHANGED.ok(f"{tensors} differ from the base.", observed=summed.changed)
     if pairing.quantised:
         return CHANGED.unverified(
-            f"{pluralize(len(pairing.quantised), 'tensor')} cannot be compared, being quantised on one side only.",
+            f"{pluralize(len(pairing.quantised), 'tensor')} cannot be compared: only one side is quantised.",
             fix="Audit the weights from before quantisation, against a base that is not quantised.",
         )
     codes = [new for new, _ in pairing.pairs if not new.is_float and changes[new.name].changed]
@@ -143,7 +147,7 @@ def _changed(pairing: Pairing, changes: Changes) -> Finding:
 
 
 def _kept(saved: Tensors, base: Tensors, pairing: Pairing) -> Iterator[Finding]:
-    # A quantised tensor brings its scales along, on one side only.
+    # The scales of a quantised tensor exist on one side only, and are neither missing nor extra.
     companions = tuple(tensor.name for pair in pairing.quantised for tensor in pair)
     missing = [tensor for tensor in pairing.missing if not tensor.name.startswith(companions)]
     extra = [tensor.name for tensor in pairing.extra if not tensor.name.startswith(companions)]
@@ -156,7 +160,7 @@ def _kept(saved: Tensors, base: Tensors, pairing: Pairing) -> Iterator[Finding]:
     if extra:
         yield TENSORS_KEPT.warn(
             f"The model has {pluralize(len(extra), 'tensor')} that the base lacks: {join_words(extra, 'and', 2)}.",
-            fix="This is as it should be for a new head. LoRA tensors belong in an adapter, or merged.",
+            fix="This is expected for a new head. LoRA tensors belong in an adapter, or merged.",
         )
     if wrapped := next((name for name in saved if wrapper_in(name)), None):
         yield TENSORS_KEPT.warn(
