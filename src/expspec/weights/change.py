@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -85,7 +87,7 @@ def total(changes: Iterable[Change]) -> Change:
 
 def compare(pairs: Sequence[tuple[TensorInfo, TensorInfo | None]], progress: Progress | None = None) -> list[Change]:
     """The change for each (new, old). Elements without an old value are only checked for NaN and infinity."""
-    pieces = []
+    tasks: list[_Task] = []
     small: dict[tuple[object, ...], list[tuple[int, TensorInfo, TensorInfo]]] = defaultdict(list)
     for index, (new, old) in enumerate(pairs):
         if old and old.shape == new.shape and 0 < new.elements <= _SAMPLE and new.dtype in NAMES and old.dtype in NAMES:
@@ -93,22 +95,35 @@ def compare(pairs: Sequence[tuple[TensorInfo, TensorInfo | None]], progress: Pro
             continue
         shared = 0 if old is None else min(new.elements, old.elements)
         for partner, begin, end in ((old, 0, shared), (None, shared, new.elements)):
-            pieces += [(index, new, partner, start, min(start + _PIECE, end)) for start in range(begin, end, _PIECE)]
-    sizes = [stop - start for *_, start, stop in pieces]
-    results = in_threads(lambda piece: _compare_piece(*piece[1:]), pieces, sizes, progress)
-    changes = [Change() for _ in pairs]
-    for (index, *_), result in zip(pieces, results, strict=True):
-        changes[index].include(result)
+            for start in range(begin, end, _PIECE):
+                stop = min(start + _PIECE, end)
+                tasks.append(_Task([index], stop - start, partial(_compare_large, new, partner, start, stop)))
     for group in small.values():
-        rows = max(1, _BATCH // group[0][1].elements)
+        size = group[0][1].elements
+        rows = max(1, _BATCH // size)
         for start in range(0, len(group), rows):
             indices, news, olds = zip(*group[start : start + rows], strict=True)
-            for index, result in zip(indices, _compare_small(news, olds), strict=True):
-                changes[index] = result
+            tasks.append(_Task(indices, size * len(indices), partial(_compare_small, news, olds)))
+    results = in_threads(lambda task: task.run(), tasks, [task.elements for task in tasks], progress)
+    changes = [Change() for _ in pairs]
+    for task, found in zip(tasks, results, strict=True):
+        for index, change in zip(task.indices, found, strict=True):
+            changes[index].include(change)
     return changes
 
 
-@np.errstate(all="ignore")
+class _Task(NamedTuple):
+    """One thread's piece of work. `run` returns a change for each of the pairs at `indices`."""
+
+    indices: Sequence[int]
+    elements: int
+    run: Callable[[], list[Change]]
+
+
+def _compare_large(new: TensorInfo, old: TensorInfo | None, start: int, stop: int) -> list[Change]:
+    return [_compare_piece(new, old, start, stop)]
+
+
 def _compare_small(news: Sequence[TensorInfo], olds: Sequence[TensorInfo]) -> list[Change]:
     """`_compare_piece` for many tensors of one size at once. One by one, numpy's call overhead would dominate."""
     new, old, size = news[0].dtype, olds[0].dtype, news[0].elements
@@ -127,7 +142,7 @@ def _compare_small(news: Sequence[TensorInfo], olds: Sequence[TensorInfo]) -> li
         rows = counts == count
         squares[rows] = _sum_of_squares(differences[rows][summed[rows]].reshape(-1, count))
     columns = zip(changed.tolist(), recast.tolist(), largest.tolist(), squares.tolist(), strict=True)
-    changes = [Change(size, n, n_recast, max_abs=top, squares=total) for n, n_recast, top, total in columns]
+    changes = [Change(size, n, n_recast, max_abs=top, squares=square) for n, n_recast, top, square in columns]
     in_range = (largest == 0) | ((largest > _MIN_SQUARABLE) & (largest < _MAX_SQUARABLE))
     for row in np.flatnonzero(~in_range).tolist():  # includes NaN and infinity
         changes[row] = _compare_piece(news[row], olds[row], 0, size)

@@ -41,7 +41,7 @@ def _epoch(context: ValidationContext, rows: list[int]) -> Iterator[Finding | Ta
         kept, share = kept_count(part, size), in_epoch / (sum(counts) or 1)
         if in_epoch > MANY_REPEATS * kept:
             message = (
-                f"To reach its share, each row of this dataset is repeated {in_epoch / kept:,.0f} times per epoch."
+                f"To reach its share, each row of this dataset is repeated {in_epoch / kept:,.0f} times in an epoch."
             )
             fix = "Lower its weight, or subsample the larger datasets with `fraction`."
             status = WEIGHTS_APPLY.fail if in_epoch > MOST_REPEATS * kept else WEIGHTS_APPLY.warn
