@@ -1,4 +1,4 @@
-"""The Python API. Each does what the command of its name does, and returns a typed result.
+"""The Python API. Each function does what the command of the same name does, and returns a typed result.
 
 Where the command would exit with 2, the function raises ExpspecError.
 """
@@ -45,7 +45,7 @@ PathLike = str | os.PathLike[str]
 
 
 def load(spec: PathLike, *, target: PathLike | None = None) -> Contract:
-    """Read a spec and its parents. Raises SpecError, with every fault, where it is malformed."""
+    """Read a spec and the specs that it extends. Raises SpecError, listing every error, if it is malformed."""
     if is_study(Path(spec)):
         fix = "Run `expspec compile` on it, and then the launch.sh or array.sbatch that it writes."
         raise ExpspecError(f"{display_path(Path(spec))} is a study, not one spec.", fix=fix)
@@ -67,7 +67,7 @@ def pin(spec: PathLike, *, update: bool = False) -> Report:
 
 
 def validate(spec: PathLike | Contract, *, offline: bool = False, target: PathLike | None = None) -> Report:
-    """Apply every rule that can be decided before launch."""
+    """Run every check that is possible before launch."""
     try:
         if not isinstance(spec, Contract) and is_study(Path(spec)):
             from expspec.study.compiling import validate_study
@@ -124,7 +124,7 @@ def run(
 
 
 def diff(a: PathLike | Contract, b: PathLike | Contract) -> Diff:
-    """Compare two specs, bundles or runs by meaning."""
+    """Compare the settings of two specs, bundles or runs, and the package versions of two runs."""
     result = changes.diff(_any_contract(a), _any_contract(b))
     return replace(result, packages=version_changes(_versions(a), _versions(b)))
 
@@ -132,7 +132,7 @@ def diff(a: PathLike | Contract, b: PathLike | Contract) -> Diff:
 def verify(
     spec: PathLike | Contract, run_dir: PathLike, *, base: PathLike | None = None, progress: bool = False
 ) -> Report:
-    """Hold a run to a spec or bundle. `base` is a copy of the starting model, where the original is not at hand."""
+    """Check a run against a spec or bundle. `base` is a copy of the starting model, if the original has moved."""
     from expspec.verify.run import verify
 
     return verify(_any_contract(spec), Path(run_dir), base=_path(base), progress=progress)
@@ -146,11 +146,11 @@ def audit(
     log_only: bool = False,
     progress: bool = False,
 ) -> Report:
-    """Tell whether any run trained, without a spec. `base` is a folder, or `REPO@REVISION` on the Hub."""
+    """Check whether any run really trained, without a spec. `base` is a folder, or `REPO@REVISION` on the Hub."""
     from expspec.verify.audit import audit
 
-    where = None if base is None else os.fspath(base)
-    return audit(Path(path), where, adapter=_path(adapter), log_only=log_only, progress=progress)
+    base_name = None if base is None else os.fspath(base)
+    return audit(Path(path), base_name, adapter=_path(adapter), log_only=log_only, progress=progress)
 
 
 def _run(
@@ -188,7 +188,7 @@ def _run(
         except RuleViolation as violation:
             return Report(violation.findings)
         report = report or verify(contract, run_dir, progress=progress)
-    return replace(report, details={"run_dir": str(run_dir.resolve()), **report.details})
+    return replace(report, details={"run_dir": str(run_dir), **report.details})
 
 
 def _versions(side: PathLike | Contract) -> dict[str, str]:

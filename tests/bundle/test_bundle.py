@@ -50,7 +50,7 @@ def test_check_names_what_is_out_of_date_and_writes_nothing(project):
     project.spec("grpo", {"seed": 1})
     before = contents(bundle)
     messages = {finding["message"] for finding in expspec(*check).findings("fail", "bundle-current")}
-    assert {"train.py is missing.", "extra.txt is no part of the bundle.", "plan.json differs."} <= messages
+    assert {"train.py is missing.", "extra.txt is not part of the bundle.", "plan.json differs."} <= messages
     assert contents(bundle) == before
 
 

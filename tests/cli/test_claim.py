@@ -25,7 +25,7 @@ def test_a_second_spec_of_the_same_name_leaves_the_firsts_folder_alone(project, 
     with Started(*EXPSPEC, "run", specs[0], env=variables | {"WHO": 1}, cwd=tmp_path) as first:
         first.reaches(tmp_path / "waiting-1")
         refused = expspec("run", specs[1], "--run-dir", tmp_path / "runs/tiny-sft")
-        assert (refused.code, "Another launch has" in refused.err) == (2, True)
+        assert (refused.code, "Another launch is using" in refused.err) == (2, True)
         assert prepare.main([str(compiled(specs[1])), str(tmp_path / "runs/tiny-sft")]) == 2
         with Started(*EXPSPEC, "run", specs[1], env=variables | {"WHO": 2}, cwd=tmp_path) as second:
             second.reaches(tmp_path / "waiting-2")

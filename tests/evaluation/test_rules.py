@@ -71,7 +71,7 @@ def test_overlap_waits_for_the_job_where_the_data_is_not_here(project):
     [
         ("sft", {"eval.category": "kinds"}, None, "Did you mean `kind`?"),
         ("sft", {"eval.id": "video"}, None, "the `video` of line 1"),
-        ("sft", {"eval.temperature": 1}, None, "does nothing with the scorer `loss`"),
+        ("sft", {"eval.temperature": 1}, None, "has no effect with the scorer `loss`"),
         ("sft", {"eval.scorer.builtin": "reward"}, None, "needs `grpo.rewards`"),
         ("grpo", {"eval.scorer.builtin": "loss"}, None, "needs SFT"),
         ("grpo", {"eval.scorer.builtin": "environment"}, None, "needs `grpo.environment`"),
@@ -80,11 +80,11 @@ def test_overlap_waits_for_the_job_where_the_data_is_not_here(project):
         ("grpo", {"eval.scorer.function": "scorers.py:noisy"}, [{"prompt": "x"}], "`noisy` needs name"),
         ("grpo", {"eval.scorer.function": "scorers.py:strict"}, None, "takes no `**kwargs`"),
         ("grpo", {"eval": {}}, [{"text": "x"}], "needs a `prompt` or `messages`"),
-        ("sft", {"eval": {}}, [{"text": "x"}], "same form as the training rows"),
-        ("sft", {"expect.min_gain": 0}, [{"text": "x"}], "same form as the training rows"),
+        ("sft", {"eval": {}}, [{"text": "x"}], "same format as the training rows"),
+        ("sft", {"expect.min_gain": 0}, [{"text": "x"}], "same format as the training rows"),
         ("sft", {"data.eval": ..., "expect.min_score": 1}, None, "nothing is held out"),
         ("sft", {"data.eval": ..., "eval.scorer.builtin": "loss"}, None, "has no rows to score"),
-        ("sft", {"data.eval": ..., "eval.every": 2}, None, "does nothing with the scorer `outside`"),
+        ("sft", {"data.eval": ..., "eval.every": 2}, None, "has no effect with the scorer `outside`"),
         ("sft", {"expect": {"min_score": 2, "max_score": 1}}, None, "is above `max_score`"),
     ],
 )

@@ -6,7 +6,8 @@ import pytest
 
 from expspec import api
 from expspec.plan.allocation import Allocation, allocation
-from expspec.plan.stack import requirements
+from expspec.plan.requirements import needed
+from expspec.sources.inputs import Inputs
 from support.hub import serving
 from support.launching import EXPSPEC, compiled, finished, stand_ins
 
@@ -104,7 +105,7 @@ def test_a_malformed_site_file_is_named_with_its_line(project, site):
 def test_a_server_adds_to_the_allocation(project, target, expected):
     spec = api.load(project.spec("grpo", {"target": target})).spec
     assert allocation(spec) == expected
-    assert ("vllm" in requirements(spec)) == ("vllm" in target)
+    assert ("vllm" in needed(spec, Inputs())) == ("vllm" in target)
 
 
 def test_after_prefetch_a_job_starts_without_the_hub(project, tmp_path):

@@ -97,7 +97,7 @@ def test_a_queued_job_outlives_its_follower_and_reports_its_own_refusal(cluster,
         follower.reaches(lambda: "is pending (JobHeldUser)" in follower.err)
         follower.signal_group(signal.SIGINT)
         result = follower.result()
-    assert result.code == 3 and "goes on" in result.json["findings"][0]["message"]
+    assert result.code == 3 and "still queued or running" in result.json["findings"][0]["message"]
     second = finished(*command)
     assert second.code == 2 and f"belongs to Slurm job {_job_of(run)}" in second.err
 

@@ -64,7 +64,7 @@ def test_what_a_recipe_leaves_out_gets_trls_own_default(method):
         ({"num_processes": 6}, [], 6, 48, 8, ""),
         ({"steps_per_generation": 6}, [], 1, 8, 4, "Assumed 1 GPU,"),
         ({"generation_batch_size": 96}, ["--gpus", 2], 2, 16, 16, ""),
-        ({"steps_per_generation": 1}, [], 3, 24, 4, "keeps the batch"),
+        ({"steps_per_generation": 1}, [], 3, 24, 4, "keeps the global batch size"),
         ({}, ["--trl-version", "0.14.0"], 1, 48, 8, ""),
         ({"max_prompt_length": 9, "num_generations": 8}, [], 1, 8, 1, "64 sequences per update, not 8"),
     ],
@@ -221,7 +221,7 @@ def test_no_secret_is_copied_or_shown(more):
     write("recipe.yaml", SFT | more)
     result = expspec("import", "recipe.yaml", "--out", "out/spec.yaml")
     everything = result.text + "".join(path.read_text() for path in Path("out").iterdir())
-    assert (result.code, "holds a credential" in everything) == (0, True)
+    assert (result.code, "contains a credential" in everything) == (0, True)
     assert not any(secret in everything for secret in (SECRET, "short", "0123abcd"))
 
 
@@ -236,7 +236,7 @@ def test_no_file_is_overwritten_and_none_is_left_behind(name):
 @pytest.mark.parametrize(
     ("recipe", "said"),
     [
-        (SFT | {"beta": 0.1, "loss_type": "sigmoid"}, "It may be DPO"),
+        (SFT | {"beta": 0.1, "loss_type": "sigmoid"}, "such as DPO"),
         ({"dataset_name": "a/b"}, "names no model"),
         ({"model_name_or_path": "a/b"}, "names no data"),
         (SFT | {"learning_rate": "fast"}, "`learning_rate` must be a number"),

@@ -52,7 +52,7 @@ def test_a_published_recipe_keeps_its_rate_group_and_batch(path, tmp_path):
     recipe, out = yaml.safe_load(path.read_text()), tmp_path / "spec.yaml"
     result = expspec("import", path, "--out", out, "--json")
     if "extends" in recipe:
-        assert (result.code, "which is absent" in result.err, list(tmp_path.iterdir())) == (2, True, [])
+        assert (result.code, "which is missing" in result.err, list(tmp_path.iterdir())) == (2, True, [])
         return
     assert result.code == 0, result.text
     spec = load(out).spec

@@ -1,4 +1,4 @@
-"""Claiming a run folder, so that two launches never write to one."""
+"""Locking a run folder, so that two launches never write to the same one."""
 
 import contextlib
 import fcntl
@@ -14,20 +14,20 @@ from expspec.core.text import display_path
 
 CLAIM = ".claim"
 CLAIM_VARIABLE = "EXPSPEC_CLAIM"
-"""The token by which a job shows that the launch which holds the claim is its own."""
+"""Passes the lock's token to the job, so that it can use the folder that its own launch has locked."""
 _ABANDONED_AFTER_SECONDS = 600
 
 
 class FolderTaken(ExpspecError):
     def __init__(self, run_dir: Path) -> None:
         super().__init__(
-            f"Another launch has {display_path(run_dir)}.", fix="Choose another run folder, or wait for it."
+            f"Another launch is using {display_path(run_dir)}.", fix="Choose another run folder, or wait for it."
         )
 
 
 @contextlib.contextmanager
 def claimed(run_dir: Path) -> Iterator[str]:
-    """Hold the folder until the block or this process ends. Gives the token. Raises FolderTaken."""
+    """Lock the folder until the block or this process ends, and yield the token. Raises FolderTaken."""
     path, inherited = run_dir / CLAIM, os.environ.get(CLAIM_VARIABLE)
     with contextlib.suppress(OSError):
         inherited = inherited if path.read_text() == inherited else None
@@ -54,25 +54,25 @@ def _acquire(path: Path) -> int:
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            descriptor, is_ours = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
+            descriptor, acquired = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
         except FileExistsError:
-            descriptor, is_ours = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), False
+            descriptor, acquired = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), False
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = True
+            acquired = True
         except BlockingIOError:
-            is_ours = False
+            acquired = False
         except OSError:  # some network file systems have no locks
-            is_ours = is_ours or _is_abandoned(descriptor)
-        if is_ours and os.fstat(descriptor).st_nlink:
+            acquired = acquired or _is_abandoned(descriptor)
+        if acquired and os.fstat(descriptor).st_nlink:
             return descriptor
         os.close(descriptor)
-        if not is_ours:
+        if not acquired:
             raise FolderTaken(path.parent)
 
 
 def _is_abandoned(descriptor: int) -> bool:
-    """Its process is gone or, on another host, has long since had the time to open a record or queue a job."""
+    """Whether a lock file is stale: its process is gone or, if that ran on another host, the file is old."""
     host, pid, _ = [*os.pread(descriptor, 512, 0).decode(errors="replace").split(), "", "", ""][:3]
     if host != socket.gethostname() or not pid.isdecimal():
         return time.time() - os.fstat(descriptor).st_mtime > _ABANDONED_AFTER_SECONDS

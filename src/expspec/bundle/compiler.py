@@ -1,4 +1,4 @@
-"""Compiling a contract: the files of its bundle, and writing or checking them."""
+"""Compiling a spec: building the files of its bundle, and writing or checking them."""
 
 import contextlib
 from dataclasses import replace
@@ -25,7 +25,7 @@ from expspec.spec.loader import Contract
 
 BUNDLE_CURRENT = Rule(
     "bundle-current",
-    reason="A committed bundle that no longer follows from its spec would launch another experiment than it seems to.",
+    reason="A committed bundle that is out of date would launch a different experiment from the one in its spec.",
     fix="Run `expspec compile` on the spec, without `--check`.",
 )
 INSTALLABLE = Rule(
@@ -57,7 +57,9 @@ def compile_bundle(
         if instructions := launcher.how_to_start(contract.spec):
             summary += f" {instructions}"
     if launcher.starts_without_expspec and not (wheel or target.install or target.image):
-        findings += contract.located([INSTALLABLE.warn("The job has nowhere to get expspec.", field="target.launcher")])
+        findings += contract.located(
+            [INSTALLABLE.warn("The job has no way to install expspec.", field="target.launcher")]
+        )
     details = {**report.details, "bundle": str(folder), "files": sorted(files)}
     return replace(report, findings=[*report.findings, *findings], summary=summary, details=details)
 
@@ -65,7 +67,7 @@ def compile_bundle(
 def bundle_files(
     context: ValidationContext, folder: Path, *, wheel: bool = False, check: bool = False
 ) -> dict[str, bytes]:
-    """The bundle of a valid draft, for the place `folder`. One spec, place and environment give the same bytes.
+    """Build a valid spec's bundle for `folder`. The same spec, folder and environment give the same bytes.
 
     With `check`, package versions are those of the bundle in `folder`, so that any machine can compare it.
     """
@@ -97,6 +99,6 @@ def differences(folder: Path, files: dict[str, bytes]) -> list[Finding]:
         return [BUNDLE_CURRENT.fail(f"{display_path(folder)} does not exist.")]
     present = set(files_below(folder))
     states = dict.fromkeys(files.keys() - present, "is missing")
-    states |= dict.fromkeys(present - files.keys(), "is no part of the bundle")
+    states |= dict.fromkeys(present - files.keys(), "is not part of the bundle")
     states |= {n: "differs" for n in present & files.keys() if (folder / n).read_bytes() != files[n]}
     return [BUNDLE_CURRENT.fail(f"{name} {states[name]}.", file=display_path(folder / name)) for name in sorted(states)]

@@ -1,4 +1,4 @@
-"""The engine's own config files."""
+"""The config files for accelerate, FSDP2 and DeepSpeed."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def engine_files(plan: Plan) -> dict[str, bytes]:
 
 
 def engine_environment(plan: Plan) -> dict[str, str]:
-    """Variables that the engine needs in every rank."""
+    """Environment variables that every rank needs."""
     return {"CUDA_VISIBLE_DEVICES": ""} if plan.spec.target.device == "cpu" else {}
 
 
@@ -32,14 +32,14 @@ def needs_accelerate_launch(plan: Plan) -> bool:
 
 
 def _accelerate(plan: Plan) -> dict[str, Any]:
-    """Several CPU ranks also start as MULTI_GPU: accelerate's own CPU mode would run one."""
-    count = ranks(plan.spec)
+    """The accelerate config. Several CPU ranks also use MULTI_GPU, since accelerate's CPU mode starts only one."""
+    world_size = ranks(plan.spec)
     return {
         "compute_environment": "LOCAL_MACHINE",
-        "distributed_type": "MULTI_GPU" if count > 1 else "NO",
+        "distributed_type": "MULTI_GPU" if world_size > 1 else "NO",
         "mixed_precision": _MIXED_PRECISION[plan.spec.train.precision],
         "num_machines": plan.spec.target.nodes,
-        "num_processes": count,
+        "num_processes": world_size,
         "main_process_port": 0,
     }
 

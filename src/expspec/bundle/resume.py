@@ -1,4 +1,4 @@
-"""Whether a run may be continued, and from which checkpoint."""
+"""Checking whether a run can be resumed, and from which checkpoint."""
 
 import contextlib
 import fcntl
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from expspec.bundle.claim import CLAIM
-from expspec.bundle.storage import require_ours
+from expspec.bundle.storage import require_replaceable
 from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, hash_files, sha256_file
@@ -31,7 +31,7 @@ from expspec.spec.loader import Contract
 
 HASHED_UP_TO = 1 << 30
 SLURM_LOG, SLURM_JOB, REFUSAL = "slurm.log", "slurm.job", "refusal.json"
-# `expspec run` names a file for the findings of a refused job, and a pipe that closes when the command is killed.
+# `expspec run` gives the job a file for failed start-up checks, and a pipe that closes if the command is killed.
 REFUSAL_VARIABLE, LIFELINE = "EXPSPEC_REFUSAL", "EXPSPEC_LIFELINE"
 _BEFORE_THE_RECORD = (BUNDLE, CLAIM, SLURM_LOG, SLURM_JOB, REFUSAL)
 
@@ -61,21 +61,21 @@ def check_resume(run_dir: Path, resume: bool, contract: Contract, batch: Batch) 
 
 
 def holds_no_run(run_dir: Path, also: Collection[str] = (BUNDLE, CLAIM)) -> bool:
-    """Whether a folder has nothing but `also`, and what a launch leaves if it is killed before its first event."""
+    """Whether a folder has only the names in `also`, and leftovers of a launch killed before its first event."""
 
     def is_leftover(entry: Path) -> bool:
-        is_torn = entry.name == RECORD and b"\n" not in entry.read_bytes()
-        return entry.name in also or is_torn or is_scratch_of(entry, BUNDLE)
+        is_partial_record = entry.name == RECORD and b"\n" not in entry.read_bytes()
+        return entry.name in also or is_partial_record or is_scratch_of(entry, BUNDLE)
 
     return not run_dir.exists() or (run_dir.is_dir() and all(map(is_leftover, run_dir.iterdir())))
 
 
 def earlier_launches(run_dir: Path, resume: bool) -> Record | None:
-    """The record to continue, or None for a folder that is free. Raises ExpspecError for one that is neither."""
+    """The record to resume, or None if the folder is free. Raises ExpspecError if it cannot be used."""
     if run_dir.exists() and not run_dir.is_dir():
         raise ExpspecError(f"{display_path(run_dir)} is a file.", fix="Choose another run folder.")
     if holds_no_run(run_dir, _BEFORE_THE_RECORD):
-        require_ours(run_dir / BUNDLE)
+        require_replaceable(run_dir / BUNDLE)
         return None
     if (record := read_record(run_dir)) is None:
         what = f"has no {RECORD} to resume from" if resume else "is not empty"
@@ -91,13 +91,13 @@ def earlier_launches(run_dir: Path, resume: bool) -> Record | None:
 
 @contextlib.contextmanager
 def launching(run_dir: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """Hold a prepared run, also through the minutes before its first rank locks the record."""
+    """Lock a prepared run, to cover the minutes before rank 0 locks the record."""
     with (run_dir / BUNDLE / PLAN).open("r+b" if kind == fcntl.LOCK_EX else "rb") as file:
         try:
             fcntl.flock(file, kind | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ExpspecError(
-                f"Another launch has {display_path(run_dir)}.", fix="Wait for it, or stop it first."
+                f"Another launch is using {display_path(run_dir)}.", fix="Wait for it, or stop it first."
             ) from None
         except OSError:  # some network file systems have no locks
             pass
@@ -114,7 +114,7 @@ def _is_launching(run_dir: Path) -> bool:
 
 
 def require_same(record: Record, contract: Contract, batch: Batch) -> None:
-    """Raises Refusal unless the launch would go on with the same experiment, split in the same way."""
+    """Raise RuleViolation unless a resume keeps the experiment, the world size, micro-batch size and strategy."""
     if not record.segments:
         return
     if not record.has_plan:
@@ -129,48 +129,53 @@ def require_same(record: Record, contract: Contract, batch: Batch) -> None:
         if (old.get(path) or new[path]).kind == "experiment" and canonical(was) != canonical(now):
             message = f"The run was launched with `{path}` {canonical(was)}, and it is now {canonical(now)}."
             changed.append(RESUMABLE.fail(message, field=path, expected=was, observed=now))
-    same_split = before.batch == batch and before.spec.target.strategy == contract.spec.target.strategy
-    if not changed and not same_split and record.events(Checkpoint) and not record.finished:
+    same_layout = before.batch == batch and before.spec.target.strategy == contract.spec.target.strategy
+    if not changed and not same_layout and record.events(Checkpoint) and not record.finished:
         message = (
-            f"The checkpoints hold the state of {before.batch.replicas} × {before.batch.micro} sequences under "
-            f"{before.spec.target.strategy}; another split would take other data and random numbers."
+            f"The checkpoints were saved with {before.batch.replicas} data-parallel ranks, a micro-batch size of "
+            f"{before.batch.micro} and {before.spec.target.strategy}. Changing these changes the data order and the "
+            "random state."
         )
-        changed.append(RESUMABLE.fail(message, fix="Resume on the same devices and micro-batch.", field="target"))
+        changed.append(
+            RESUMABLE.fail(
+                message, fix="Resume with the same world size, micro-batch size and strategy.", field="target"
+            )
+        )
     if changed:
         hidden = stored_secrets(before.spec, contract.spec)
         raise RuleViolation(*contract.located(redact(changed, hidden) if hidden else changed))
 
 
 def manifest(folder: Path) -> dict[str, SavedFile]:
-    """Each file's size, and its hash unless it is so large that hashing would hold up training."""
+    """List a checkpoint's files with their sizes and hashes. Large files get no hash, which would delay training."""
     sizes = {name: (folder / name).stat().st_size for name in files_below(folder)}
     hashes = hash_files(folder, [name for name, size in sizes.items() if size <= HASHED_UP_TO])
     return {name: SavedFile(bytes=size, sha256=hashes.get(name)) for name, size in sizes.items()}
 
 
 def altered(folder: Path, files: Mapping[str, SavedFile]) -> list[str]:
-    """The files of a manifest that are missing or no longer the same."""
+    """The files of a manifest that are missing or have changed."""
 
-    def holds(path: Path, entry: SavedFile) -> bool:
+    def matches(path: Path, entry: SavedFile) -> bool:
         same_size = path.is_file() and path.stat().st_size == entry.bytes
         return same_size and (entry.sha256 is None or entry.sha256 == sha256_file(path))
 
-    return [name for name, entry in files.items() if not holds(folder / name, entry)]
+    return [name for name, entry in files.items() if not matches(folder / name, entry)]
 
 
 def last_whole_checkpoint(record: Record) -> tuple[int, list[Finding]]:
-    """The step to continue after (0: from the start), and a warning for each newer checkpoint that is damaged."""
+    """The step of the newest intact checkpoint (0 if there is none), and warnings about resuming from it."""
     warnings: list[Finding] = []
     for event in reversed(record.events(Checkpoint)):
         folder = record.path.parent / checkpoint_name(event.step)
         if not folder.is_dir():
             continue
         damaged = altered(folder, event.files)
-        lost_state = damaged and all(_is_state(name) and not (folder / name).exists() for name in damaged)
-        if lost_state or not any(map(_is_state, event.files)):
+        lost_state = damaged and all(_is_training_state(name) and not (folder / name).exists() for name in damaged)
+        if lost_state or not any(map(_is_training_state, event.files)):
             message = (
-                f"{display_path(folder)} lacks {join_words(damaged, 'and') or 'the optimizer state'}, so Adam would "
-                "start anew."
+                f"{display_path(folder)} lacks {join_words(damaged, 'and') or 'the optimizer state'}, so the "
+                "optimizer would restart from scratch."
             )
             fix = "Restore the file, or delete this checkpoint to continue from the one before it."
             raise RuleViolation(RESUMABLE.fail(message, fix=fix))
@@ -178,8 +183,7 @@ def last_whole_checkpoint(record: Record) -> tuple[int, list[Finding]]:
             saved_by = next(s for s in reversed(record.segments) if event in s.events(Checkpoint))
             return event.step, [*warnings, *_version_warnings(saved_by.start)]
         message = (
-            f"{display_path(folder)} is passed over: {join_words(damaged, 'and')} changed or went missing after the "
-            "save."
+            f"{display_path(folder)} is skipped: {join_words(damaged, 'and')} changed or went missing after the save."
         )
         warnings.append(RESUMABLE.warn(message, fix="Its steps are trained again."))
     return 0, warnings
@@ -192,12 +196,12 @@ def _version_warnings(start: Start) -> Iterator[Finding]:
     if changes := version_changes(launch_versions(start), current):
         listed = ", ".join(f"{change.name} {change.before} → {change.after}" for change in changes)
         yield RESUMABLE.warn(
-            f"The run resumes on other package versions than saved its checkpoint: {listed}.",
+            f"The run resumes on other package versions than its checkpoint was saved with: {listed}.",
             fix="To get the same weights as an uninterrupted run, install the earlier versions before you resume.",
             expected={change.name: change.before for change in changes},
             observed={change.name: change.after for change in changes},
         )
 
 
-def _is_state(name: str) -> bool:
+def _is_training_state(name: str) -> bool:
     return any(word in name for word in ("optim", "scheduler", "rng_state", "scaler"))

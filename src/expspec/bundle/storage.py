@@ -1,4 +1,4 @@
-"""A bundle as a folder: sealing it, writing it without harm to what is there, and a run's own copy of it."""
+"""Storing a bundle as a folder: hashing its files, replacing an old one safely, and copying it into a run."""
 
 import hashlib
 import json
@@ -20,8 +20,8 @@ from expspec.spec.pins import Source, locate
 
 BUNDLE_INTACT = Rule(
     "bundle-intact",
-    reason="The rules were applied to what the compiler wrote. An edited plan, engine config or script would run "
-    "something else under the same digest.",
+    reason="Validation covers only the files that the compiler wrote. An edited plan, engine config or script would "
+    "run a different experiment under the same digest.",
     fix="Make the change in the spec or the target file, and compile again.",
 )
 
@@ -30,7 +30,7 @@ _EDITABLE = ("install.sh", "requirements.txt")
 
 
 def with_plan(plan: Plan, folder: Path, files: Mapping[str, bytes], editable: Iterable[str] = ()) -> dict[str, bytes]:
-    """The files and their `plan.json`, which lists them and holds a hash of each and of itself."""
+    """Add `plan.json`, which lists the files and has a hash of itself and of each one that is not `editable`."""
     unchecked = {*_EDITABLE, *editable, *plan.carried.sha256}
     hashes = {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files.keys() - unchecked)}
     content = plan.to_json(folder) | {"files": sorted([PLAN, *files]), "sha256": hashes}
@@ -38,7 +38,7 @@ def with_plan(plan: Plan, folder: Path, files: Mapping[str, bytes], editable: It
 
 
 def require_intact(bundle: Path) -> None:
-    """Raises Refusal where a file is not as the compiler wrote it. The carried files have their own check."""
+    """Raise RuleViolation if a file changed after compiling. Bundled inputs and code are checked separately."""
     content = json.loads((bundle / PLAN).read_bytes())
     changed = [PLAN]
     if content.get("seal") == _seal(content):
@@ -52,7 +52,7 @@ def require_intact(bundle: Path) -> None:
 
 
 def sources_root(contract: Contract) -> Path:
-    """A bundle that was moved finds its local sources below EXPSPEC_ROOT, or else the working directory."""
+    """The folder that local sources are relative to: EXPSPEC_ROOT, the spec's folder, or the working directory."""
     if chosen := os.environ.get("EXPSPEC_ROOT"):
         return Path(chosen).resolve()
     local = [p.path for p in contract.pinned.values() if isinstance(p, Source) and p.path and not p.carried]
@@ -61,7 +61,7 @@ def sources_root(contract: Contract) -> Path:
 
 
 def keep_bundle(bundle: Path, copy: Path, root: Path) -> None:
-    """Give a run a bundle of its own, so that a later compile cannot change the code under it."""
+    """Copy a bundle into a run, so that a later compile cannot change the run's code."""
     if copy.resolve() == bundle.resolve():
         return
     content = json.loads((bundle / PLAN).read_bytes())
@@ -70,8 +70,8 @@ def keep_bundle(bundle: Path, copy: Path, root: Path) -> None:
 
 
 def write_bundle(folder: Path, files: dict[str, bytes]) -> None:
-    """Write a new folder and move it into place, so that a failure leaves the old bundle whole."""
-    require_ours(folder)
+    """Write the bundle beside `folder` and move it into place, so that a failure leaves the old one intact."""
+    require_replaceable(folder)
     folder = folder.resolve()
     with scratch_beside(folder) as scratch:
         fresh = scratch / "new"
@@ -83,7 +83,7 @@ def write_bundle(folder: Path, files: dict[str, bytes]) -> None:
         if folder == Path.cwd():  # moving it would leave the user's shell in a deleted folder
             for name in set(files_below(folder)) - {PLAN}:
                 (folder / name).unlink()
-            (fresh / PLAN).replace(folder / PLAN)  # first, so that whatever a kill leaves is listed in it
+            (fresh / PLAN).replace(folder / PLAN)  # first, so that it lists any file left by a kill
             shutil.copytree(fresh, folder, dirs_exist_ok=True)
             return
         if folder.exists():
@@ -91,8 +91,8 @@ def write_bundle(folder: Path, files: dict[str, bytes]) -> None:
         fresh.rename(folder)
 
 
-def require_ours(folder: Path) -> None:
-    """A folder may be replaced only if each file in it is one that its `plan.json` lists."""
+def require_replaceable(folder: Path) -> None:
+    """Raise ExpspecError unless the folder is safe to replace: its `plan.json` must list every file in it."""
     fix = "Choose another folder, or move what is there."
     if not folder.exists():
         return
@@ -100,20 +100,20 @@ def require_ours(folder: Path) -> None:
         raise ExpspecError(f"{display_path(folder)} is a file.", fix=fix)
     try:
         plan = json.loads((folder / PLAN).read_bytes())
-        ours = set(plan["files"]) if "expspec" in plan else set()
+        listed = set(plan["files"]) if "expspec" in plan else set()
     except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
+        listed = set()
     present = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
-    foreign = [str(name) for name in present if name.as_posix() not in ours and "__pycache__" not in name.parts]
+    foreign = [str(name) for name in present if name.as_posix() not in listed and "__pycache__" not in name.parts]
     if foreign:
         message = (
-            f"{display_path(folder)} holds files that compile did not write: {join_words(foreign, 'and', most=3)}."
+            f"{display_path(folder)} contains files that compile did not write: {join_words(foreign, 'and', most=3)}."
         )
         raise ExpspecError(message, fix=fix)
 
 
 def _seal(content: Mapping[str, Any]) -> str:
-    """`root` is left out, since it follows the bundle's place."""
+    """The hash of plan.json's content. `root` is left out, since it changes when the bundle is copied."""
     return digest_of({key: value for key, value in content.items() if key not in ("root", "seal")})
 
 

@@ -1,4 +1,4 @@
-"""The Jinja environment. Templates place values and do no arithmetic; an unknown name is an error."""
+"""Rendering the Jinja templates of a bundle. An undefined name is an error."""
 
 import functools
 import json
@@ -15,12 +15,15 @@ def render(template: str, **values: Any) -> bytes:
 
 
 def slug(name: str) -> str:
-    """A spec's name as one safe part of a path."""
+    """Turn a spec's name into a safe file name."""
     return re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-.") or "experiment"
 
 
 def shell(value: object) -> str:
-    """One word of bash, on one line. Text that looks like code gets $'…', in which shellcheck too sees only text."""
+    """Quote a value as one bash word on one line.
+
+    Text with shell syntax in it gets $'…', which shellcheck also reads as plain text.
+    """
     text = str(value)
     if text.isascii() and text.isprintable() and not re.search(r"[$`'\\~]", text):
         return shlex.quote(text)

@@ -1,4 +1,4 @@
-"""A wheel of the expspec that is running, however it was installed. The same code always gives the same bytes."""
+"""Building a wheel of the running expspec, however it was installed. The same code always gives the same bytes."""
 
 import base64
 import hashlib

@@ -15,7 +15,7 @@ from expspec.core.errors import ExpspecError, as_own_error
 from expspec.core.version import __version__
 
 _FIRST = ("init", "import", "pin", "validate", "compile", "run", "verify", "audit", "diff")
-_HELP = """Pin a fine-tuning experiment in one YAML contract, launch it with TRL, and prove that it trained.
+_HELP = """Describe a fine-tuning experiment in one YAML file, launch it with TRL, and verify that it trained.
 
 \b
 Examples:
@@ -24,12 +24,12 @@ Examples:
   expspec audit outputs/checkpoint-500 --base models/base
 
 \b
-Exit codes: 0 yes, 1 no, 2 could not start, 3 not enough evidence.
+Exit codes: 0 pass, 1 fail, 2 could not start, 3 not enough evidence.
 """
 
 
 def command_modules() -> dict[str, str]:
-    """Each command's name and its module's, the everyday ones first. `import_` is the command `import`."""
+    """Map each command to its module, the most used first. The module `import_` is the command `import`."""
     found = {module.name.rstrip("_"): module.name for module in pkgutil.iter_modules(commands.__path__)}
     return {name: found[name] for name in (*_FIRST, *sorted(found)) if name in found}
 

@@ -1,4 +1,4 @@
-"""The options that commands share, and the one way in which they end."""
+"""The options that commands share, and printing their results."""
 
 import os
 import sys
@@ -15,10 +15,11 @@ from expspec.core.jsonio import dumps
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Also show the checks that passed.")]
 Offline = Annotated[
-    bool, typer.Option("--offline", help="Use no network; checks on sources that are not here wait for the job.")
+    bool, typer.Option("--offline", help="Use no network. Checks that need a download run when the job starts.")
 ]
 TargetFile = Annotated[
-    Path | None, typer.Option("--target", metavar="FILE", help="A site's target file, laid over the spec's `target`.")
+    Path | None,
+    typer.Option("--target", metavar="FILE", help="A cluster's target file, which overrides the spec's `target`."),
 ]
 
 

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 RunDir = Annotated[Path, typer.Argument(help="The run's folder.")]
-HeldTo = Annotated[
-    Path | None, typer.Option("--spec", metavar="FILE", help="Hold the run to this spec. Default: the one it ran.")
+SpecToVerify = Annotated[
+    Path | None, typer.Option("--spec", metavar="FILE", help="Verify against this spec. Default: the run's own.")
 ]
 BaseCopy = Annotated[
-    Path | None, typer.Option("--base", metavar="DIR", help="A copy of the starting model, if it is not where it was.")
+    Path | None, typer.Option("--base", metavar="DIR", help="A copy of the starting model, if the original has moved.")
 ]

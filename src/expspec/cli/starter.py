@@ -1,4 +1,4 @@
-"""The files of a first experiment: the quick start, pinned and ready to run."""
+"""The files that `expspec init` writes: the quick start, pinned and ready to run."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _EXAMPLES = {"grpo": "quickstart.yaml", "sft": "quickstart-sft.yaml"}
 
 
 def write_starter(folder: Path, method: str) -> list[str]:
-    """Write the files, or none of them if one would replace another. Returns their names."""
+    """Write the files and return their names. Nothing is written if one of them already exists."""
     package = Path(__file__).resolve().parents[1]
     specs = package / "starter" if (package / "starter").is_dir() else package.parents[1] / "specs"
     text = (specs / _EXAMPLES[method]).read_text()

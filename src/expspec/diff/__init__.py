@@ -1,1 +1,1 @@
-"""Two contracts, compared by meaning."""
+"""Comparing the settings of two specs."""

@@ -1,4 +1,4 @@
-"""Which fields differ, after defaults and `extends`, and what follows from that."""
+"""The fields that differ between two specs, after defaults and `extends`, and the derived values that change."""
 
 import difflib
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ from expspec.core.secrets import redact
 from expspec.core.text import decode
 from expspec.plan.batch import splits
 from expspec.plan.expectations import inside_missing_section
+from expspec.plan.methods import method_of
 from expspec.plan.steps import count_steps, steps_per_epoch, training_rows, warmup_steps
 from expspec.record.names import BUNDLE
 from expspec.record.versions import VersionChange
@@ -28,7 +29,7 @@ KINDS: tuple[Kind, ...] = ("experiment", "execution", "label")
 
 @dataclass(frozen=True)
 class Change:
-    """None stands for a field that is not set. `text` is a unified diff, for a prompt or template that is at hand."""
+    """One field that differs. None means not set. `text` is a unified diff, for an available prompt or template."""
 
     field: str
     kind: Kind
@@ -39,7 +40,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Consequence:
-    """A quantity that no field states, and that differs because fields do."""
+    """A derived value, such as the number of steps, that differs as a result of the changes."""
 
     name: str
     before: Any
@@ -92,12 +93,13 @@ def _changes(a: Contract, b: Contract) -> Iterator[Change]:
 
 
 def _derived(contract: Contract) -> dict[str, Any]:
-    """From the spec alone, so that a diff needs neither the data nor a spec that could run."""
+    """Values derived from the spec alone, so that a diff needs neither the data nor a valid spec."""
     spec = contract.spec
     batch, rows = next(iter(splits(spec)), None), training_rows(spec, Inputs())
     if batch is None:
         return {"steps": spec.train.steps}
-    packed = spec.sft is not None and spec.sft.packing
+    method = method_of(spec)
+    packed = method.packs_rows
     steps = count_steps(spec, batch, None if packed else rows)
     per_epoch = steps_per_epoch(spec, batch, rows) if rows and not packed else 0
     return {
@@ -106,7 +108,7 @@ def _derived(contract: Contract) -> dict[str, Any]:
         "rows": rows,
         "sequences trained on": steps and steps * batch.size,
         "warm-up steps": steps and warmup_steps(spec, steps),
-        "updates per rollout": batch.updates_per_rollout * spec.grpo.iterations if spec.grpo else None,
+        "updates per rollout": method.steps_per_rollout(batch) if method.samples_rollouts else None,
         "adapter scale": spec.lora and spec.lora.alpha / spec.lora.rank ** (0.5 if spec.lora.rslora else 1),
         "sequences per device and update": batch.size // batch.replicas,
     }
@@ -123,7 +125,7 @@ def _text_diff(path: str, a: Contract, b: Contract) -> str | None:
 
 
 def _text(path: str, contract: Contract) -> str | None:
-    """The pinned text, from a bundle's copy or from the original; never a file that has changed since."""
+    """Read a pinned text from a bundle's copy or the original. Returns None if it is missing or has changed."""
     source = contract.pinned.get(path)
     if not isinstance(source, TextSource):
         return ""

@@ -1,4 +1,4 @@
-"""What a job asks a scheduler for. Every node gets the same, since none of the schedulers mixes sizes well."""
+"""The resources that a job requests. Every node gets the same, since schedulers handle mixed sizes poorly."""
 
 import os
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ PREFETCH = "The target is `offline`. Run `expspec prefetch` on a machine that sh
 
 @dataclass(frozen=True)
 class Allocation:
-    """`nodes` and `gpus` include a vLLM server's. All but `nodes` are per node."""
+    """A job's resources, a vLLM server's included. All but `nodes` are per node."""
 
     nodes: int
     gpus: int
@@ -25,21 +25,21 @@ class Allocation:
 
 
 def allocation(spec: Spec) -> Allocation:
-    target, apart = spec.target, server_has_own_node(spec)
+    target, server_node = spec.target, server_has_own_node(spec)
     devices = (target.devices_per_node, server_devices(spec))
-    gpus = 0 if target.device == "cpu" else max(devices) if apart else sum(devices)
+    gpus = 0 if target.device == "cpu" else max(devices) if server_node else sum(devices)
     cpus = target.cpus_per_node or CPUS_PER_GPU * gpus or target.devices_per_node
-    return Allocation(target.nodes + apart, gpus, cpus, target.ram_gib)
+    return Allocation(target.nodes + server_node, gpus, cpus, target.ram_gib)
 
 
 def save_seconds(slurm: Slurm) -> int:
-    """How long before its time limit a job is told to save."""
+    """How many seconds before its time limit a job is told to save a checkpoint."""
     limit = seconds_of(slurm.time) if slurm.time else 0
     return slurm.save_seconds or min(SAVE_SECONDS, limit // 5) or SAVE_SECONDS
 
 
 def has_own_python(spec: Spec) -> bool:
-    """Whether the target chooses the job's Python and variables, so that those of the launching shell say nothing."""
+    """Whether the target sets up the job's Python and variables, so that the launching shell's do not apply."""
     target = spec.target
     return bool(target.setup or target.image or (target.slurm and target.slurm.modules))
 

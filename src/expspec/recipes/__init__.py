@@ -1,1 +1,1 @@
-"""TRL, open-r1 and alignment-handbook recipes, turned into specs."""
+"""Converting TRL, open-r1 and alignment-handbook recipes to specs."""

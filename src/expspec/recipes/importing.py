@@ -1,4 +1,4 @@
-"""`expspec import`: translate a recipe, write the spec, and say what was assumed, left out and is left to do."""
+"""`expspec import`: converting a recipe to a spec, and reporting assumptions, dropped keys and next steps."""
 
 import os
 import re
@@ -25,12 +25,12 @@ from expspec.spec.tree import parse_tree
 
 KEY_KEPT = Rule(
     "recipe-key-kept",
-    reason="The spec has no place for this key of the recipe, so it may train otherwise than the recipe did.",
+    reason="A spec has no equivalent of this recipe key, so it may train differently from the recipe.",
     fix="Check whether the run depends on it.",
 )
 
-_GRPO_SIGNS = ("num_generations", "reward_funcs", "reward_weights", "use_vllm", "num_iterations", "scale_rewards")
-_OTHER_SIGNS = (
+_GRPO_KEYS = ("num_generations", "reward_funcs", "reward_weights", "use_vllm", "num_iterations", "scale_rewards")
+_OTHER_METHOD_KEYS = (
     *("beta", "max_prompt_length", "max_completion_length", "label_smoothing", "rpo_alpha", "kl_coef"),
     *("teacher_model_name_or_path", "reward_model_path", "center_rewards_coefficient", "desirable_weight"),
 )
@@ -47,57 +47,61 @@ def import_recipe(
     method: str | None = None,
     trl_version: str | None = None,
 ) -> Report:
-    """Write `out`, and beside it the recipe's inline texts. Raises ExpspecError for a file absent or in the way."""
+    """Write the spec to `out`, and inline prompts beside it.
+
+    Raises ExpspecError for a missing input or existing output.
+    """
     if os.path.lexists(out):
-        raise _in_the_way(out)
+        raise _already_exists(out)
     release = _release(trl_version)
     try:
         recipe = read_recipe(path, method)
         config = read_accelerate(accelerate) if accelerate else Recipe(path)
-        work = Translation(recipe, out, method or _method(recipe), release)
-        _translate(work, config, gpus, device)
+        draft = Translation(recipe, out, method or _method(recipe), release)
+        _translate(draft, config, gpus, device)
         keys = [*recipe.keys, *config.keys]
-        _make_well_formed(work, keys)
+        _make_well_formed(draft, keys)
     except RuleViolation as violation:
         return Report(violation.findings, f"{display_path(path)} cannot be imported; nothing was written.")
-    _write(work.files | {out: (_text(work) + _left_out(keys)).encode()})
-    return _report(work, keys)
+    _write(draft.files | {out: (_text(draft) + _left_out(keys)).encode()})
+    return _report(draft, keys)
 
 
-def _translate(work: Translation, config: Recipe, gpus: int | None, device: str | None) -> None:
-    name = re.sub(r"[^\w.-]+", "-", work.out.stem if work.out.stem != "spec" else work.recipe.path.stem)
-    description = f"Imported from {work.recipe.path.name}."
-    work.spec |= {"expspec": 1, "name": name[:200], "description": description, "method": work.method}
-    target.translate_device(work, config, device)
-    inputs.translate_model(work)
-    inputs.translate_texts(work)
-    inputs.translate_data(work)
-    settings.translate_length(work)
-    target.translate_layout(work, config, gpus)
-    settings.translate_lora(work)
-    settings.translate_precision(work, config)
-    if work.method == "grpo":
-        settings.translate_grpo(work)
-        inputs.translate_rewards(work)
-        target.translate_vllm(work)
-    else:
-        settings.translate_sft(work)
-    settings.translate_logging(work)
-    settings.translate_the_rest(work)
-    target.leave_the_rest(config)
+def _translate(draft: Translation, config: Recipe, gpus: int | None, device: str | None) -> None:
+    name = re.sub(r"[^\w.-]+", "-", draft.out.stem if draft.out.stem != "spec" else draft.recipe.path.stem)
+    description = f"Imported from {draft.recipe.path.name}."
+    draft.spec |= {"expspec": 1, "name": name[:200], "description": description, "method": draft.method}
+    target.translate_device(draft, config, device)
+    inputs.translate_model(draft)
+    inputs.translate_texts(draft)
+    inputs.translate_data(draft)
+    settings.translate_length(draft)
+    target.translate_layout(draft, config, gpus)
+    settings.translate_lora(draft)
+    settings.translate_precision(draft, config)
+    if draft.method == "sft":
+        settings.translate_sft(draft)
+    elif draft.method == "grpo":
+        settings.translate_grpo(draft)
+        inputs.translate_rewards(draft)
+        target.translate_vllm(draft)
+    settings.translate_logging(draft)
+    settings.translate_the_rest(draft)
+    target.drop_the_rest(config)
 
 
 def _method(recipe: Recipe) -> str:
-    if "expspec" in recipe.open:
-        raise recipe.open["expspec"].violation("This is a spec already.", "Run `expspec validate` on it.")
-    if "grpo" in recipe.groups or any(name in recipe.open for name in _GRPO_SIGNS):
+    if "expspec" in recipe.pending:
+        raise recipe.pending["expspec"].violation("This is a spec already.", "Run `expspec validate` on it.")
+    if "grpo" in recipe.groups or any(name in recipe.pending for name in _GRPO_KEYS):
         return "grpo"
-    for name in _OTHER_SIGNS:
-        if name in recipe.open:
+    for name in _OTHER_METHOD_KEYS:
+        if name in recipe.pending:
             message = (
-                f"`{name}` is no argument of SFT, and nothing marks this recipe as GRPO. It may be DPO or the like."
+                f"`{name}` is not an SFT argument, and nothing marks this recipe as GRPO. It may be for another "
+                "method, such as DPO."
             )
-            raise recipe.open[name].violation(
+            raise recipe.pending[name].violation(
                 message, "A spec is SFT or GRPO. If this is one of them, pass `--method`."
             )
     return "sft"
@@ -111,28 +115,28 @@ def _release(version: str | None) -> tuple[int, ...] | None:
     return int(match[1]), int(match[2])
 
 
-def _make_well_formed(work: Translation, keys: list[Key]) -> None:
-    """Leave out each value that a spec cannot hold. Raises Refusal where the experiment could not do without it."""
+def _make_well_formed(draft: Translation, keys: list[Key]) -> None:
+    """Drop each value that is invalid in a spec. Raises RuleViolation if it is essential to the experiment."""
     while True:
         try:
-            loader.spec_of(parse_tree(_text(work), work.out))
+            loader.spec_of(parse_tree(_text(draft), draft.out))
             return
         except SpecError as error:
-            fault = error.findings[0]
-        field = f"{fault.field}."
+            problem = error.findings[0]
+        field = f"{problem.field}."
         origins = [key for key in keys if key.to and field.startswith(f"{key.to}.")]
         key = max(origins, key=lambda key: len(key.to or ""), default=None)
         if key is None or key.to is None:
-            raise RuleViolation(IMPORTABLE.fail(fault.message, file=display_path(work.recipe.path)))
+            raise RuleViolation(IMPORTABLE.fail(problem.message, file=display_path(draft.recipe.path)))
         if field.startswith(tuple(f"{name}." for name in _ESSENTIAL)):
-            raise key.violation(f"`{key.written}` cannot be kept: {fault.message}")
-        work.unset(key.to)
-        key.to, key.reason, key.matters = None, fault.message, True
+            raise key.violation(f"`{key.written}` cannot be kept: {problem.message}")
+        draft.unset(key.to)
+        key.to, key.reason, key.affects_training = None, problem.message, True
 
 
-def _text(work: Translation) -> str:
+def _text(draft: Translation) -> str:
     order = list(Spec.model_fields)
-    content = {name: work.spec[name] for name in sorted(work.spec, key=order.index)}
+    content = {name: draft.spec[name] for name in sorted(draft.spec, key=order.index)}
     return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
@@ -149,7 +153,7 @@ _Dumper.add_implicit_resolver(
 
 
 def _left_out(keys: list[Key]) -> str:
-    """A comment that keeps the reasons with the spec."""
+    """A YAML comment that lists the dropped keys, with the reasons."""
     lines = [f"{', '.join(names)}: {reason}" for reason, names in _by_reason(keys).items()]
     safe = ("".join(char if char.isprintable() else " " for char in line) for line in lines)
     return (
@@ -168,7 +172,7 @@ def _by_reason(keys: list[Key]) -> dict[str, list[str]]:
 
 
 def _write(files: dict[Path, bytes]) -> None:
-    """All of the files or none. One that is there already, with this very content, is left as it is."""
+    """Write all of the files or none. An existing file with the same content is accepted."""
     made = []
     try:
         for path, content in files.items():
@@ -182,23 +186,27 @@ def _write(files: dict[Path, bytes]) -> None:
         for path in made:
             path.unlink()
         if isinstance(error, FileExistsError):
-            raise _in_the_way(Path(error.filename)) from None
+            raise _already_exists(Path(error.filename)) from None
         raise
 
 
-def _in_the_way(path: Path) -> ExpspecError:
+def _already_exists(path: Path) -> ExpspecError:
     return ExpspecError(f"{display_path(path)} exists, and is never overwritten.", fix="Choose another `--out`.")
 
 
-def _report(work: Translation, keys: list[Key]) -> Report:
-    contract = loader.load(work.out)
+def _report(draft: Translation, keys: list[Key]) -> Report:
+    contract = loader.load(draft.out)
     context, checked = validation.validate(contract, offline=True)
     waiting = ("source-pinned", "source-available")
     broken = [replace(f, status="warn") for f in checked.findings if f.status == "fail" and f.rule not in waiting]
-    lost = [KEY_KEPT.warn(f"`{key.written}` is left out.", fix=key.reason, **key.here) for key in keys if key.matters]
+    lost = [
+        KEY_KEPT.warn(f"`{key.written}` is left out.", fix=key.reason, **key.position)
+        for key in keys
+        if key.affects_training
+    ]
     to_do = list(_to_do(contract))
     renamed = [(key.written, key.to) for key in keys if key.to and key.to.rpartition(".")[2] != key.written]
-    harmless = _by_reason([key for key in keys if not key.matters])
+    harmless = _by_reason([key for key in keys if not key.affects_training])
     tables = [
         Table("Renamed", ("", ""), renamed),
         Table("Not needed", ("", ""), [(name, reason) for reason, names in harmless.items() for name in names]),
@@ -206,15 +214,16 @@ def _report(work: Translation, keys: list[Key]) -> Report:
     ]
     mapped = sum(key.to is not None for key in keys)
     summary = (
-        f"Wrote {display_path(work.out)}: {validation.describe(context)}. {mapped} of {pluralize(len(keys), 'key')} "
+        f"Wrote {display_path(draft.out)}: {validation.describe(context)}. {mapped} of "
+        f"{pluralize(len(keys), 'key')} "
         "mapped."
     )
     details = {
-        "files": [display_path(path) for path in (work.out, *work.files)],
+        "files": [display_path(path) for path in (draft.out, *draft.files)],
         "keys": [{"key": key.written, "field": key.to, "reason": key.reason} for key in keys],
         "to_do": to_do,
     }
-    findings: list[Finding] = [*contract.located(work.findings), *lost, *broken]
+    findings: list[Finding] = [*contract.located(draft.findings), *lost, *broken]
     return Report(findings, summary, tables=[table for table in tables if table.rows], details=details)
 
 

@@ -1,4 +1,4 @@
-"""A recipe as one flat set of keys, each of which remembers what became of it."""
+"""Reading a recipe as a flat set of keys, and tracking where each one goes in the spec."""
 
 import os
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from expspec.spec.tree import MAX_FILES, Budget, Node, read_tree
 
 IMPORTABLE = Rule(
     "recipe-importable",
-    reason="A recipe becomes a spec only if its method, model, data, learning rate and batch can be kept.",
+    reason="A recipe becomes a spec only if its method, model, data, learning rate and global batch size can be kept.",
     fix="Correct the recipe.",
 )
 
@@ -43,67 +43,71 @@ RENAMED = {
 
 @dataclass
 class Key:
-    """`to` is the spec's field that has its value. `reason` says why none does; that `matters` if training differs."""
+    """One key of a recipe. `to` is the spec field that it maps to; for a dropped key, `reason` says why."""
 
     written: str
     node: Node
     to: str | None = None
     reason: str | None = None
-    matters: bool = False
+    affects_training: bool = False
 
     @property
     def value(self) -> Any:
         return trl_keys.as_trl_reads(self.node.plain())
 
     @property
-    def here(self) -> dict[str, Any]:
-        """The keywords that put a finding at this key. Its line is not shown, since it may hold a credential."""
+    def position(self) -> dict[str, Any]:
+        """The key's position, as keywords of a finding. The source line is hidden, since it may have a credential."""
         return (self.node.key or self.node.place).details() | {"snippet": None}
 
     def violation(self, message: str, fix: str = IMPORTABLE.fix) -> RuleViolation:
-        return RuleViolation(IMPORTABLE.fail(message, fix=fix, **self.here))
+        return RuleViolation(IMPORTABLE.fail(message, fix=fix, **self.position))
 
 
 @dataclass
 class Recipe:
-    """`open` has the keys that nothing has dealt with yet, by today's name; `keys` has every one."""
+    """A recipe's keys. `pending` has those not yet converted or dropped, by their current TRL names."""
 
     path: Path
     keys: list[Key] = field(default_factory=list)
-    open: dict[str, Key] = field(default_factory=dict)
+    pending: dict[str, Key] = field(default_factory=dict)
     groups: set[str] = field(default_factory=set)
 
     def add(self, name: str, written: str, node: Node) -> None:
-        """A later key overrides an earlier one, as a child's does its parent's."""
+        """Add a key, which overrides an earlier one of the same name."""
         key = Key(redact_text(written), node)
         self.keys.append(key)
-        if name in self.open:
-            self.leave(name, f"`{key.written}` in {display_path(node.place.document.path)} overrides it.")
-        self.open[name] = key
+        if name in self.pending:
+            self.drop(name, f"`{key.written}` in {display_path(node.place.document.path)} overrides it.")
+        self.pending[name] = key
         if any(named_secrets(node.plain(), written)) or key.written != written:
-            self.leave(name, "It holds a credential. Give that to the job as an environment variable.", matters=True)
+            self.drop(
+                name,
+                "It contains a credential. Pass that to the job as an environment variable.",
+                affects_training=True,
+            )
 
     def peek(self, name: str, default: Any = None) -> Any:
-        value = self.open[name].value if name in self.open else None
+        value = self.pending[name].value if name in self.pending else None
         return default if value is None else value
 
     def take(self, name: str, to: str, default: Any = None) -> Any:
-        """The key's value, which the caller puts into the field `to`."""
+        """Mark a key as mapped to the field `to`, and return its value."""
         value = self.peek(name, default)
-        if name in self.open:
-            self.open.pop(name).to = to
+        if name in self.pending:
+            self.pending.pop(name).to = to
         return value
 
     def text(self, name: str, to: str) -> str | None:
-        """The value as it is written, so that a revision of digits stays text."""
-        key = self.open.get(name)
+        """Take a key's value as written, so that a revision made of digits stays text."""
+        key = self.pending.get(name)
         if key is not None and isinstance(key.node.value, dict | list):
             raise key.violation(f"`{key.written}` must be text.")
         self.take(name, to)
         return str(key.node.value) if key and key.node.value else None
 
     def number(self, name: str, to: str, default: Any, kind: str = "int", least: float = 1) -> Any:
-        key = self.open.get(name)
+        key = self.pending.get(name)
         self.take(name, to)
         if key is None or key.node.value is None:
             return default
@@ -118,16 +122,16 @@ class Recipe:
     def flag(self, name: str, to: str, default: bool = False) -> bool:
         return bool(self.number(name, to, default, "bool", least=0))
 
-    def leave(self, name: str, reason: str, *, matters: bool = False) -> None:
-        if name in self.open:
-            key = self.open.pop(name)
-            key.reason, key.matters = reason, matters
+    def drop(self, name: str, reason: str, *, affects_training: bool = False) -> None:
+        if name in self.pending:
+            key = self.pending.pop(name)
+            key.reason, key.affects_training = reason, affects_training
 
-    def starting(self, *prefixes: str) -> list[str]:
-        return [name for name in self.open if name.startswith(prefixes)]
+    def keys_starting_with(self, *prefixes: str) -> list[str]:
+        return [name for name in self.pending if name.startswith(prefixes)]
 
     def locate(self, written: str) -> Path:
-        """A recipe's paths start where it is launched: here, or in a folder above the recipe."""
+        """Resolve a recipe's path, against the working directory or a folder above the recipe."""
         path = Path(os.path.expanduser(written))
         found = (start / path for start in (Path.cwd(), *self.path.absolute().parents) if os.path.exists(start / path))
         return next(found, Path.cwd() / path)
@@ -142,19 +146,19 @@ def read_recipe(path: Path, method: str | None) -> Recipe:
     for name, node in nodes.items():
         if name in ("sft", "grpo") and method not in (None, name):
             recipe.add(name, name, node)
-            recipe.leave(name, f"The method is {method}.")
+            recipe.drop(name, f"The method is {method}.")
         elif isinstance(node.value, dict) and name in (*_GROUPS, *_LORA_GROUPS, "dataset_mixture"):
             recipe.groups.add(name)
             for inner, child in node.value.items():
                 recipe.add(_flat_name(name, inner), f"{name}.{inner}", child)
         else:
             recipe.add(RENAMED.get(name, name), name, node)
-    recipe.leave("extends", "The parent's keys are folded in.")
+    recipe.drop("extends", "The parent's keys are merged in.")
     return recipe
 
 
 def read_accelerate(path: Path) -> Recipe:
-    """An accelerate config. The keys of its sections are named apart already."""
+    """Read an accelerate config. Its sections are flattened, since their keys have distinct names."""
     config = Recipe(path)
     for name, node in _mapping(path, Budget()).items():
         if isinstance(node.value, dict):
@@ -189,7 +193,7 @@ def _inherited(path: Path, budget: Budget) -> dict[str, Node]:
         raise Key("extends", link).violation("`extends` must name one file, and the chain must end.")
     parent = path.parent / link.value
     if not os.path.isfile(parent):
-        message = f"The recipe extends {link.value}, which is absent, so some of its settings are unknown."
+        message = f"The recipe extends {link.value}, which is missing, so some of its settings are unknown."
         raise ExpspecError(
             message, fix=f"Put it at {display_path(parent)}.", file=display_path(path), line=link.place.line + 1
         )

@@ -1,4 +1,4 @@
-"""The trainer's settings: those whose form or default differs from TRL's, then all that carry over by name."""
+"""Converting the trainer's settings: first those whose form or default differs from TRL's, then the rest by name."""
 
 import math
 from typing import Any
@@ -24,34 +24,34 @@ _TRACKERS = ("wandb", "tensorboard")
 _PUBLISHING = "A run is not published before it is verified. To push as it trains, set this under `trl:`."
 _NO_EFFECT = {
     "do_train": "A spec always trains.",
-    "env": "A spec holds no environment. Set these variables where the job is launched.",
+    "env": "Environment variables are not imported. Set these variables where the job is launched.",
     "fsdp_config": "The bundle has an FSDP config of its own.",
     "save_safetensors": "Weights are always saved as safetensors.",
     "logging_dir": "Logs go to the run folder.",
-    "dataset_configs": "Today's TRL takes one `dataset_config`. For a subset, set `data.train.subset`.",
+    "dataset_configs": "Current TRL takes one `dataset_config`. For a subset, set `data.train.subset`.",
     "vllm_enforce_eager": "TRL no longer passes it to vLLM.",
     "vllm_dtype": "TRL no longer passes it to vLLM.",
     "vllm_enable_prefix_caching": "TRL no longer passes it to vLLM.",
 }
 
 
-def translate_length(work: Translation) -> None:
-    recipe = work.recipe
-    default_rate = 1e-6 if work.method == "grpo" else 2e-5
-    work.set("train.learning_rate", recipe.number("learning_rate", "train.learning_rate", default_rate, "float", 0))
+def translate_length(draft: Translation) -> None:
+    recipe = draft.recipe
+    default_rate = 1e-6 if draft.method == "grpo" else 2e-5
+    draft.set("train.learning_rate", recipe.number("learning_rate", "train.learning_rate", default_rate, "float", 0))
     if (steps := recipe.number("max_steps", "train.steps", -1, least=-math.inf)) > 0:
-        work.set("train.steps", steps)
-        recipe.leave("num_train_epochs", "`max_steps` overrides it.")
+        draft.set("train.steps", steps)
+        recipe.drop("num_train_epochs", "`max_steps` overrides it.")
     else:
         epochs = recipe.number("num_train_epochs", "train.epochs", 3.0, "float", 0)
-        work.set("train.epochs", int(epochs) if epochs.is_integer() else epochs)
-    work.carry("seed", "seed", 42)
-    _warmup(work)
-    _saves(work, steps)
+        draft.set("train.epochs", int(epochs) if epochs.is_integer() else epochs)
+    draft.copy_key("seed", "seed", 42)
+    _warmup(draft)
+    _saves(draft, steps)
 
 
-def translate_precision(work: Translation, config: Recipe) -> None:
-    recipe, to = work.recipe, "train.precision"
+def translate_precision(draft: Translation, config: Recipe) -> None:
+    recipe, to = draft.recipe, "train.precision"
     loading = recipe.peek("model_init_kwargs")
     inner = {name: value for name, value in loading.items() if value} if isinstance(loading, dict) else {}
     dtype = recipe.take("dtype", to) or inner.get("dtype") or inner.get("torch_dtype")
@@ -59,170 +59,173 @@ def translate_precision(work: Translation, config: Recipe) -> None:
     fp16 = recipe.flag("fp16", to, launched == "fp16")
     bf16 = recipe.flag("bf16", to, not fp16)
     precision = "fp16-mixed" if fp16 else "bf16-mixed" if bf16 or dtype == "bfloat16" else "fp32"
-    work.set(to, precision)
-    if dtype == "bfloat16" and "lora" not in work.spec and "strategy" not in work.spec["target"]:
+    draft.set(to, precision)
+    if dtype == "bfloat16" and "lora" not in draft.spec and "strategy" not in draft.spec["target"]:
         message = (
-            "The recipe loads bf16 weights. Under DeepSpeed or FSDP an fp32 copy was trained, as in this spec; without "
-            "them the bf16 weights were, and small updates were rounded away."
+            "The recipe loads bf16 weights. With DeepSpeed or FSDP it trained an fp32 copy, as this spec does. "
+            "Without them it trained the bf16 weights, and small updates were lost to rounding."
         )
-        work.assume(to, message, "`precision: bf16` does the latter, in less memory.")
+        draft.assume(to, message, "`precision: bf16` does the latter, in less memory.")
 
 
-def translate_lora(work: Translation) -> None:
-    recipe = work.recipe
+def translate_lora(draft: Translation) -> None:
+    recipe = draft.recipe
     if not recipe.flag("use_peft", "lora", not recipe.groups.isdisjoint({"lora", "peft", "peft_config"})):
-        for name in recipe.starting("lora_", "use_rslora", "use_dora", *_QUANTIZATION):
-            recipe.leave(name, "`use_peft` is off.")
+        for name in recipe.keys_starting_with("lora_", "use_rslora", "use_dora", *_QUANTIZATION):
+            recipe.drop(name, "`use_peft` is off.")
         return
     for name, default in _LORA_DEFAULTS.items():
-        work.carry(name, field_for(name) or "", default)
+        draft.copy_key(name, field_for(name) or "", default)
     if recipe.peek("lora_target_modules") is None:
         message = "The recipe leaves LoRA's modules to PEFT, which takes `q_proj` and `v_proj` in most models."
-        work.assume("lora.targets", message)
-    work.carry("lora_target_modules", "lora.targets", ["q_proj", "v_proj"])
+        draft.assume("lora.targets", message)
+    draft.copy_key("lora_target_modules", "lora.targets", ["q_proj", "v_proj"])
     if recipe.flag("load_in_4bit", "lora.quantize"):
-        work.set("lora.quantize", "nf4")
+        draft.set("lora.quantize", "nf4")
     usual = {"bias": "none", "lora_task_type": "CAUSAL_LM", "use_dora": False, "load_in_8bit": False}
     usual |= {"bnb_4bit_quant_type": "nf4", "lora_target_parameters": []}
     for name, value in usual.items():
         if recipe.peek(name, value) == value:
             recipe.take(name, "lora")
-        recipe.leave(name, "The spec's adapter has no such option.", matters=True)
-    recipe.leave("bnb_4bit_quant_storage", "It follows from `target.strategy`.")
+        recipe.drop(name, "The spec's adapter has no such option.", affects_training=True)
+    recipe.drop("bnb_4bit_quant_storage", "It follows from `target.strategy`.")
 
 
-def translate_sft(work: Translation) -> None:
-    recipe = work.recipe
-    if "max_length" in recipe.open:
-        work.set("sft.max_tokens", recipe.take("max_length", "sft.max_tokens"))
+def translate_sft(draft: Translation) -> None:
+    recipe = draft.recipe
+    if "max_length" in recipe.pending:
+        draft.set("sft.max_tokens", recipe.take("max_length", "sft.max_tokens"))
     completion = recipe.number("completion_only_loss", "sft.loss_on", None, "bool", 0)
     if recipe.flag("assistant_only_loss", "sft.loss_on"):
-        work.set("sft.loss_on", "assistant")
+        draft.set("sft.loss_on", "assistant")
     elif completion is not None:
-        work.set("sft.loss_on", "completion" if completion else "all")
+        draft.set("sft.loss_on", "completion" if completion else "all")
     if recipe.peek("packing_strategy") == "ffd":
         recipe.take("packing_strategy", "trl.packing_strategy")
-        work.set("trl.packing_strategy", "bfd")
+        draft.set("trl.packing_strategy", "bfd")
 
 
-def translate_grpo(work: Translation) -> None:
-    recipe = work.recipe
+def translate_grpo(draft: Translation) -> None:
+    recipe = draft.recipe
     unset = [name for name in _GRPO_DEFAULTS if recipe.peek(name) is None]
-    if work.release is None and "vllm_device" in {key.written for key in recipe.keys} and unset:
-        work.release = (0, 15)
+    if draft.release is None and "vllm_device" in {key.written for key in recipe.keys} and unset:
+        draft.release = (0, 15)
         message = f"`vllm_device` last had an effect in TRL 0.15, so {_names(unset)} took that release's default."
-        work.assume("grpo", message, "For another release, pass `--trl-version`.")
-    elif work.release is None and unset:
-        message = f"TRL's default has changed for {_names(unset)}, which the recipe leaves out. The spec has today's."
-        work.assume("grpo", message, "For the defaults of the recipe's own release, pass `--trl-version`.")
+        draft.assume("grpo", message, "For another release, pass `--trl-version`.")
+    elif draft.release is None and unset:
+        message = (
+            f"TRL's default has changed for {_names(unset)}, which the recipe leaves out. The spec uses the current "
+            "default."
+        )
+        draft.assume("grpo", message, "For the defaults of the recipe's own release, pass `--trl-version`.")
     for name, history in _GRPO_DEFAULTS.items():
-        default = next(value for until, value in history if until is None or work.before(*until))
-        work.carry(name, field_for(name, "grpo") or "", default)
+        default = next(value for until, value in history if until is None or draft.before(*until))
+        draft.copy_key(name, field_for(name, "grpo") or "", default)
     if isinstance(scale := recipe.peek("scale_rewards"), bool):
         recipe.take("scale_rewards", "grpo.scale_rewards")
-        work.set("grpo.scale_rewards", "group" if scale else "none")
+        draft.set("grpo.scale_rewards", "group" if scale else "none")
     if recipe.peek("top_k") == -1:
         recipe.take("top_k", "grpo.top_k")
-    work.carry("top_k", "grpo.top_k", 50 if work.release in ((0, 16), (0, 17)) else None)
+    draft.copy_key("top_k", "grpo.top_k", 50 if draft.release in ((0, 16), (0, 17)) else None)
 
 
-def translate_logging(work: Translation) -> None:
-    recipe = work.recipe
+def translate_logging(draft: Translation) -> None:
+    recipe = draft.recipe
     named = recipe.peek("report_to") or []
     trackers = [str(name).lower() for name in (named if isinstance(named, list) else [named])]
     kept = [name for name in trackers if name in _TRACKERS]
     lost = [name for name in trackers if name not in (*_TRACKERS, "none")]
     if lost and not kept:
-        recipe.leave("report_to", f"A spec logs to {join_words(_TRACKERS)}, not to {join_words(lost)}.")
+        recipe.drop("report_to", f"A spec logs to {join_words(_TRACKERS)}, not to {join_words(lost)}.")
     elif lost:
-        work.assume(
+        draft.assume(
             "logging.report_to", f"A spec cannot log to {join_words(lost)}.", "The run record has every metric."
         )
     recipe.take("report_to", "logging.report_to")
     if kept:
-        work.set("logging.report_to", kept)
-    for name in recipe.starting("push_to_hub", "hub_"):
-        recipe.leave(name, _PUBLISHING)
+        draft.set("logging.report_to", kept)
+    for name in recipe.keys_starting_with("push_to_hub", "hub_"):
+        recipe.drop(name, _PUBLISHING)
 
 
-def translate_the_rest(work: Translation) -> None:
-    """Each key goes to its typed field, or under `trl:`, or is left with a reason."""
-    recipe, known = work.recipe, trl_keys.table()[work.method]
-    _model_loading(work)
+def translate_the_rest(draft: Translation) -> None:
+    """Map each remaining key to its spec field or to `trl:`, or drop it with a reason."""
+    recipe, known = draft.recipe, trl_keys.table()[draft.method]
+    _model_loading(draft)
     reasons = trl_keys.RESERVED | trl_keys.REMOVED | _NO_EFFECT
-    for name in list(recipe.open):
-        field = field_for(name, work.method)
+    for name in list(recipe.pending):
+        field = field_for(name, draft.method)
         if name in reasons:
-            recipe.leave(name, reasons[name], matters=name in ("max_prompt_length", "load_best_model_at_end"))
-        elif field and not _takes_a_bare_value(work, field):
-            reason = f"Its place in a spec is `{field}`, which needs more than this key gives."
-            recipe.leave(name, reason, matters=bool(recipe.peek(name)))
+            recipe.drop(name, reasons[name], affects_training=name in ("max_prompt_length", "load_best_model_at_end"))
+        elif field and not _can_set_directly(draft, field):
+            reason = f"It corresponds to `{field}`, which needs more settings than this key gives."
+            recipe.drop(name, reason, affects_training=bool(recipe.peek(name)))
         elif field:
-            work.carry(name, field)
+            draft.copy_key(name, field)
         elif name in known:
-            work.carry(name, f"trl.{name}")
+            draft.copy_key(name, f"trl.{name}")
         else:
-            hint = f" Did it mean `{match}`?" if (match := closest(name, known)) and _is_slip(name, match) else ""
-            reason = f"{work.method.upper()}Config has no such argument; only the recipe's own script could read it."
-            recipe.leave(name, reason + hint, matters=True)
+            hint = f" Did it mean `{match}`?" if (match := closest(name, known)) and _is_typo(name, match) else ""
+            reason = f"{draft.method.upper()}Config has no such argument; only the recipe's own script could read it."
+            recipe.drop(name, reason + hint, affects_training=True)
 
 
-def _takes_a_bare_value(work: Translation, field: str) -> bool:
-    """Not if the field is a section, nor if setting it would turn on a section that the recipe does not use."""
+def _can_set_directly(draft: Translation, field: str) -> bool:
+    """Whether a field can be set on its own: it is not a section, and would not enable an unused one."""
     if section_in(declared()[field][1].annotation) is not None:
         return False
     parent = field.rpartition(".")[0]
-    return parent in ("", "sft", "logging", "vision") or isinstance(work.get(parent), dict)
+    return parent in ("", "sft", "logging", "vision") or isinstance(draft.get(parent), dict)
 
 
-def _model_loading(work: Translation) -> None:
-    """`model_init_kwargs` without what has a typed field."""
-    loading = work.recipe.peek("model_init_kwargs")
+def _model_loading(draft: Translation) -> None:
+    """Convert `model_init_kwargs`, without the keys that have a spec field."""
+    loading = draft.recipe.peek("model_init_kwargs")
     if not isinstance(loading, dict):
         return
-    work.recipe.take("model_init_kwargs", "trl.model_init_kwargs")
+    draft.recipe.take("model_init_kwargs", "trl.model_init_kwargs")
     typed = trl_keys.NESTED_SHADOWS["model_init_kwargs"]
     for name, value in loading.items():
         if name not in typed:
-            work.spec.setdefault("trl", {}).setdefault("model_init_kwargs", {})[name] = value
+            draft.spec.setdefault("trl", {}).setdefault("model_init_kwargs", {})[name] = value
         elif typed[name] != "train.precision":
-            work.assume(typed[name], f"`model_init_kwargs.{name}` is not carried over.", f"Set `{typed[name]}`.")
+            draft.assume(typed[name], f"`model_init_kwargs.{name}` is not carried over.", f"Set `{typed[name]}`.")
 
 
-def _warmup(work: Translation) -> None:
-    recipe = work.recipe
+def _warmup(draft: Translation) -> None:
+    recipe = draft.recipe
     if recipe.peek("lr_scheduler_type") == "constant":
         for name in ("warmup_steps", "warmup_ratio"):
-            recipe.leave(name, "transformers' `constant` schedule ignores it; a spec's would not.")
+            recipe.drop(name, "transformers' `constant` schedule ignores it; a spec's would not.")
         return
-    key = recipe.open.get("warmup_steps")
+    key = recipe.pending.get("warmup_steps")
     steps = recipe.number("warmup_steps", "train.warmup_steps", 0, "float", 0)
     if key and steps:
-        recipe.leave("warmup_ratio", "`warmup_steps` overrides it.")
+        recipe.drop("warmup_ratio", "`warmup_steps` overrides it.")
         key.to = "train.warmup_ratio" if steps < 1 else "train.warmup_steps"
-        work.set(key.to, steps if steps < 1 else int(steps))
-    work.carry("warmup_ratio", "train.warmup_ratio")
+        draft.set(key.to, steps if steps < 1 else int(steps))
+    draft.copy_key("warmup_ratio", "train.warmup_ratio")
 
 
-def _saves(work: Translation, steps: int) -> None:
-    recipe, to = work.recipe, "train.save_every"
+def _saves(draft: Translation, steps: int) -> None:
+    recipe, to = draft.recipe, "train.save_every"
     strategy = recipe.peek("save_strategy", "steps")
-    key = recipe.open.get("save_steps")
+    key = recipe.pending.get("save_steps")
     if strategy != "steps":
         if strategy not in (False, "no"):
-            recipe.leave("save_strategy", f"A spec saves every so many updates, not by {strategy}. Set `{to}`.")
-        recipe.leave("save_steps", "`save_strategy` is not `steps`.")
-    elif every := recipe.number("save_steps", to, 500 if "save_strategy" in recipe.open else 0, "float", 0):
+            recipe.drop("save_strategy", f"A spec saves by step count, not by {strategy}. Set `{to}`.")
+        recipe.drop("save_steps", "`save_strategy` is not `steps`.")
+    elif every := recipe.number("save_steps", to, 500 if "save_strategy" in recipe.pending else 0, "float", 0):
         if every >= 1 or steps > 0:
-            work.set(to, int(every) if every >= 1 else math.ceil(every * steps))
+            draft.set(to, int(every) if every >= 1 else math.ceil(every * steps))
         elif key:
-            key.to, key.reason = None, f"It is a share of steps that are not counted yet. Set `{to}`."
+            key.to, key.reason = None, f"It is a fraction of the total steps, which are not known yet. Set `{to}`."
     recipe.take("save_strategy", to)
-    if "save_every" not in work.spec["train"]:
-        recipe.leave("save_total_limit", f"It needs `{to}`.")
+    if "save_every" not in draft.spec["train"]:
+        recipe.drop("save_total_limit", f"It needs `{to}`.")
 
 
-def _is_slip(name: str, match: str) -> bool:
+def _is_typo(name: str, match: str) -> bool:
     return len(set(name) ^ set(match)) <= 1 and abs(len(name) - len(match)) <= 2
 
 

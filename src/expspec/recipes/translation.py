@@ -1,4 +1,4 @@
-"""The spec that a recipe is becoming."""
+"""The state of a recipe's conversion to a spec."""
 
 import os
 from dataclasses import dataclass, field
@@ -11,15 +11,15 @@ from expspec.recipes.recipe import Recipe
 
 ASSUMED = Rule(
     "recipe-says-enough",
-    reason="A recipe leaves the GPUs to the launch command, and its other settings to the defaults of a TRL release "
-    "that it does not name. Both decide what is trained.",
+    reason="A recipe does not say how many GPUs it ran on, or which TRL release supplied its defaults. Both affect "
+    "what is trained.",
     fix="Check the spec's value against how the recipe was run.",
 )
 
 
 @dataclass
 class Translation:
-    """`release` is the TRL release that the recipe was written for, where known. `files` go beside the spec."""
+    """A spec being built. `release` is the recipe's TRL release, if known, and `files` are written beside the spec."""
 
     recipe: Recipe
     out: Path
@@ -55,8 +55,8 @@ class Translation:
             if parent and not section:
                 self.unset(parent)
 
-    def carry(self, name: str, to: str, default: Any = None) -> None:
-        """Put the key's value into a field; without the key, TRL's default where ours differs."""
+    def copy_key(self, name: str, to: str, default: Any = None) -> None:
+        """Copy a key's value to a field. `default` is TRL's default, for a field whose own default differs."""
         if (value := self.recipe.take(name, to, default)) is not None:
             self.set(to, value)
 
@@ -67,8 +67,8 @@ class Translation:
         """Whether the recipe is known to be older than this release of TRL."""
         return self.release is not None and self.release < release
 
-    def from_spec(self, written: str) -> str:
-        """A path of the recipe's, as the spec must name it."""
+    def relative_to_spec(self, written: str) -> str:
+        """Make a path from the recipe relative to the spec."""
         if written.startswith(("/", "~")):
             return written
         return os.path.relpath(os.path.realpath(self.recipe.locate(written)), os.path.realpath(self.out.parent))

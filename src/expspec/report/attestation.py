@@ -1,6 +1,6 @@
-"""An in-toto statement over a run's spec, inputs and weights, with SHA256SUMS, and the later check of both.
+"""Writing and checking an in-toto attestation of a run's spec, inputs and weights, with SHA256SUMS.
 
-Both lie in the run's folder, beside `model/` and not in it: a later spec may have pinned that folder by its hash.
+Both files go beside `model/`, not in it, since a later spec may have pinned that folder by its hash.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from expspec.core.text import display_path, pluralize
 from expspec.core.version import __version__
 from expspec.record.events import Export
 from expspec.record.names import MODEL, RECORD
-from expspec.report.publishing import require_no_secret, require_own
+from expspec.report.publishing import require_no_secret, require_overwritable
 from expspec.report.run_summary import RunSummary
 from expspec.sources.inputs import content_hash, is_held_out
 from expspec.spec.pins import Source
@@ -31,13 +31,13 @@ PREDICATE_TYPE = "urn:expspec:run:v1"
 
 ATTESTED = Rule(
     "attestation-holds",
-    reason="An attestation ties a verdict to one spec, one set of inputs and one set of weights, and to no other.",
-    fix="Restore the run from a copy. If the change is meant, run `expspec attest` again.",
+    reason="An attestation ties a verdict to one spec, one set of inputs and one set of weights.",
+    fix="Restore the run from a copy. If the change is intended, run `expspec attest` again.",
 )
 
 
 def attest(run: RunSummary) -> Report:
-    """Write both files, whatever the verdict, which they state. Weights other than the run's own are refused."""
+    """Write both files, whatever the verdict. Nothing is written if the weights changed after the run."""
     folder, export = run.run_dir, run.record.last(Export)
     if export is None:
         raise ExpspecError(
@@ -45,8 +45,8 @@ def attest(run: RunSummary) -> Report:
         )
     if altered := [f for f in run.report.findings if (f.rule, f.status) == (UNCHANGED.id, "fail")]:
         return Report(altered, f"Nothing was written. {altered[0].message}")
-    require_own(folder / STATEMENT, lambda content: _parsed(content) is not None)
-    require_own(folder / SUMS, lambda content: content.endswith(f"  {STATEMENT}\n".encode()))
+    require_overwritable(folder / STATEMENT, lambda content: _parsed(content) is not None)
+    require_overwritable(folder / SUMS, lambda content: content.endswith(f"  {STATEMENT}\n".encode()))
     subjects = {f"{MODEL}/{name}": digest for name, digest in sorted(export.files.items())}
     subjects |= hash_files(folder, [RECORD])
     statement = {
@@ -68,7 +68,7 @@ def attest(run: RunSummary) -> Report:
 def check_attestation(
     run_dir: Path, spec: Path | None = None, *, base: Path | None = None, progress: bool = False
 ) -> Report:
-    """Hold the files to both lists of hashes, and then the statement to the run."""
+    """Check the files against both lists of hashes, and then the statement against the run."""
     path = run_dir / STATEMENT
     if not path.is_file():
         raise ExpspecError(f"{display_path(run_dir)} has no {STATEMENT}.", fix="Write it with `expspec attest`.")
@@ -82,7 +82,7 @@ def check_attestation(
     if first_problem(findings) is None:
         findings += _statement_findings(stated, RunSummary.of(run_dir, spec, base=base, progress=progress))
     problem = first_problem(findings)
-    summary = problem.message if problem else f"The attestation holds for {pluralize(len(subjects), 'file')}."
+    summary = problem.message if problem else f"The attestation is valid for {pluralize(len(subjects), 'file')}."
     return Report(findings, summary, details={"attested": stated["verdict"]})
 
 
@@ -120,10 +120,10 @@ def _statement_findings(stated: Mapping[str, Any], run: RunSummary) -> Iterator[
     stated = run.masked(stated)
     differing = [key for key in ("spec", "inputs", "updates") if canonical(stated.get(key)) != canonical(present[key])]
     for key in differing:
-        message = f"What the attestation says of the {key} does not match."
+        message = f"The attestation does not match the run's {key}."
         yield ATTESTED.fail(message, expected=stated.get(key), observed=present[key])
     if not differing:
-        yield ATTESTED.ok("The spec, the inputs and the updates are those attested.")
+        yield ATTESTED.ok("The spec, the inputs and the updates match the attestation.")
     if stated["verdict"] != run.report.verdict:
         message = f"The attested verdict is {stated['verdict']}, and it is now {run.report.verdict}. "
         report = ATTESTED.fail if run.report.verdict == "fail" else ATTESTED.warn
@@ -134,7 +134,7 @@ def _statement_findings(stated: Mapping[str, Any], run: RunSummary) -> Iterator[
 
 
 def _local_inputs(run: RunSummary) -> Iterator[Finding]:
-    """The statement is about what the job read, so a file that was edited since only warns."""
+    """Compare local inputs with the attestation. It describes what the job read, so a later edit only warns."""
     hashes = {item["field"]: item.get("sha256") for item in run.inputs}
     for field, source in run.contract.pinned.items():
         if not (isinstance(source, Source) and source.path and (path := run.contract.local(source.path)).exists()):
@@ -153,15 +153,15 @@ def _local_inputs(run: RunSummary) -> Iterator[Finding]:
 
 def _caveat(verdict: str) -> Iterator[Finding]:
     if verdict != "pass":
-        yield ATTESTED.warn(f"The verdict that it attests is {verdict}.", fix="`expspec verify` says why.")
+        yield ATTESTED.warn(f"The attested verdict is {verdict}.", fix="`expspec verify` says why.")
 
 
 def _parsed(content: bytes) -> tuple[dict[str, str], dict[str, Any]] | None:
-    """The subjects' hashes and the predicate, or None for anything but a statement of ours."""
+    """Parse the subjects' hashes and the predicate. Returns None unless expspec wrote the statement."""
     try:
         statement = json.loads(content)
         subjects = {str(subject["name"]): str(subject["digest"]["sha256"]) for subject in statement["subject"]}
-        ours = (statement["_type"], statement["predicateType"]) == (STATEMENT_TYPE, PREDICATE_TYPE)
-        return (subjects, statement["predicate"]) if ours and statement["predicate"]["verdict"] else None
+        is_expspec = (statement["_type"], statement["predicateType"]) == (STATEMENT_TYPE, PREDICATE_TYPE)
+        return (subjects, statement["predicate"]) if is_expspec and statement["predicate"]["verdict"] else None
     except (ValueError, TypeError, KeyError, RecursionError):
         return None

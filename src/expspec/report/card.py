@@ -1,4 +1,4 @@
-"""A model card for the Hugging Face Hub, which claims no more than the evidence shows."""
+"""A model card for the Hugging Face Hub, from a run's verified results."""
 
 import re
 from collections.abc import Sequence
@@ -31,13 +31,13 @@ def model_card(
     tags: Sequence[str] = (),
     base_model: str | None = None,
 ) -> str:
-    """`base_model` names the base on the Hub, where the spec has a local copy of it."""
+    """Render the card. `base_model` is the base model's Hub name, if the spec uses a local copy."""
     if base_model is not None and not _REPO.fullmatch(base_model):
         raise ExpspecError("`--base-model` is not a repository's name.", fix="Write it as owner/name.")
     license, language = _licence_id(license), [_language_code(code) for code in language]
     spec, report = run.launched.spec, run.report
     base_model = base_model or spec.model.repo
-    task = "image-text-to-text" if _sees_images(run) else "text-generation"
+    task = "image-text-to-text" if _takes_images(run) else "text-generation"
     sources = run.launched.pinned.items()
     datasets = [s.repo for field, s in sources if isinstance(s, DataSource) and s.repo and "eval" not in field]
     own_tags = ["expspec", "trl", spec.method, *(["lora"] if spec.lora else []), *filter(None, [spec.role])]
@@ -76,7 +76,7 @@ def model_card(
     body = render(
         "card.md",
         **{key: _line(text) for key, text in texts.items()},
-        description=_plain(description.strip()),
+        description=_escape(description.strip()),
         verdict=report.verdict,
         digest=report.digest,
         sections={title: [_table(table) for table in tables] for title, tables in sections.items()},
@@ -88,7 +88,7 @@ def model_card(
 
 
 def _licence_id(licence: str | None) -> str | None:
-    """The Hub writes its ids in lower case, and refuses a card with any other."""
+    """Validate a licence id and lower-case it, as the Hub requires."""
     if licence is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", licence.lower()):
         raise ExpspecError(f"`{licence}` is not the id of a licence.", fix="Write it like apache-2.0, mit or other.")
     return licence and licence.lower()
@@ -101,10 +101,10 @@ def _language_code(language: str) -> str:
 
 
 def _results(run: RunSummary, task: str) -> list[EvalResult]:
-    """Scores go into the Hub's index only from a run whose weights are known to be the ones that earned them."""
+    """The scores for the card's model index. A run that failed verification or was not updated has none."""
     data = next((item for item in run.inputs if item["field"] == "data.eval"), {"name": "held-out"})
     source = run.launched.spec.data.eval
-    # The Hub takes only what looks like a repository's name for a dataset's type.
+    # The Hub requires a dataset's type to look like a repository name.
     kind = (source and source.repo) or re.sub(r"[^\w.-]+", "-", data["name"].rpartition("/")[2], flags=re.A).strip("-")
     about: dict[str, Any] = {"dataset_config": source and source.subset, "dataset_split": source and source.split}
     about["dataset_revision"] = data.get("revision")
@@ -116,7 +116,7 @@ def _results(run: RunSummary, task: str) -> list[EvalResult]:
 
 
 def _settings(run: RunSummary) -> Table:
-    """The experiment's fields that are not at their defaults, but for its sources."""
+    """A table of the experiment's non-default fields, without the pinned sources."""
     contract = run.launched
     rows = [
         (path, entry.value)
@@ -128,21 +128,21 @@ def _settings(run: RunSummary) -> Table:
     return run.portable(Table("Settings, other than defaults", ("field", "value"), [*rows, devices]))
 
 
-def _sees_images(run: RunSummary) -> bool:
+def _takes_images(run: RunSummary) -> bool:
     files = (run.run_dir / MODEL / name for name in ("processor_config.json", "preprocessor_config.json"))
     return run.launched.spec.vision is not None or any(file.is_file() for file in files)
 
 
 def _table(table: Table) -> dict[str, Any]:
-    """Texts stay whole, since a pin that is cut short pins nothing."""
+    """Escape a table for Markdown. Text is not shortened, so that hashes stay usable."""
     rows = [[_line(value if isinstance(value, str) else cell(value)) for value in row] for row in table.rows]
     return {"title": _line(table.title), "columns": [_line(column) for column in table.columns], "rows": rows}
 
 
 def _line(text: str) -> str:
-    return _plain(" ".join(text.split()))
+    return _escape(" ".join(text.split()))
 
 
-def _plain(text: str) -> str:
-    """Markdown that shows as exactly this text."""
+def _escape(text: str) -> str:
+    """Escape text so that Markdown shows it literally."""
     return _MARKUP.sub(r"\\\g<0>", safe(text)).translate(_ENTITIES)

@@ -5,6 +5,6 @@ from expspec.core.rules import RULES, Rule
 
 
 def all_rules() -> dict[str, Rule]:
-    """By id. Packages that need optional dependencies are not imported, and declare no rules."""
+    """Every rule, by id. Packages that need optional dependencies declare no rules, and are not imported."""
     modules_of("expspec", skip=("runtime", "gates", "cli"))
     return dict(sorted(RULES.items()))

@@ -1,4 +1,4 @@
-"""The geometry of a page's charts. The templates only place these numbers."""
+"""Computing the coordinates of the HTML report's charts, which the templates draw."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,14 +11,18 @@ from expspec.record.events import Step
 from expspec.verify.audit.statistics import finite
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 468, 8, 168
-MOST_POINTS = 300
+MAX_POINTS = 300
 
 Scale = Callable[[float], float]
 
 
 @dataclass
 class Chart:
-    """`dead` has each stretch's x, width, share of dead steps and caption; `whiskers` x, y, both ends and caption."""
+    """The shapes of one SVG chart.
+
+    `dead` has the x, width, fraction of dead steps and caption of each shaded span. `whiskers` has the x, y, interval
+    ends and caption of each score.
+    """
 
     title: str
     x_ticks: list[tuple[float, str]]
@@ -36,20 +40,20 @@ class Chart:
 
 
 def curves(steps: Sequence[Step], resumes: Sequence[int] = ()) -> list[Chart]:
-    """A chart of each measure that the steps have, the one that best shows learning first."""
-    measures = {
+    """A chart for each metric that the steps have, the most informative first."""
+    metrics = {
         "Reward": [step.metrics.get("reward") for step in steps],
         "Loss": [step.loss for step in steps],
         "Token accuracy": [step.metrics.get("mean_token_accuracy") for step in steps],
         "Gradient norm": [step.grad_norm for step in steps],
         "Learning rate": [step.learning_rate for step in steps],
     }
-    return [curve(title, steps, values, resumes) for title, values in measures.items() if finite(values)]
+    return [curve(title, steps, values, resumes) for title, values in metrics.items() if finite(values)]
 
 
 def curve(title: str, steps: Sequence[Step], values: Sequence[Any], resumes: Sequence[int] = ()) -> Chart:
-    """A long run is drawn as means of equal stretches, with their range, so that no spike is lost."""
-    size = math.ceil(len(steps) / MOST_POINTS)
+    """Chart one metric. A long run is drawn as bucket means with their range, so that spikes stay visible."""
+    size = math.ceil(len(steps) / MAX_POINTS)
     parts = [(steps[at : at + size], finite(values[at : at + size])) for at in range(0, len(steps), size)]
     x, x_ticks = _step_axis(steps[0].step - 0.5, max(steps[0].step, steps[-1].step) + 0.5)
     y, y_ticks = axis(finite(values), BOTTOM, TOP)
@@ -61,8 +65,8 @@ def curve(title: str, steps: Sequence[Step], values: Sequence[Any], resumes: Seq
         if points and size > 1:
             outline = [(at, max(seen)) for at, seen in points] + [(at, min(seen)) for at, seen in reversed(points)]
             chart.spread += "M" + "L".join(f"{at},{y(value)}" for at, value in outline) + "Z"
-    for share, stretch in groupby((part for part, _ in parts), key=_dead_share):
-        own = [step for part in stretch for step in part]
+    for share, span in groupby((part for part, _ in parts), key=_dead_share):
+        own = [step for part in span for step in part]
         if share:
             start, end = x(own[0].step - 0.5), x(own[-1].step + 0.5)
             cause = next(step.cause for step in own if not step.effective) or "no effective update"
@@ -100,7 +104,7 @@ def intervals(scores: Sequence[tuple[str, Estimate]]) -> list[dict[str, Any]]:
 
 
 def axis(values: Sequence[float], start: float, end: float) -> tuple[Scale, list[tuple[float, str]]]:
-    """A scale from round number to round number, and its ticks."""
+    """A scale between round numbers that covers the values, and its ticks."""
     low, high = max(min(values), -1e300), min(max(values), 1e300)
     if high - low <= max(1e-5 * abs(high), 1e-300):
         low, high = (min(0, 2 * low), max(0, 2 * high)) if abs(high) > 1e-300 else (0, 1)

@@ -1,4 +1,4 @@
-"""Change by layer, from the figures that verify gives for each tensor."""
+"""The heat map of weight change by layer, from the per-tensor statistics of `verify`."""
 
 import math
 import re
@@ -11,14 +11,14 @@ from expspec.models.names import canonical
 from expspec.verify.weights.evidence import share
 
 _IN_LAYER = re.compile(r"(?P<stack>.*?)\.(?P<layer>[0-9]{1,4})\.(?P<module>.+)")
-MOST_NUMBERED = 24
+MAX_LAYER_LABELS = 24
 
 Tensor = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`shade` runs from 0 to 1, the largest change of the model. `state` is changed, equal, broken or absent."""
+    """One module of one layer. `state` is changed, equal, broken or absent; `shade` is 1 for the largest change."""
 
     state: str
     shade: float = 0
@@ -56,7 +56,7 @@ def grids(tensors: Mapping[str, Tensor]) -> tuple[list[Grid], float]:
             ]
             for module in sorted({module for module, _ in stack})
         }
-        every = math.ceil(len(layers) / MOST_NUMBERED)
+        every = math.ceil(len(layers) / MAX_LAYER_LABELS)
         columns = [str(layer) if title and index % every == 0 else "" for index, layer in enumerate(layers)]
         found.append(Grid(title or "outside the layers", columns, rows))
     return found, largest

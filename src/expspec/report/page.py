@@ -18,19 +18,19 @@ from expspec.features.evaluation.summaries import Summary, tables_of
 from expspec.record.names import RECORD
 from expspec.record.reader import Record, read_record
 from expspec.report import charts, layers
-from expspec.report.publishing import require_no_secret, require_own, without_paths
+from expspec.report.publishing import require_no_secret, require_overwritable, without_paths
 from expspec.report.run_summary import RunSummary
 from expspec.report.text import cell, safe
 from expspec.verify.weights.evidence import share
 
-MARK = b'<meta name="generator" content="expspec'
-MOST_ANSWERS = 20
-LONGEST_ANSWER = 2000
+GENERATOR_TAG = b'<meta name="generator" content="expspec'
+MAX_ANSWERS = 20
+MAX_ANSWER_LENGTH = 2000
 _ORDER = ("fail", "unverified", "warn", "deferred")
 
 
 def require_writable(out: Path) -> None:
-    require_own(out, lambda content: MARK in content[:1000])
+    require_overwritable(out, lambda content: GENERATOR_TAG in content[:1000])
 
 
 def write_page(out: Path, page: str) -> None:
@@ -65,7 +65,7 @@ def run_page(run: RunSummary) -> str:
 
 
 def study_page(report: Report) -> str:
-    """`report` is that of `compare`."""
+    """Render the page for a report from `compare`."""
     details = report.details
     study = details["study"] or {"name": f"Runs that vary {', '.join(details['vary'])}", "description": ""}
     places = [(Path(run), arm["name"]) for arm in details["arms"] for run in arm["runs"]]
@@ -125,7 +125,7 @@ def _figures(run: RunSummary) -> list[tuple[str, str, str]]:
         mean, _, interval = (final.gain.text(signed=True) if final.gain else "").partition(" ")
         figures.append((f"held-out gain in {final.scorer}", mean, f"95% interval {interval}" if interval else ""))
     else:
-        figures.append(("held-out gain", "not measured", "it needs scores of the first and last step"))
+        figures.append(("held-out gain", "not measured", "needs scores at the first and last step"))
     if gates := run.report.details.get("gates"):
         figures.append(("serving gates", gates["status"], str(gates.get("hardware", {}).get("device", ""))))
     return figures
@@ -137,9 +137,9 @@ def _held_out(series: Sequence[Summary]) -> dict[str, Any]:
     by_id = [{item.id: item for item in end.items} for end in ends]
     answered = [item.id for item in last.items if item.completion is not None]
     rows = []
-    for name in answered[:MOST_ANSWERS]:
+    for name in answered[:MAX_ANSWERS]:
         items = [own.get(name) for own in by_id]
-        rows.append((name, [(item.score, _cut(item.completion or "")) if item else (None, "") for item in items]))
+        rows.append((name, [(item.score, _truncate(item.completion or "")) if item else (None, "") for item in items]))
     return {
         "chart": charts.scores_chart(f"Held-out {last.scorer}", [(summary.step, summary.pooled) for summary in series]),
         "tables": list(tables_of(series)),
@@ -149,8 +149,8 @@ def _held_out(series: Sequence[Summary]) -> dict[str, Any]:
     }
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= LONGEST_ANSWER else text[:LONGEST_ANSWER] + "…"
+def _truncate(text: str) -> str:
+    return text if len(text) <= MAX_ANSWER_LENGTH else text[:MAX_ANSWER_LENGTH] + "…"
 
 
 def _resumes(record: Record) -> list[int]:
@@ -177,5 +177,5 @@ def _render(template: str, report: Report, **values: Any) -> str:
 
 
 def _prose(text: str) -> Markup:
-    """A message, with what it has in backticks set as code."""
+    """Escape a message, and set text in backticks as code."""
     return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))

@@ -1,4 +1,4 @@
-"""What holds for every output that leaves the machine: no credential, no machine path, and nothing overwritten."""
+"""Safeguards for published output: no credentials, no local paths, and no overwriting of other files."""
 
 import os
 import re
@@ -14,39 +14,39 @@ from expspec.core.text import display_path
 from expspec.spec.credentials import NO_SECRET
 
 _ABSOLUTE = re.compile(r"(?<![\w:/.<~-])(?:~|\.\.)?/(?:[\w.@+=-]+/)+(?=[\w.@+-])")
-_AROUND = 30
+_CONTEXT_CHARACTERS = 30
 
 
 def require_no_secret(content: Any, what: str) -> None:
-    """Raises Refusal. Give it the values, since escaping them for a page can hide a credential's looks."""
+    """Raise RuleViolation if the content has a credential. Call it before escaping, which can disguise one."""
     hidden = environment_secrets()
     for text in _texts(content):
         if holds_secret(text, hidden, prose=True):
             masked = redact_text(text, hidden)
             at = masked.find(MASK)
-            place = " ".join(masked[max(0, at - _AROUND) : at + _AROUND].split())
-            message = f"The {what} was not written, since it would hold what looks like a credential: “{place}”."
+            place = " ".join(masked[max(0, at - _CONTEXT_CHARACTERS) : at + _CONTEXT_CHARACTERS].split())
+            message = f"The {what} was not written, since it would contain what looks like a credential: “{place}”."
             raise RuleViolation(
                 NO_SECRET.fail(message, fix="Revoke the credential, and remove it from where it is stored.")
             )
 
 
-def require_own(path: Path, is_own: Callable[[bytes], bool]) -> None:
-    """Raises ExpspecError unless `path` is free, or holds what an earlier call of the same command wrote."""
+def require_overwritable(path: Path, is_own: Callable[[bytes], bool]) -> None:
+    """Raise ExpspecError if `path` exists and was not written by an earlier call of the same command."""
     if os.path.lexists(path) and not (path.is_file() and is_own(path.read_bytes())):
         message = f"{display_path(path)} exists, and this command did not write it."
         raise ExpspecError(message, fix="Move it away, or write somewhere else.")
 
 
 def without_paths(report: Report, folders: Iterable[Path]) -> Report:
-    """The report with each path cut down to what lies below one of `folders`, or else to its last part."""
+    """Make each path in the report relative to one of `folders`, or else reduce it to its file name."""
     known = {str(spelling) for folder in folders for spelling in (os.path.abspath(folder), folder.resolve())} - {"/"}
 
-    def cut(value: Any) -> Any:
+    def shorten(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {key: cut(item) for key, item in value.items()}
+            return {key: shorten(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [cut(item) for item in value]
+            return [shorten(item) for item in value]
         if not isinstance(value, str) or "/" not in value:
             return value
         for folder in sorted(known, key=len, reverse=True):
@@ -54,9 +54,11 @@ def without_paths(report: Report, folders: Iterable[Path]) -> Report:
             value = re.sub(rf"(?<![\w/.-]){re.escape(os.path.dirname(folder))}/(?=\w)", "", value)
         return _ABSOLUTE.sub("", value)
 
-    findings = [replace(f, message=cut(f.message), fix=cut(f.fix), file=cut(f.file)) for f in report.findings]
-    tables = [replace(table, title=cut(table.title), rows=cut(table.rows)) for table in report.tables]
-    return replace(report, summary=cut(report.summary), findings=findings, tables=tables)
+    findings = [
+        replace(f, message=shorten(f.message), fix=shorten(f.fix), file=shorten(f.file)) for f in report.findings
+    ]
+    tables = [replace(table, title=shorten(table.title), rows=shorten(table.rows)) for table in report.tables]
+    return replace(report, summary=shorten(report.summary), findings=findings, tables=tables)
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""A run as the page, the card and the attestation see it: verify's report, the record, and what may be claimed."""
+"""What the HTML report, the model card and the attestation say about a run."""
 
 import contextlib
 from collections.abc import Iterator
@@ -30,14 +30,14 @@ from expspec.verify.run import verify
 T = TypeVar("T")
 _GATES = {
     "failed": "It failed its serving gates.",
-    "stale": "Its serving gates are stale, and show nothing.",
+    "stale": "The result of its serving gates is stale.",
     "unreadable": "The result of its serving gates cannot be read.",
 }
 
 
 @dataclass(frozen=True)
 class Claim:
-    """What the evidence supports: a headline, and the sentences behind it."""
+    """The conclusion that the evidence supports: a headline, and the reasons for it."""
 
     headline: str
     grounds: str
@@ -47,7 +47,11 @@ class Claim:
 
 @dataclass(frozen=True)
 class RunSummary:
-    """`contract` is what the run was held to, and `launched` what it ran. `report` has no machine path in its texts."""
+    """A verified run.
+
+    `contract` is the spec that it was verified against, and `launched` the one that it ran. The text of `report` has no
+    local paths.
+    """
 
     contract: Contract
     launched: Contract
@@ -59,7 +63,7 @@ class RunSummary:
     def of(
         cls, run_dir: Path, spec: Path | None = None, *, base: Path | None = None, progress: bool = False
     ) -> "RunSummary":
-        """Verify a run against a spec or, by default, against the contract that it was launched with."""
+        """Verify a run against a spec or, by default, against the one that it was launched with."""
         record, plan = launched_run(run_dir)
         contract = contract_at(spec) if spec else plan.contract
         report = verify(contract, run_dir, base=base, progress=progress)
@@ -71,7 +75,7 @@ class RunSummary:
         return self.masked(without_paths(Report([], tables=[table]), self.folders).tables[0])
 
     def masked(self, value: T) -> T:
-        """A value from the spec, without the credentials that an earlier release may have let into it."""
+        """Mask any credentials that an earlier release stored in the spec."""
         hidden = stored_secrets(self.contract.spec, self.launched.spec)
         return redact(value, hidden) if hidden else value
 
@@ -101,7 +105,7 @@ class RunSummary:
 
     @property
     def inputs(self) -> list[dict[str, Any]]:
-        """Each source and function: its public name, its pins, and what the spec declares of it."""
+        """Each source and function, with its public name, its pins and its declared metadata."""
         seen = self.record.inputs
         described = []
         for field, pinned in self.launched.pinned.items():
@@ -163,7 +167,7 @@ class RunSummary:
 
 
 def _public_name(pinned: Pinned) -> str:
-    """A repository's name or URL, and of a local path its last part alone."""
+    """A name that is safe to publish: a repository, a URL, or the last part of a local path."""
     if isinstance(pinned, Function):
         return getattr(pinned, "builtin", None) or f"{Path(pinned.source_file).name}:{pinned.symbol}"
     if isinstance(pinned, Source) and pinned.repo:

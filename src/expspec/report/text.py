@@ -20,7 +20,7 @@ _SNIPPET_WIDTH = 110
 
 
 def print_report(report: Report, file: TextIO | None = None, *, verbose: bool = False) -> None:
-    """The verdict and its reason, the tables, the counts, then each finding; passes only when `verbose`."""
+    """Print the verdict, the tables, the totals and the findings. Passed checks are shown only if `verbose`."""
     console = make_console(file)
     problem = first_problem(report.findings)
     summary = report.summary or (problem.message.splitlines()[0] if problem else "")
@@ -64,7 +64,7 @@ def make_console(file: TextIO | None = None) -> Console:
 
 
 def finding_text(finding: Finding, *, is_headline: bool = False) -> Text:
-    """A message that is the report's first line is not repeated."""
+    """Format one finding. With `is_headline` its message is left out, since the report starts with it."""
     place = ":".join(str(part) for part in (finding.file, finding.line, finding.column) if part is not None)
     text = Text(safe(place) + "  " if place else "")
     text.append(_LABELS.get(finding.status, finding.status), _STYLES[finding.status])
@@ -91,7 +91,7 @@ def table_text(table: Table) -> Text:
 
 
 def cell(value: Any) -> str:
-    """A value on one short line: long hashes are cut to 12 digits, and floats to 6."""
+    """Format a value for a table. Hashes are shortened to 12 digits, and floats to 6."""
     if value is None:
         return "-"
     if isinstance(value, bool):
@@ -112,7 +112,7 @@ def safe(text: str) -> str:
 
 
 def _excerpt(line: str, start: int, width: int) -> tuple[str, int, int]:
-    """A long line is cut down to the part around its mark. Returns it with the mark's new start and width."""
+    """Shorten a long line to the part around the marked text. Returns it with the mark's new start and width."""
     if len(line) > _SNIPPET_WIDTH and start > _SNIPPET_WIDTH // 2:
         cut = min(start - _SNIPPET_WIDTH // 2, len(line) - _SNIPPET_WIDTH)
         line, start = "…" + line[cut + 1 :], start - cut

@@ -1,4 +1,4 @@
-"""Uploading a run's model and its card to the Hub, and nothing else of the run."""
+"""Uploading a run's model and model card to the Hub."""
 
 import contextlib
 import json
@@ -27,11 +27,11 @@ CARD = "README.md"
 
 
 def push(run: RunSummary, repo: str | None = None, *, public: bool = False) -> Report:
-    """Upload if the run has passed. The spec's `trl.hub_*` keys are the defaults. `upload.json` keeps the outcome."""
+    """Upload a run that passed. The spec's `trl.hub_*` keys are the defaults, and `upload.json` stores the outcome."""
     options, verdict = run.launched.spec.trl, run.report.verdict
     run = replace(run, report=replace(run.report, findings=[f for f in run.report.findings if f.rule != UPLOADED.id]))
     if problem := first_problem(run.report.findings):
-        _note(run, error=f"Its verdict was {verdict}.")
+        _store_outcome(run, error=f"Its verdict was {verdict}.")
         return Report([problem], f"Nothing was uploaded, since the run's verdict is {verdict}.")
     name = repo or options.get("hub_model_id") or run.run_dir.resolve().name
     private = not public and options.get("hub_private_repo") is not False
@@ -39,15 +39,15 @@ def push(run: RunSummary, repo: str | None = None, *, public: bool = False) -> R
         files = _files(run)
         url = _upload(name, options.get("hub_revision"), private, files, f"Upload {run.launched.spec.name}")
     except (ExpspecError, OSError) as error:
-        _note(run, error=str(as_own_error(error)))
+        _store_outcome(run, error=str(as_own_error(error)))
         raise
-    _note(run, url=url, private=private)
+    _store_outcome(run, url=url, private=private)
     summary = f"Uploaded {pluralize(len(files), 'file')} to {url}" + (", which is private." if private else ".")
     return Report([], summary, digest=run.contract.digest, details={"url": url, "files": sorted(files)})
 
 
 def _files(run: RunSummary) -> dict[str, Path | bytes]:
-    """Those of the export, with its verdict. A card that the user put beside them is taken in place of a new one."""
+    """The files to upload: the model, its verdict, and the user's README.md or else a generated card."""
     folder, export = run.run_dir / MODEL, run.record.last(Export)
     assert export is not None, "a run that passed has a model"
     files: dict[str, Path | bytes] = {n: folder / n for n in (*export.files, VERDICT) if (folder / n).is_file()}
@@ -71,7 +71,7 @@ def _upload(name: str, branch: str | None, private: bool, files: dict[str, Path 
             fix = (
                 "Name another repository, or ask for a public upload with `--public` or `trl.hub_private_repo: false`."
             )
-            raise ExpspecError(f"{url.repo_id} exists and is public, and the upload was to be private.", fix=fix)
+            raise ExpspecError(f"{url.repo_id} exists and is public, but the upload is meant to be private.", fix=fix)
         if branch and branch != "main":
             hub.request(lambda: api.create_branch(url.repo_id, branch=branch, exist_ok=True), name, branch)
 
@@ -81,13 +81,13 @@ def _upload(name: str, branch: str | None, private: bool, files: dict[str, Path 
 
         hub.request(commit, name, branch or "main")
     except (RuleViolation, ValueError) as error:
-        fix = "Log in with `hf auth login` or set HF_TOKEN, with a token that may write there, and try again."
+        fix = "Log in with `hf auth login` or set HF_TOKEN, with a token that has write access, and try again."
         cause = redact_text(str(error).strip().partition("\n")[0])
         raise ExpspecError(f"The upload to {name} failed: {cause}", fix=fix) from None
     return str(url)
 
 
-def _note(run: RunSummary, **outcome: object) -> None:
-    """Beside the record, which an attestation may already cover."""
+def _store_outcome(run: RunSummary, **outcome: object) -> None:
+    """Store the outcome in its own file, since an attestation may already cover the record."""
     with contextlib.suppress(OSError):
         write_atomic(run.run_dir / UPLOAD, dumps(outcome) + "\n")

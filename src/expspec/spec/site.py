@@ -1,4 +1,4 @@
-"""What a site's target file says of its scheduler."""
+"""The scheduler sections of `target`: `slurm`, `kubernetes` and `skypilot`."""
 
 import re
 from typing import Annotated, Literal
@@ -36,20 +36,24 @@ Name = Annotated[str, _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "lower-
 
 
 class Slurm(Section):
-    """Settings for `launcher: slurm`. Whatever is left out is the cluster's default."""
+    """Settings for `launcher: slurm`. Unset fields use the cluster's defaults."""
 
     partition: Line | None = setting(None, doc="The partition.")
     account: Line | None = setting(None, doc="The account to charge.")
     qos: Line | None = setting(None, doc="The quality of service.")
-    time: Duration | None = setting(None, doc="The time limit of one launch. A longer run saves and is requeued.")
+    time: Duration | None = setting(
+        None, doc="The time limit of one launch. A longer run saves a checkpoint and is requeued."
+    )
     save_seconds: Count | None = setting(
-        None, doc="Start to save this long before the limit. Default: 600, or a fifth of a short `time`.", le=65535
+        None,
+        doc="Save a checkpoint this many seconds before the limit. Default: 600, or a fifth of a short `time`.",
+        le=65535,
     )
     gres: Line | None = setting(None, doc="The GPU resource without its count, such as `gpu`. Default: `gpu:TYPE`.")
     modules: Many[Line] = setting((), doc="Environment modules to load.")
-    container: Literal["apptainer", "pyxis"] = setting("apptainer", doc="What runs `target.image`.")
-    mounts: Many[Folder] = setting((), doc="Folders that the container sees, beside the bundle and the run.")
-    options: dict[Option, Line | None] = setting({}, doc="Other options of sbatch. One that takes no value has `null`.")
+    container: Literal["apptainer", "pyxis"] = setting("apptainer", doc="The container runtime for `target.image`.")
+    mounts: Many[Folder] = setting((), doc="Folders to mount in the container, besides the bundle and the run folder.")
+    options: dict[Option, Line | None] = setting({}, doc="Other sbatch options. Use `null` for a flag without a value.")
 
 
 class Kubernetes(Section):
@@ -59,7 +63,7 @@ class Kubernetes(Section):
     volume: Name = setting("expspec", doc="The persistent volume claim that is mounted at `target.storage`.")
     secrets_from: Name = setting("expspec", doc="The Secret that has a key for each of `target.secrets`.")
     service_account: Name | None = setting(None, doc="The pods' service account.")
-    node_selector: dict[Line, Line] = setting({}, doc="Labels that choose the nodes, and so the kind of GPU.")
+    node_selector: dict[Line, Line] = setting({}, doc="Node labels to select on, such as the GPU type.")
     labels: dict[Line, Line] = setting({}, doc="Labels for the job and its pods, such as a Kueue queue.")
 
 
@@ -68,7 +72,7 @@ class Skypilot(Section):
 
     infra: Line | None = setting(None, doc="Where to launch, such as `aws/us-east-1`. Default: the cheapest.")
     use_spot: bool = setting(False, doc="Use spot instances.")
-    disk_gib: Count | None = setting(None, doc="The size of each node's own disk.")
+    disk_gib: Count | None = setting(None, doc="The size of each node's local disk, in GiB.")
     volume: Name | None = setting(
         None, doc="The SkyPilot volume mounted at `target.storage`. Default: `expspec` for several nodes, else none."
     )

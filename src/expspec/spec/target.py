@@ -13,65 +13,70 @@ class Vllm(Section):
     """Sample GRPO's rollouts with vLLM."""
 
     mode: Literal["colocate", "server"] = setting(
-        "colocate", doc="On the trainer's GPUs, or as a server on GPUs of its own.", trl=("vllm_mode", "use_vllm")
+        "colocate", doc="Run vLLM on the training GPUs, or as a server on separate GPUs.", trl=("vllm_mode", "use_vllm")
     )
     tensor_parallel: Count = setting(
         1,
-        doc="GPUs that share one copy of the model. A server takes this many, on top of those that train.",
+        doc="vLLM's tensor parallel size. A server uses this many GPUs in addition to the training ones.",
         trl="vllm_tensor_parallel_size",
     )
-    own_node: bool | None = setting(
-        None, doc="Give the server one more node, to itself. Default: only where `nodes` is above 1."
-    )
+    own_node: bool | None = setting(None, doc="Run the server on an extra node. Default: only if `nodes` is above 1.")
     memory_share: float | None = setting(
         None,
-        doc="The share of each GPU's memory that vLLM takes. Default: 0.3 colocated, 0.9 as a server.",
+        doc="The fraction of each GPU's memory that vLLM uses. Default: 0.3 colocated, 0.9 as a server.",
         trl="vllm_gpu_memory_utilization",
         gt=0,
         le=1,
     )
     max_logprob_gap: Positive | None = setting(
         0.2,
-        doc="The run stops and fails if the trainer's and the sampler's log-probabilities stay further apart than "
-        "this, in nats per token. `null` sets no bound.",
+        doc="The run stops and fails if the trainer's and vLLM's log-probabilities keep differing by more than this, "
+        "in nats per token. `null` disables the check.",
     )
 
 
 class Target(Section):
-    """The hardware, the engine and the launcher."""
+    """The hardware, the distributed strategy and the launcher."""
 
     device: Annotated[str, AfterValidator(lambda name: "cpu" if name.lower() == "cpu" else name.upper())] = setting(
         doc="`cpu`, or a GPU's name, such as `H100` or `A100-80GB`.", trl="use_cpu"
     )
-    gpu: GpuFacts | None = setting(None, doc="Describes `device`, where the table of GPUs lacks it or has it wrong.")
-    nodes: Count = setting(1, doc="The number of machines that train.", le=4096)
-    devices_per_node: Count = setting(1, doc="GPUs, or CPU processes, that train on each machine.", le=1024)
+    gpu: GpuFacts | None = setting(None, doc="Describes `device`, if expspec's GPU table lacks it or is wrong.")
+    nodes: Count = setting(1, doc="The number of training nodes.", le=4096)
+    devices_per_node: Count = setting(
+        1, doc="Training GPUs, or CPU processes, per node. The world size is `nodes` times this.", le=1024
+    )
     strategy: Literal["ddp", "fsdp2", "zero2", "zero3"] = setting(
-        "ddp", doc="How the work is split over devices.", trl=("fsdp", "fsdp_config", "deepspeed")
+        "ddp",
+        doc="The data-parallel strategy: DDP, FSDP2, or DeepSpeed ZeRO.",
+        trl=("fsdp", "fsdp_config", "deepspeed"),
     )
     launcher: Literal["local", "slurm", "kubernetes", "skypilot"] = setting("local", doc="What starts the job.")
     micro_batch_size: Count | None = setting(
         None,
-        doc="Sequences per device and pass. Default: the largest number up to 8 that divides the batch and fits.",
+        doc="Sequences per device in one forward pass. Gradient accumulation makes up the global batch size. "
+        "Default: the largest number up to 8 that divides it and fits in memory.",
         trl="per_device_train_batch_size",
     )
     sequence_parallel: Count = setting(
-        1, doc="Devices that share each sequence (Ulysses).", trl=("parallelism_config", "sp_size")
+        1,
+        doc="The number of devices that each sequence is split over (Ulysses).",
+        trl=("parallelism_config", "sp_size"),
     )
     attention: Literal["sdpa", "eager", "flash_attention_2", "flash_attention_3"] = setting(
         "sdpa",
-        doc="The attention kernel. Left unset, it is `eager` for a model that does not support `sdpa`.",
+        doc="The attention implementation. If unset, it is `eager` for a model that does not support `sdpa`.",
         trl="attn_implementation",
     )
     cudnn_attention: bool = setting(True, doc="`false` turns off cuDNN's attention kernel in every worker.")
     vllm: Vllm | None = setting(None, doc="Sample rollouts with vLLM instead of transformers.")
-    cpus_per_node: Count | None = setting(None, doc="Cores to ask a scheduler for. Default: 4 a GPU, 1 a CPU rank.")
-    ram_gib: Count | None = setting(None, doc="Main memory to ask a scheduler for, on each machine.")
+    cpus_per_node: Count | None = setting(
+        None, doc="CPU cores to request per node. Default: 4 per GPU, or 1 per CPU rank."
+    )
+    ram_gib: Count | None = setting(None, doc="RAM to request per node, in GiB.")
     image: Line | None = setting(None, doc="The container image that a scheduler runs the job in.")
     install: Line | None = setting(None, doc="Where install.sh gets expspec: a wheel, a clone, or `git+URL@COMMIT`.")
-    storage: Folder | None = setting(
-        None, doc="Under Kubernetes and SkyPilot, the folder for runs and caches, which every node must see."
-    )
+    storage: Folder | None = setting(None, doc="With Kubernetes and SkyPilot, the shared folder for runs and caches.")
     setup: Many[Text] = setting((), doc="Shell commands that the job runs first, such as activating an environment.")
     env: dict[Variable, Text] = setting({}, doc="Environment variables for the job. The values are plain text.")
     secrets: Many[Variable] = setting((), doc="Names of variables, such as `HF_TOKEN`, that the job must be given.")

@@ -1,1 +1,1 @@
-"""Studies: compiling their arms, and comparing runs without claiming more than the scores can show."""
+"""Studies: compiling their arms, and comparing the runs with confidence intervals."""

@@ -1,4 +1,4 @@
-"""Runs or specs side by side: what else differs between them, and what their scores can show."""
+"""`expspec compare`: finding confounds between runs or specs, and ranking them by their scores."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -15,20 +15,21 @@ from expspec.features.evaluation.checks import JUDGED
 from expspec.features.evaluation.summaries import averaged, by_category, estimate
 from expspec.spec.credentials import stored_secrets
 from expspec.spec.study import Study, is_study, load_study, unknown_field
-from expspec.study.arms import Arm, arms_of, gather, with_file_scores, with_own_scores
-from expspec.study.confounds import UNCONFOUNDED, Confound, confounds, consequences, said, scale_of
+from expspec.study.arms import Arm, group_into_arms, load_candidates, with_file_scores, with_own_scores
+from expspec.study.confounds import UNCONFOUNDED, Confound, confounds, consequences, format_value, score_scale
 from expspec.study.ranking import ALPHA, Ranking, rank
 
 RESOLVED = Rule(
     "order-resolved",
-    reason="An arm wins only if its paired difference from every other lies above 0, with the noise of both items and "
-    f"replicates counted. Where arms do not differ, that happens in at most {ALPHA:.0%} of comparisons.",
+    reason="An arm wins only if the confidence interval of its paired difference from every other arm is above 0, "
+    f"counting the variance over both items and seeds. Arms that do not differ are ranked in at most {ALPHA:.0%} of "
+    "comparisons.",
     fix="Add held-out items or seeds, or report the order as unresolved.",
 )
 REPLICATED = Rule(
     "arms-replicated",
-    reason="With one run an arm, an interval covers only the choice of items: it compares these models, and another "
-    "seed might reverse their order.",
+    reason="With one run per arm, an interval covers only the sampling of items. It compares these particular "
+    "models, and another seed might reverse their order.",
     fix="Run each arm with several seeds.",
 )
 SCORED = Rule(
@@ -41,28 +42,34 @@ SCORED = Rule(
 def compare(
     paths: Sequence[Path], vary: Sequence[str] = (), *, scores: Path | None = None, scorer: str | None = None
 ) -> Report:
-    """`paths` are runs, folders of runs, bundles, specs, and at most one study, which supplies `vary`."""
+    """Compare runs, folders of runs, bundles or specs. `paths` may include one study, which supplies `vary`."""
     if scores and scorer:
-        raise ExpspecError("`--scorer` picks among the runs' own scores, which `--scores` replaces.", fix="Give one.")
-    study, vary = _design(paths, vary)
-    entrants, findings, left_out = gather([path for path in paths if not study or path != study.path], study)
-    if len(entrants) + len(left_out) < 2:
+        raise ExpspecError(
+            "`--scorer` picks among the runs' own scores, which `--scores` replaces.", fix="Pass only one of them."
+        )
+    study, vary = _study_and_fields(paths, vary)
+    candidates, findings, left_out = load_candidates([path for path in paths if not study or path != study.path], study)
+    if len(candidates) + len(left_out) < 2:
         raise ExpspecError("There is only one run or spec to compare.", fix="Give two or more, or a study file.")
-    if scores and entrants:
-        entrants, unknown = with_file_scores(entrants, scores)
-        findings += [SCORED.warn(f"{display_path(scores)} names {join_words(unknown, 'and')} too.")] if unknown else []
-        note = f"the scores in {display_path(scores)}, which name no weights"
+    if scores and candidates:
+        candidates, unknown = with_file_scores(candidates, scores)
+        findings += (
+            [SCORED.warn(f"{display_path(scores)} also has scores for {join_words(unknown, 'and')}.")]
+            if unknown
+            else []
+        )
+        note = f"the scores in {display_path(scores)}, which are not tied to any weights"
     else:
-        entrants, others = with_own_scores(entrants, scorer)
+        candidates, others = with_own_scores(candidates, scorer)
         note = f"`--scorer` can choose {join_words(others)}" if others else ""
-    arms = arms_of(entrants, vary)
-    found = confounds([entrant.side for entrant in entrants], vary) if entrants else []
+    arms = group_into_arms(candidates, vary)
+    found = confounds([candidate.side for candidate in candidates], vary) if candidates else []
     findings += [UNCONFOUNDED.fail(c.message, field=c.field, observed=dict(c.values)) for c in found]
     findings += [] if found else [UNCONFOUNDED.ok(f"Nothing differs but {_quoted(vary)} and the seed.")]
 
     scored = [arm for arm in arms if arm.runs]
-    setups = [entrant.setup for entrant in entrants if entrant.passes and entrant.setup]
-    one_scale = len({canonical(scale_of(entrant.side)) for entrant in entrants if entrant.passes}) == 1
+    setups = [candidate.setup for candidate in candidates if candidate.passes and candidate.setup]
+    one_scale = len({canonical(score_scale(candidate.side)) for candidate in candidates if candidate.passes}) == 1
     ranking = None
     if len(scored) > 1 and one_scale:
         ranking = rank(_replicates(scored), bool(setups[0].get("eval.lower_is_better")))
@@ -71,7 +78,7 @@ def compare(
     details = {
         "study": study and {"name": study.file.study, "description": study.file.description},
         "vary": list(vary),
-        "arms": [_described(arm) for arm in arms],
+        "arms": [_arm_json(arm) for arm in arms],
         "confounds": [asdict(confound) for confound in found],
         "pairs": [{**asdict(pair), "resolved": pair.resolved} for pair in ranking.pairs] if ranking else [],
         "noise": ranking and ranking.noise,
@@ -80,11 +87,11 @@ def compare(
     }
     summary, tables = _summary(arms, found, outcome, vary), list(_tables(arms, ranking, note))
     report = Report(findings, summary, tables=tables, details=details)
-    hidden = stored_secrets(*(entrant.contract.spec for entrant in entrants))
+    hidden = stored_secrets(*(candidate.contract.spec for candidate in candidates))
     return redact(report, hidden) if hidden else report
 
 
-def _design(paths: Sequence[Path], vary: Sequence[str]) -> tuple[Study | None, list[str]]:
+def _study_and_fields(paths: Sequence[Path], vary: Sequence[str]) -> tuple[Study | None, list[str]]:
     studies = [path for path in dict.fromkeys(paths) if is_study(path)]
     if len(studies) > 1:
         raise ExpspecError(
@@ -94,7 +101,9 @@ def _design(paths: Sequence[Path], vary: Sequence[str]) -> tuple[Study | None, l
     names = [name.strip() for given in vary for name in given.split(",") if name.strip()]
     names = list(dict.fromkeys([*(study.file.vary if study else ()), *names]))
     if not names:
-        raise ExpspecError("No field is named as the one under study.", fix="Add `--vary FIELD`, or a study file.")
+        raise ExpspecError(
+            "The field that is meant to differ is not given.", fix="Add `--vary FIELD`, or a study file."
+        )
     if problem := next(filter(None, map(unknown_field, names)), None):
         raise ExpspecError(problem[0], fix=problem[1])
     return study, names
@@ -105,7 +114,7 @@ def _has_seeds(arms: Sequence[Arm]) -> bool:
 
 
 def _replicates(arms: Sequence[Arm]) -> dict[str, Any]:
-    """An arm's runs, each averaged over its passes. Where no arm ran twice, the passes themselves."""
+    """Each arm's replicates: its seeds, averaged over their passes. If no arm has two seeds, the passes."""
     if _has_seeds(arms):
         return {arm.name: [averaged(passes) for passes in arm.runs.values()] for arm in arms}
     return {arm.name: next(iter(arm.runs.values())) for arm in arms}
@@ -115,13 +124,15 @@ def _outcome(
     arms: Sequence[Arm], scored: Sequence[Arm], ranking: Ranking | None, vary: Sequence[str]
 ) -> Finding | None:
     if len(arms) < 2:
-        message = f"The order is unresolved: no two of the runs that count differ in {_quoted(vary)}."
+        message = f"The order is unresolved: no two of the included runs differ in {_quoted(vary)}."
         return RESOLVED.unverified(message, fix="Check `--vary`, and the runs that were left out.")
     if not scored:
         return None
     if ranking is None:
         cause = "only one arm has scores" if len(scored) < 2 else "the scores come from different items or scorers"
-        return RESOLVED.unverified(f"The order is unresolved: {cause}.", fix="Score all alike: `expspec eval --spec`.")
+        return RESOLVED.unverified(
+            f"The order is unresolved: {cause}.", fix="Score all runs the same way: `expspec eval --spec`."
+        )
     if ranking.winner:
         closest = min((p for p in ranking.pairs if p.ahead == ranking.winner), key=lambda p: p.difference.low or 0)
         among = "" if len(scored) == len(arms) else " of the arms with scores"
@@ -137,15 +148,17 @@ def _outcome(
 
 
 def _caveats(arms: Sequence[Arm], scored: Sequence[Arm], ranking: Ranking | None) -> Iterator[Finding]:
-    if scored and (lacking := [entrant.name for arm in arms for entrant in arm.entrants if not entrant.passes]):
-        yield SCORED.warn(f"There are no final scores for {join_words(lacking, 'and')}.")
+    if scored and (
+        unscored := [candidate.name for arm in arms for candidate in arm.candidates if not candidate.passes]
+    ):
+        yield SCORED.warn(f"There are no final scores for {join_words(unscored, 'and')}.")
     if ranking is None:
         return
     if not _has_seeds(scored):
-        yield REPLICATED.warn("No arm has a second seed, so the noise of training is unknown, and in no interval.")
+        yield REPLICATED.warn("No arm has a second seed, so the intervals do not include the variance between seeds.")
     if most := max(pair.difference.left_out for pair in ranking.pairs):
         yield JUDGED.warn(
-            f"Up to {pluralize(most, 'item')} had no score in one of a pair's runs, and count in neither."
+            f"Up to {pluralize(most, 'item')} had no score in one run of a pair, and are left out of both."
         )
 
 
@@ -156,13 +169,13 @@ def _summary(arms: Sequence[Arm], found: Sequence[Confound], outcome: Finding | 
     return scores if outcome else f"The {len(arms)} arms differ only in {_quoted(vary)}. {scores}"
 
 
-def _described(arm: Arm) -> dict[str, Any]:
+def _arm_json(arm: Arm) -> dict[str, Any]:
     runs = [averaged(passes) for passes in arm.runs.values()]
     items = averaged(runs)
     return {
         "name": arm.name,
         "values": dict(arm.values),
-        "runs": list(dict.fromkeys(entrant.name for entrant in arm.entrants)),
+        "runs": list(dict.fromkeys(candidate.name for candidate in arm.candidates)),
         "score": asdict(estimate(items)) if runs else None,
         "categories": {name: asdict(part) for name, part in by_category(items).items()},
         "seeds": {seed: [estimate(items).mean for items in passes] for seed, passes in arm.runs.items()},
@@ -174,8 +187,8 @@ def _tables(arms: Sequence[Arm], ranking: Ranking | None, note: str) -> Iterator
         return
     fields = dict.fromkeys(field for arm in arms for field in arm.values)
     fields = dict.fromkeys(f for f in fields if len({canonical(arm.values.get(f)) for arm in arms}) > 1)
-    columns = {field: [said(arm.values.get(field)) for arm in arms] for field in list(fields)[:3]}
-    columns |= dict(consequences([arm.entrants[0].side for arm in arms]))
+    columns = {field: [format_value(arm.values.get(field)) for arm in arms] for field in list(fields)[:3]}
+    columns |= dict(consequences([arm.candidates[0].side for arm in arms]))
     rows: list[tuple[Any, ...]] = [
         (arm.name, *(values[index] for values in columns.values())) for index, arm in enumerate(arms)
     ]
@@ -183,9 +196,9 @@ def _tables(arms: Sequence[Arm], ranking: Ranking | None, note: str) -> Iterator
     scored = {arm.name: [averaged(passes) for passes in arm.runs.values()] for arm in arms if arm.runs}
     if not scored:
         return
-    entrant = next(entrant for arm in arms for entrant in arm.entrants if entrant.passes)
-    lower = "lower is better" if (entrant.setup or {}).get("eval.lower_is_better") else ""
-    title = "; ".join(filter(None, [f"Held-out {entrant.scorer}", lower, note]))
+    candidate = next(candidate for arm in arms for candidate in arm.candidates if candidate.passes)
+    lower = "lower is better" if (candidate.setup or {}).get("eval.lower_is_better") else ""
+    title = "; ".join(filter(None, [f"Held-out {candidate.scorer}", lower, note]))
     rows = [(arm.name, estimate(averaged(scored[arm.name])).text(), _by_seed(arm)) for arm in arms if arm.runs]
     yield Table(title, ("arm", "mean [95%, over items]", "each seed"), rows)
     parts = {name: by_category(averaged(runs)) for name, runs in scored.items()}
@@ -206,12 +219,12 @@ def _tables(arms: Sequence[Arm], ranking: Ranking | None, note: str) -> Iterator
             for p in sorted(ranking.pairs, key=lambda pair: -(pair.difference.mean or 0))
         ]
         yield Table(
-            "Paired differences", ("ahead", "behind", "by [95%, all at once]", "items", "replicate sd", ""), rows
+            "Paired differences", ("ahead", "behind", "by [95%, simultaneous]", "items", "replicate sd", ""), rows
         )
 
 
 def _by_seed(arm: Arm) -> str:
-    """`0.41  0.38/0.44`: two seeds, the second of them scored twice."""
+    """Format an arm's means by seed. `0.41  0.38/0.44` is two seeds, the second scored twice."""
     means = ([estimate(items).mean for items in passes] for passes in arm.runs.values())
     return "  ".join("/".join("-" if mean is None else f"{mean:.3f}" for mean in own) for own in means)
 

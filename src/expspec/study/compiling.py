@@ -8,7 +8,7 @@ from pathlib import Path
 
 from expspec.bundle.compiler import bundle_files, differences
 from expspec.bundle.launchers.slurm import sbatch_lines
-from expspec.bundle.storage import require_ours, write_bundle
+from expspec.bundle.storage import require_replaceable, write_bundle
 from expspec.bundle.templating import render, slug
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table
@@ -22,7 +22,7 @@ from expspec.plan.validation import validate
 from expspec.sources import pinning
 from expspec.spec.site import Slurm
 from expspec.spec.study import Cell, Study, load_study, place
-from expspec.study.confounds import TEACHER, UNCONFOUNDED, Side, confounds, covers, varied
+from expspec.study.confounds import LABELLER, UNCONFOUNDED, Side, confounds, covers, varied_values
 
 MANIFEST = "study.json"
 ARMS_DIFFER = Rule(
@@ -33,20 +33,22 @@ ARMS_DIFFER = Rule(
 
 
 def pin_study(path: Path, *, update: bool = False) -> Report:
-    """Each arm is loaded anew, since pinning the one before it has moved the lines."""
+    """Pin each arm. The study is reloaded for each, since pinning the previous arm moves lines in the file."""
     reports = [pinning.pin(load_study(path).arms[arm].contract, update=update) for arm in load_study(path).arms]
     rows = [row for report in reports for table in report.tables for row in table.rows]
-    findings = _once(finding for report in reports for finding in report.findings)
+    findings = _unique(finding for report in reports for finding in report.findings)
     summary = f"Wrote {pluralize(len(rows), 'value')}." if rows else "Every pin is already set."
     summary = "Some pins could not be set." if any(finding.status == "fail" for finding in findings) else summary
     return Report(findings, summary, tables=[Table("Pinned", ("", ""), rows)] if rows else [])
 
 
 def validate_study(study: Study, *, offline: bool = False) -> tuple[list[ValidationContext], Report]:
-    """A draft for each cell. An arm's seeds share their inputs, which are checked once."""
+    """Validate a study, and return a context for each run. Inputs are checked once per arm, not per seed."""
     results = {name: validate(cell.contract, offline=offline) for name, cell in study.arms.items()}
-    drafts = [ValidationContext(cell.contract, results[cell.arm][0].inputs) for cell in study.cells]
-    findings = _once([*_design(study), *(finding for _, report in results.values() for finding in report.findings)])
+    contexts = [ValidationContext(cell.contract, results[cell.arm][0].inputs) for cell in study.cells]
+    findings = _unique(
+        [*_check_arms(study), *(finding for _, report in results.values() for finding in report.findings)]
+    )
     errors, name = sum(finding.status == "fail" for finding in findings), study.file.study
     summary = f"{name} has {pluralize(errors, 'error')}." if errors else f"{name}: {_size(study)}."
     runs = [
@@ -57,23 +59,23 @@ def validate_study(study: Study, *, offline: bool = False) -> tuple[list[Validat
             "steps": context.steps,
             "digest": cell.contract.digest,
         }
-        for cell, context in zip(study.cells, drafts, strict=True)
+        for cell, context in zip(study.cells, contexts, strict=True)
     ]
     table = Table("Runs", ("name", "arm", "seed", "steps", "digest"), [tuple(run.values()) for run in runs])
-    return drafts, Report(findings, summary, tables=[table], details={"runs": runs})
+    return contexts, Report(findings, summary, tables=[table], details={"runs": runs})
 
 
 def compile_study(
     study: Study, out: Path | None = None, *, offline: bool = False, check: bool = False, wheel: bool = False
 ) -> Report:
     """Validate, then write a bundle for each run and the scripts that launch them all; with `check`, only compare."""
-    drafts, report = validate_study(study, offline=offline)
+    contexts, report = validate_study(study, offline=offline)
     if report.verdict == "fail":
         return report
     folder = out or Path("generated", slug(study.file.study))
     bundles = {
         c.name: bundle_files(context, folder / c.name, wheel=wheel, check=check)
-        for c, context in zip(study.cells, drafts, strict=True)
+        for c, context in zip(study.cells, contexts, strict=True)
     }
     files = _scripts(study)
     manifest = {"expspec": __version__, "study": study.file.study, "vary": study.file.vary, **report.details}
@@ -90,15 +92,15 @@ def compile_study(
     return replace(report, findings=[*report.findings, *findings], summary=summary, details=details)
 
 
-def _design(study: Study) -> Iterator[Finding]:
+def _check_arms(study: Study) -> Iterator[Finding]:
     file, arms = study.file, study.arms
     found = confounds([Side(name, cell.contract) for name, cell in arms.items()], file.vary)
     for confound in found:
         first = canonical(next(iter(confound.values.values())))
         cell = next(arms[name] for name, value in confound.values.items() if canonical(value) != first)
         where = {"field": confound.field, "observed": dict(confound.values), **place(cell.entry)}
-        with_the_corpus = confound.field == TEACHER and covers(file.vary, "data.train")
-        if with_the_corpus or covers(file.known_confounds, confound.field):
+        follows_from_data = confound.field == LABELLER and covers(file.vary, "data.train")
+        if follows_from_data or covers(file.known_confounds, confound.field):
             yield UNCONFOUNDED.warn(confound.message, **where)
         else:
             fix = f"Make the arms agree, or add `{confound.field}` to `vary` or to `known_confounds`."
@@ -107,14 +109,14 @@ def _design(study: Study) -> Iterator[Finding]:
         yield UNCONFOUNDED.ok(f"The arms differ only in {join_words(file.vary, 'and')}.")
     seen: dict[str, Cell] = {}
     for cell in study.cells:
-        key = canonical([varied(Side(cell.arm, cell.contract), file.vary), cell.contract.spec.seed])
-        if (twin := seen.setdefault(key, cell)) is not cell:
-            message = f"{cell.arm} has the same {join_words(file.vary, 'and')} and seed as {twin.arm}."
+        key = canonical([varied_values(Side(cell.arm, cell.contract), file.vary), cell.contract.spec.seed])
+        if (duplicate := seen.setdefault(key, cell)) is not cell:
+            message = f"{cell.arm} has the same {join_words(file.vary, 'and')} and seed as {duplicate.arm}."
             yield ARMS_DIFFER.fail(message, **place(cell.entry))
 
 
 def _scripts(study: Study) -> dict[str, bytes]:
-    """An array asks for one allocation, so runs that need another size get another array."""
+    """The scripts that launch all runs. A Slurm array has one job size, so each size gets its own array."""
     values = {"version": __version__, "study": slug(study.file.study)}
     arrays: dict[tuple[object, ...], list[Cell]] = {}
     for cell in study.cells:
@@ -134,23 +136,23 @@ def _scripts(study: Study) -> dict[str, bytes]:
 
 
 def _write(folder: Path, files: dict[str, bytes], bundles: dict[str, dict[str, bytes]]) -> None:
-    """Nothing is touched until all that is there has proved to be an earlier compile's."""
+    """Write the study's folder, after checking that everything to be replaced came from an earlier compile."""
     fix = "Choose another `--out`, or move what is there."
     if folder.exists() and not folder.is_dir():
         raise ExpspecError(f"{display_path(folder)} is a file.", fix=fix)
     try:
         earlier = json.loads((folder / MANIFEST).read_bytes())
-        ours = {*earlier["files"], *(run["name"] for run in earlier["runs"])}
+        listed = {*earlier["files"], *(run["name"] for run in earlier["runs"])}
     except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
+        listed = set()
     present = sorted(folder.iterdir()) if folder.exists() else []
-    if foreign := [path.name for path in present if path.name not in ours and path.name in (*files, *bundles)]:
+    if foreign := [path.name for path in present if path.name not in listed and path.name in (*files, *bundles)]:
         raise ExpspecError(
-            f"{display_path(folder)} holds {join_words(foreign, 'and', 3)}, which compile did not write.", fix=fix
+            f"{display_path(folder)} contains {join_words(foreign, 'and', 3)}, which compile did not write.", fix=fix
         )
-    old = [path for path in present if path.name in ours]
+    old = [path for path in present if path.name in listed]
     for path in filter(Path.is_dir, old):
-        require_ours(path)
+        require_replaceable(path)
     folder.mkdir(parents=True, exist_ok=True)
     for path in (path for path in old if path.name not in (*files, *bundles)):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -161,8 +163,8 @@ def _write(folder: Path, files: dict[str, bytes], bundles: dict[str, dict[str, b
         write_bundle(folder / name, own)
 
 
-def _once(findings: Iterable[Finding]) -> list[Finding]:
-    """What the arms share, such as a fault of the base, is said once."""
+def _unique(findings: Iterable[Finding]) -> list[Finding]:
+    """Drop repeated findings, such as an error in the base spec that every arm reports."""
     return list({(f.rule, f.status, f.message, f.file, f.line): f for f in findings}.values())
 
 

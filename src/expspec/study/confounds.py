@@ -1,4 +1,4 @@
-"""What differs between runs other than the fields under study."""
+"""Finding confounds: differences between runs other than the fields that are meant to vary."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,19 +14,22 @@ from expspec.spec.pins import Function, Source
 
 UNCONFOUNDED = Rule(
     "arms-unconfounded",
-    reason="A difference in scores belongs to the varied field only if nothing else differs. The data's teacher, and "
-    "the judge and hardware of an evaluation, count too.",
+    reason="A difference in scores can be attributed to the varied field only if nothing else differs. That includes "
+    "the teacher that labelled the data, and the judge and hardware of the evaluation.",
     fix="Make the arms agree in that field, or claim only that the whole recipes differ.",
 )
 
-TEACHER = "data.train.labeller"
+LABELLER = "data.train.labeller"
 _SCALE = ("data.eval", "eval.scorer", "eval.id", "eval.lower_is_better")
-_DESCRIBE_THE_DATA = ("labeller", "origin", "licence")
+_DATA_METADATA = ("labeller", "origin", "licence")
 
 
 @dataclass(frozen=True)
 class Side:
-    """A contract, and the setup of its scores; None where it has none, and the contract's own stands in."""
+    """One side of a comparison: a spec and the evaluation setup of its scores.
+
+    Without scores, the spec's own is used.
+    """
 
     name: str
     contract: Contract
@@ -40,33 +43,33 @@ class Confound:
 
     @property
     def title(self) -> str:
-        return f"the data's teacher (`{TEACHER}`)" if self.field == TEACHER else f"`{self.field}`"
+        return f"the data's teacher (`{LABELLER}`)" if self.field == LABELLER else f"`{self.field}`"
 
     @property
     def message(self) -> str:
-        holders: dict[str, list[str]] = {}
+        names_by_value: dict[str, list[str]] = {}
         for name, value in self.values.items():
-            holders.setdefault(said(value), []).append(name)
-        parts = (f"{value} in {join_words(names, 'and', most=4)}" for value, names in holders.items())
+            names_by_value.setdefault(format_value(value), []).append(name)
+        parts = (f"{value} in {join_words(names, 'and', most=4)}" for value, names in names_by_value.items())
         return f"{self.title[0].upper()}{self.title[1:]} differs: {'; '.join(parts)}."
 
 
 def covers(names: Sequence[str], field: str) -> bool:
-    """Whether a field is one of these, or inside one. A corpus may vary while its teacher may not."""
-    if field == TEACHER:
+    """Whether a field is one of `names`, or inside one. Varying the data does not cover its labeller."""
+    if field == LABELLER:
         return any(name.endswith(".labeller") for name in names)
     return any(field == name or field.startswith(f"{name}.") for name in names)
 
 
 def confounds(sides: Sequence[Side], vary: Sequence[str]) -> list[Confound]:
-    """Every experiment difference outside `vary`. Seeds are replicates, and no confound."""
+    """Every difference in the experiment outside `vary`. The seed is not a confound."""
     first = sides[0].contract
     changed = [c.field for side in sides[1:] for c in diff(first, side.contract).changes if c.kind == "experiment"]
     unpinned = [field for side in sides for field in side.contract.pinned]
-    fields = [field for field in dict.fromkeys([*changed, *unpinned]) if _is_of_training(field)]
-    found = [Confound(field, {side.name: value_of(side.contract, field) for side in sides}) for field in fields]
-    found.append(Confound(TEACHER, {side.name: teachers_of(side.contract) for side in sides}))
-    scored = {side.name: table for side in sides if (table := evaluation_of(side))}
+    fields = [field for field in dict.fromkeys([*changed, *unpinned]) if _affects_training(field)]
+    found = [Confound(field, {side.name: _field_value(side.contract, field) for side in sides}) for field in fields]
+    found.append(Confound(LABELLER, {side.name: _labellers(side.contract) for side in sides}))
+    scored = {side.name: table for side in sides if (table := _evaluation_setup(side))}
     for field in dict.fromkeys(field for table in scored.values() for field in table):
         found.append(Confound(field, {name: table.get(field) for name, table in scored.items()}))
     found = [c for c in found if len(set(map(canonical, c.values.values()))) > 1 and not covers(vary, c.field)]
@@ -74,17 +77,17 @@ def confounds(sides: Sequence[Side], vary: Sequence[str]) -> list[Confound]:
     return [c for c in found if not c.field.startswith(sections)]  # a section that one side lacks is named once
 
 
-def varied(side: Side, vary: Sequence[str]) -> dict[str, Any]:
-    """The values that make a run one of its arm."""
+def varied_values(side: Side, vary: Sequence[str]) -> dict[str, Any]:
+    """The values of the varied fields, which decide a run's arm."""
     contract = side.contract
     kept = (path for path, entry in contract.entries.items() if entry.kind != "label" and covers(vary, path))
-    values = {path: value_of(contract, path) for path in kept if not path.endswith(_DESCRIBE_THE_DATA)}
-    values |= {path: value for path, value in evaluation_of(side).items() if covers(vary, path)}
-    return values | ({TEACHER: teachers_of(contract)} if covers(vary, TEACHER) else {})
+    values = {path: _field_value(contract, path) for path in kept if not path.endswith(_DATA_METADATA)}
+    values |= {path: value for path, value in _evaluation_setup(side).items() if covers(vary, path)}
+    return values | ({LABELLER: _labellers(contract)} if covers(vary, LABELLER) else {})
 
 
-def value_of(contract: Contract, field: str) -> Any:
-    """A source that is not pinned yet is told from another by where it lies."""
+def _field_value(contract: Contract, field: str) -> Any:
+    """A field's value for comparison. A source that is not pinned yet is identified by its path."""
     entry, pinned = contract.entries.get(field), contract.pinned.get(field)
     if entry and isinstance(pinned, Source | Function) and entry.value.get("sha256", "") is None:
         return {
@@ -95,35 +98,35 @@ def value_of(contract: Contract, field: str) -> Any:
     return entry.value if entry else None
 
 
-def teachers_of(contract: Contract) -> list[str] | None:
+def _labellers(contract: Contract) -> list[str] | None:
     return sorted({source.labeller for source in contract.spec.data.train if source.labeller}) or None
 
 
-def evaluation_of(side: Side) -> dict[str, Any]:
-    """The setup by field. What a scorer borrows from training, such as the rewards, is part of the scorer."""
+def _evaluation_setup(side: Side) -> dict[str, Any]:
+    """The evaluation setup by field. Training settings that the scorer uses, such as rewards, count as part of it."""
     spec, setup = side.contract.spec, side.setup
     if setup is None:
         setup = Scoring.of(side.contract).setup if spec.eval or spec.data.eval else {}
     table = {path: value for path, value in setup.items() if path.startswith(("eval.", "data.eval"))}
-    if borrowed := {path: value for path, value in setup.items() if path.startswith(("sft.", "grpo."))}:
-        table["eval.scorer"] = {**table["eval.scorer"], **borrowed}
+    if from_training := {path: value for path, value in setup.items() if path.startswith(("sft.", "grpo."))}:
+        table["eval.scorer"] = {**table["eval.scorer"], **from_training}
     return table
 
 
-def scale_of(side: Side) -> dict[str, Any]:
-    """Where this differs, two scores are not of the same thing."""
-    return {field: value for field, value in evaluation_of(side).items() if covers(_SCALE, field)}
+def score_scale(side: Side) -> dict[str, Any]:
+    """The settings that must be equal for two scores to be comparable."""
+    return {field: value for field, value in _evaluation_setup(side).items() if covers(_SCALE, field)}
 
 
 def consequences(sides: Sequence[Side]) -> Iterator[tuple[str, list[Any]]]:
-    """Quantities that no field states and that differ, such as the steps of one epoch, with each side's value."""
+    """Derived values that differ, such as the number of steps, with each side's value."""
     diffs = [{c.name: c for c in diff(sides[0].contract, side.contract).consequences} for side in sides]
     for name, seen in {name: c for table in diffs for name, c in table.items()}.items():
         if name in ("steps", "epochs", "rows", "adapter scale"):
             yield name, [table[name].after if name in table else seen.before for table in diffs]
 
 
-def said(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
         return " + ".join(value)
     if isinstance(value, dict) and all(isinstance(item, str) for item in value.values()):
@@ -131,6 +134,6 @@ def said(value: Any) -> str:
     return "not set" if value is None else value if isinstance(value, str) else dumps(value)
 
 
-def _is_of_training(field: str) -> bool:
-    of_the_data = field.startswith("data.") and field.endswith(_DESCRIBE_THE_DATA)
-    return field != "seed" and not of_the_data and not covers(("eval", "data.eval"), field)
+def _affects_training(field: str) -> bool:
+    describes_data = field.startswith("data.") and field.endswith(_DATA_METADATA)
+    return field != "seed" and not describes_data and not covers(("eval", "data.eval"), field)

@@ -1,8 +1,8 @@
-"""Paired differences between arms, and whether they rank them.
+"""Ranking arms by the confidence intervals of their paired differences.
 
-A difference has two sources of noise: which items were drawn, and how each run fell out. Each is weighed by Student's
-t at its own degrees of freedom before the two are added; Welch's single t claims too much with few seeds. Bonferroni's
-correction makes all intervals hold together, so where arms do not differ, at most `ALPHA` of studies resolve any pair.
+A difference has two sources of variance: the sample of items, and the seed. Each is scaled by Student's t at its own
+degrees of freedom before they are added, since Welch's single t is too narrow with few seeds. With the Bonferroni
+correction, arms that do not differ are ranked in at most `ALPHA` of studies.
 """
 
 import itertools
@@ -24,7 +24,7 @@ Replicates = Sequence[Sequence[Item]]
 
 @dataclass(frozen=True)
 class Pair:
-    """By how much `ahead` scores better than `behind`, over the items that every replicate of both has a score for."""
+    """How much better `ahead` scores than `behind`, over the items that every replicate of both has a score for."""
 
     ahead: str
     behind: str
@@ -37,7 +37,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class Ranking:
-    """`noise` is the standard deviation of a mean between replicates. A `winner` is resolved against every other."""
+    """All pairs of arms. `noise` is the standard deviation between replicates, and a `winner` beats every other arm."""
 
     pairs: Sequence[Pair]
     noise: float | None
@@ -45,13 +45,19 @@ class Ranking:
 
 
 def rank(arms: Mapping[str, Replicates], lower_is_better: bool = False) -> Ranking:
-    spreads = [spread for replicates in arms.values() if (spread := _spread(replicates, _shared(replicates)))]
-    freedom = sum(own for _, own in spreads)
-    pooled = (sum(spread * own for spread, own in spreads) / freedom, freedom) if freedom else None
+    spreads = [
+        spread for replicates in arms.values() if (spread := _seed_variance(replicates, _shared_ids(replicates)))
+    ]
+    freedom = sum(degrees_of_freedom for _, degrees_of_freedom in spreads)
+    pooled = (
+        (sum(spread * degrees_of_freedom for spread, degrees_of_freedom in spreads) / freedom, freedom)
+        if freedom
+        else None
+    )
     names = list(itertools.combinations(arms, 2))
     pairs = []
     for first, second in names:
-        ids = _shared([*arms[first], *arms[second]])
+        ids = _shared_ids([*arms[first], *arms[second]])
         lead = sum(_item_means(arms[first], ids)) - sum(_item_means(arms[second], ids))
         high, low = (first, second) if lead >= 0 else (second, first)
         difference = _difference(arms[high], arms[low], ids, pooled, ALPHA / len(names))
@@ -74,8 +80,8 @@ def _difference(
     if not freedom:
         return Estimate(mean, None, None, len(ids), left_out)
     parts = [(error, freedom)]
-    if pooled:  # no arm is taken to be steadier than all are together, and a noisier one keeps its own noise
-        noises = (max(pooled[0], (_spread(arm, ids) or pooled)[0]) / len(arm) for arm in (high, low))
+    if pooled:  # use the pooled variance, or an arm's own if that is larger
+        noises = (max(pooled[0], (_seed_variance(arm, ids) or pooled)[0]) / len(arm) for arm in (high, low))
         parts.append((sum(noises), pooled[1]))
     special = _scipy()
     half = math.sqrt(sum(float(special.stdtrit(degrees, 1 - alpha / 2)) ** 2 * part for part, degrees in parts))
@@ -90,7 +96,7 @@ def _scores(items: Sequence[Item]) -> dict[str, float]:
     return {item.id: item.score for item in items if item.score is not None}
 
 
-def _shared(replicates: Replicates) -> list[str]:
+def _shared_ids(replicates: Replicates) -> list[str]:
     first, *rest = map(_scores, replicates)
     return [name for name in first if all(name in other for other in rest)]
 
@@ -100,7 +106,7 @@ def _item_means(replicates: Replicates, ids: list[str]) -> list[float]:
     return [sum(table[name] for table in tables) / len(tables) for name in ids]
 
 
-def _spread(replicates: Replicates, ids: list[str]) -> tuple[float, int] | None:
+def _seed_variance(replicates: Replicates, ids: list[str]) -> tuple[float, int] | None:
     """The variance of the replicates' means, and its degrees of freedom."""
     if len(replicates) < 2 or not ids:
         return None
@@ -109,7 +115,7 @@ def _spread(replicates: Replicates, ids: list[str]) -> tuple[float, int] | None:
 
 
 def _scipy() -> Any:
-    """Student's and the normal quantile, without the second that importing `scipy.stats` takes."""
+    """Import `scipy.special` for the t and normal quantiles. `scipy.stats` would take a second longer."""
     require_extra("stats", "Comparing scores", "scipy")
     from scipy import special
 

@@ -1,4 +1,4 @@
-"""An Indexed Job, the Service through which its pods find each other, and the bundle itself as a ConfigMap."""
+"""`launcher: kubernetes`: an Indexed Job, a headless Service for the rendezvous, and the bundle as a ConfigMap."""
 
 import base64
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from expspec.bundle.launchers.base import Launcher
-from expspec.bundle.launchers.manifests import STORAGE, installs, job_name, manifest, without_empty
+from expspec.bundle.launchers.manifests import STORAGE, job_name, manifest, runs_install, without_empty
 from expspec.bundle.launchers.scripts import render_script
 from expspec.bundle.storage import with_plan
 from expspec.core.errors import ExpspecError
@@ -46,14 +46,14 @@ def _manifest(plan: Plan, files: Mapping[str, bytes]) -> bytes:
         "parallelism": nodes,
         "backoffLimit": RESTARTS_PER_NODE * nodes,
         "podReplacementPolicy": "Failed",
-        # A verdict is final. A pod that was evicted, or that saved and stopped because another was, comes back.
+        # Exit codes 1 and 2 are final. An evicted pod is restarted, as is one that saved and stopped because of it.
         "podFailurePolicy": {
             "rules": [
                 {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
                 {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1, 2]}},
             ]
         },
-        "template": {"metadata": {"labels": labels}, "spec": _pod(plan, site, keys, installs(plan, files))},
+        "template": {"metadata": {"labels": labels}, "spec": _pod(plan, site, keys, runs_install(plan, files))},
     }
     service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {"job-name": name}}
     documents = [
@@ -120,8 +120,10 @@ def _pod(plan: Plan, site: Kubernetes, keys: Mapping[str, str], install: bool) -
 
 def _contents(files: Mapping[str, bytes], keys: Mapping[str, str]) -> dict[str, Any]:
     if (size := sum(map(len, files.values()))) > CONFIG_MAP_BYTES:
-        message = f"The bundle has {size:,} bytes, and the ConfigMap that carries it to the pods holds 1 MiB."
-        raise ExpspecError(message, fix="Move large files out of `code.paths`, or use `target.install` for `--wheel`.")
+        message = f"The bundle has {size:,} bytes, and a Kubernetes ConfigMap is limited to 1 MiB."
+        raise ExpspecError(
+            message, fix="Move large files out of `code.paths`, or set `target.install` instead of passing `--wheel`."
+        )
     texts, binaries = {}, {}
     for path, key in keys.items():
         try:

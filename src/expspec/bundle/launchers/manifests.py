@@ -1,4 +1,4 @@
-"""What the Kubernetes and SkyPilot files share."""
+"""Helpers for the Kubernetes and SkyPilot YAML files."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,13 +14,16 @@ STORAGE = "/expspec"
 
 
 def job_name(plan: Plan) -> str:
-    """A DNS label with room for a pod's suffix. Another experiment gets another name, and so another run folder."""
+    """A DNS label for the job, short enough for a pod's suffix. The digest gives each experiment its own run folder."""
     words = re.sub(r"[^a-z0-9]+", "-", plan.spec.name.lower()).lstrip("-0123456789")[:36].strip("-")
     return f"{words or 'experiment'}-{plan.contract.digest[:8]}"
 
 
-def installs(plan: Plan, files: Mapping[str, bytes]) -> bool:
-    """Whether the job runs install.sh. An image of the user's is taken as complete, unless expspec is supplied."""
+def runs_install(plan: Plan, files: Mapping[str, bytes]) -> bool:
+    """Whether the job runs install.sh.
+
+    A user's image needs no install, unless the target or bundle supplies expspec.
+    """
     target = plan.spec.target
     return target.image is None or target.install is not None or WHEEL in files
 
@@ -40,10 +43,10 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-def _text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
-    """Scripts become blocks. Other readers take more words for numbers and booleans than PyYAML does (`1e3`, `y`)."""
-    doubtful = re.match(r"[-+.]?\d|[yYnN]$", text)
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else '"' if doubtful else None)
+def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
+    """Write scripts as blocks, and quote what other YAML parsers read as a number or a boolean (`1e3`, `y`)."""
+    ambiguous = re.match(r"[-+.]?\d|[yYnN]$", text)
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else '"' if ambiguous else None)
 
 
-_Dumper.add_representer(str, _text)
+_Dumper.add_representer(str, _represent_text)

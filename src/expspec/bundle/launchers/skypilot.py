@@ -1,11 +1,11 @@
-"""A SkyPilot task that uploads the bundle and the local inputs, installs, and runs launch.sh on every node."""
+"""`launcher: skypilot`: a task that uploads the bundle and local inputs, installs, and runs launch.sh on each node."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from expspec.bundle.launchers.base import Launcher
-from expspec.bundle.launchers.manifests import STORAGE, installs, job_name, manifest, without_empty
+from expspec.bundle.launchers.manifests import STORAGE, job_name, manifest, runs_install, without_empty
 from expspec.bundle.launchers.scripts import render_script
 from expspec.bundle.templating import shell
 from expspec.plan.allocation import allocation
@@ -39,10 +39,10 @@ def _task(plan: Plan, files: Mapping[str, bytes], inputs: Inputs, folder: Path) 
     volume = site.volume or ("expspec" if size.nodes > 1 and target.storage is None else None)
     storage = target.storage or (STORAGE if volume else None)
     uploads = _local_inputs(plan, inputs)
-    # The spec's folder lies deep enough on the node for every `..` of its paths.
+    # Nest the spec's folder on the node deep enough for every `..` in its paths.
     root = f"{HOME}/inputs" + "/spec" * max((Path(path).parts.count("..") for path in uploads), default=0)
-    here = os.path.relpath(plan.contract.root, folder.resolve())
-    mounts = {os.path.normpath(f"{root}/{path}"): os.path.normpath(f"{here}/{path}") for path in uploads}
+    spec_folder = os.path.relpath(plan.contract.root, folder.resolve())
+    mounts = {os.path.normpath(f"{root}/{path}"): os.path.normpath(f"{spec_folder}/{path}") for path in uploads}
 
     python = [] if target.image else [f"export EXPSPEC_PYTHON={HOME}/venv/bin/python"]
     setup = [
@@ -74,14 +74,14 @@ def _task(plan: Plan, files: Mapping[str, bytes], inputs: Inputs, folder: Path) 
         file_mounts={f"{HOME}/bundle": ".", **mounts},
         volumes={storage: volume} if volume else None,
         secrets=dict.fromkeys(target.secrets),
-        setup="\n".join(["set -e", *setup, ""]) if installs(plan, files) else None,
+        setup="\n".join(["set -e", *setup, ""]) if runs_install(plan, files) else None,
         run="\n".join([*run, ""]),
     )
     return manifest("skypilot.yaml", plan, [task])
 
 
 def _local_inputs(plan: Plan, inputs: Inputs) -> list[str]:
-    """What the spec names by a relative path and the bundle does not carry. An absolute path is one on the cluster."""
+    """The relative paths to upload: inputs that are not in the bundle. An absolute path refers to the cluster."""
     paths = set()
     for name, source in plan.contract.pinned.items():
         if not isinstance(source, Source) or source.carried or source.repo or is_url(source.location):
@@ -90,8 +90,8 @@ def _local_inputs(plan: Plan, inputs: Inputs) -> list[str]:
             paths.add(source.location)
             images = inputs.data[name].images if name in inputs.data and source.path else ()
             paths.update(os.path.relpath(image.parent, plan.contract.root) for image in images)
-    return sorted(path for path in paths if not any(_holds(other, path) for other in paths - {path}))
+    return sorted(path for path in paths if not any(_contains(other, path) for other in paths - {path}))
 
 
-def _holds(folder: str, path: str) -> bool:
+def _contains(folder: str, path: str) -> bool:
     return Path(path).is_relative_to(folder) and ".." not in Path(path).relative_to(folder).parts

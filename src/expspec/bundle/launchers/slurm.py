@@ -40,13 +40,13 @@ class SlurmLauncher(Launcher):
 
 
 def sbatch_lines(spec: Spec, more: Mapping[str, object] | None = None) -> list[str]:
-    """The lines that ask for a spec's allocation. `more` adds or replaces options, such as `array` or `job-name`.
+    """The #SBATCH lines that request a spec's resources. `more` adds or replaces options, such as `array`.
 
-    A script with these lines can hand over to any bundle of that size: `exec bash BUNDLE/job.sbatch RUN_DIR`.
+    A script with these lines can run any bundle of that size: `exec bash BUNDLE/job.sbatch RUN_DIR`.
     """
     slurm, size, gpu = spec.target.slurm or Slurm(), allocation(spec), gpu_of(spec)
     gres = slurm.gres or (f"gpu:{gpu.slurm}" if gpu else "gpu")
-    asked: dict[str, object] = {
+    requested: dict[str, object] = {
         "job-name": slug(spec.name),
         "partition": slurm.partition,
         "account": slurm.account,
@@ -60,12 +60,12 @@ def sbatch_lines(spec: Spec, more: Mapping[str, object] | None = None) -> list[s
         "signal": f"B:USR1@{save_seconds(slurm)}",
         "open-mode": "append",
     }
-    options = {name: value for name, value in asked.items() if value is not None}
+    options = {name: value for name, value in requested.items() if value is not None}
     options |= {"requeue": None, **slurm.options, **(more or {})}
     return [f"#SBATCH --{name}" + ("" if value is None else f"={_quoted(value)}") for name, value in options.items()]
 
 
 def _quoted(value: object) -> str:
-    """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
+    """Quote a value for an #SBATCH line, where sbatch handles quotes and backslashes and expands nothing."""
     text = " ".join(str(value).splitlines())
     return text if re.fullmatch(r"[\w@%+=:,./-]+", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'

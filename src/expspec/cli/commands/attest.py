@@ -3,18 +3,18 @@ from typing import Annotated
 import typer
 
 from expspec.cli.output import Json, Verbose, finish
-from expspec.cli.publishing import BaseCopy, HeldTo, RunDir
+from expspec.cli.publishing import BaseCopy, RunDir, SpecToVerify
 
 
 def command(
     run_dir: RunDir,
-    check: Annotated[bool, typer.Option("--check", help="Write nothing; check the two files that are there.")] = False,
-    spec: HeldTo = None,
+    check: Annotated[bool, typer.Option("--check", help="Write nothing; check the existing attestation.")] = False,
+    spec: SpecToVerify = None,
     base: BaseCopy = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Write an in-toto statement over a run's spec, inputs and weights, and SHA256SUMS, into its folder.
+    """Write an in-toto attestation of a run's spec, inputs and weights, and SHA256SUMS, into its folder.
 
     \b
     Examples:

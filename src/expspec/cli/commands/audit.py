@@ -16,14 +16,16 @@ def command(
         Path | None,
         typer.Option(
             metavar="DIR",
-            help="Prove that PATH is this adapter merged into the base. Where PATH is an adapter: the one it began as.",
+            help="Check that PATH is this adapter merged into the base. If PATH is an adapter: its starting point.",
         ),
     ] = None,
-    log_only: Annotated[bool, typer.Option("--log-only", help="Judge the log alone; it can then pass.")] = False,
+    log_only: Annotated[
+        bool, typer.Option("--log-only", help="Check only the log; a pass then needs no weights.")
+    ] = False,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Tell whether any run trained, from its log and weights. Needs no spec.
+    """Check whether any run really trained, from its log and weights. Needs no spec.
 
     \b
     Examples:

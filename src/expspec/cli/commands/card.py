@@ -2,24 +2,24 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.publishing import BaseCopy, HeldTo, RunDir
+from expspec.cli.publishing import BaseCopy, RunDir, SpecToVerify
 
 
 def command(
     run_dir: RunDir,
     license: Annotated[
         str | None,
-        typer.Option("--license", "--licence", metavar="ID", help="The model's licence, as the Hub names it."),
+        typer.Option("--license", "--licence", metavar="ID", help="The model's licence, as a Hub license id."),
     ] = None,
     language: Annotated[list[str] | None, typer.Option(metavar="CODE", help="A language; may be repeated.")] = None,
-    tag: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="One more tag; may be repeated.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="An extra tag; may be repeated.")] = None,
     base_model: Annotated[
-        str | None, typer.Option(metavar="REPO", help="The base's name on the Hub, where the spec has a local copy.")
+        str | None, typer.Option(metavar="REPO", help="The base model's Hub name, if the spec uses a local copy.")
     ] = None,
-    spec: HeldTo = None,
+    spec: SpecToVerify = None,
     base: BaseCopy = None,
 ) -> None:
-    """Print a Hub model card. Its first paragraph says whether the model was updated, and shown to improve.
+    """Print a Hub model card, which says first whether the model was updated and whether it improved.
 
     \b
     Example:

@@ -11,18 +11,19 @@ def command(
         list[Path], typer.Argument(metavar="RUN...", help="Runs, folders of runs, specs, and at most one study file.")
     ],
     vary: Annotated[
-        list[str] | None, typer.Option(metavar="FIELD", help="A field or section under study; may be repeated.")
+        list[str] | None,
+        typer.Option(metavar="FIELD", help="A field or section that is meant to differ; may be repeated."),
     ] = None,
     scores: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Use these scores, with columns arm, id and score.")
     ] = None,
-    scorer: Annotated[str | None, typer.Option(metavar="NAME", help="Which of the runs' own scores to use.")] = None,
+    scorer: Annotated[str | None, typer.Option(metavar="NAME", help="Use the runs' scores from this scorer.")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Name what else differs between runs, and rank them where their held-out scores can.
+    """Rank runs by their held-out scores, and list the settings that differ besides the varied ones.
 
-    Exits with 1 for a confound, and with 3 where the order is unresolved.
+    Exits with 1 if another setting differs (a confound), and with 3 if the scores cannot rank the runs.
 
     \b
     Examples:

@@ -12,7 +12,7 @@ def command(
     offline: Offline = False,
     check: Annotated[bool, typer.Option("--check", help="Write nothing; fail if the bundle is out of date.")] = False,
     wheel: Annotated[
-        bool, typer.Option("--wheel", help="Add a wheel of this very expspec, for the bundle's install.sh.")
+        bool, typer.Option("--wheel", help="Include a wheel of the installed expspec, for install.sh.")
     ] = False,
     target: TargetFile = None,
     as_json: Json = False,

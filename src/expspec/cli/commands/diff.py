@@ -10,10 +10,12 @@ from expspec.core.jsonio import dumps
 
 def command(
     a: Annotated[Path, typer.Argument(help="A spec, a bundle or a run.")],
-    b: Annotated[Path, typer.Argument(help="Another.")],
+    b: Annotated[Path, typer.Argument(help="The spec, bundle or run to compare it with.")],
     as_json: Json = False,
 ) -> None:
-    """Show how two specs or runs differ in meaning. Exits with 1 if they do.
+    """Show which settings differ between two specs or runs. Exits with 1 if any do.
+
+    For two runs it also shows the package versions that differ. These do not change the exit code.
 
     \b
     Examples:

@@ -9,20 +9,21 @@ from expspec.cli.output import Json, Verbose, finish
 def command(
     run_dir: Annotated[Path, typer.Argument(help="A run or, with --spec, any model or adapter folder.")],
     spec: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Evaluate as this spec says. Default: as the run's own does.")
+        Path | None, typer.Option(metavar="FILE", help="Use this spec's evaluation settings. Default: the run's own.")
     ] = None,
     step: Annotated[
-        int | None, typer.Option(metavar="N", min=0, help="A checkpoint, or 0 for the base. Default: the final model.")
+        int | None,
+        typer.Option(metavar="N", min=0, help="A checkpoint's step, or 0 for the base. Default: the final model."),
     ] = None,
     scores: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Take in these per-item scores, with columns id and score.")
+        Path | None, typer.Option(metavar="FILE", help="Import these per-item scores, with columns id and score.")
     ] = None,
-    judge: Annotated[str | None, typer.Option(metavar="NAME", help="What judged the answers.")] = None,
+    judge: Annotated[str | None, typer.Option(metavar="NAME", help="The judge that produced the scores.")] = None,
     hardware: Annotated[str | None, typer.Option(metavar="NAME", help="The machine that scoring ran on.")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Score saved weights on held-out data, or take in an outside judge's scores. The run keeps the result.
+    """Score saved weights on held-out data, or import an external judge's scores. The run stores the result.
 
     \b
     Examples:

@@ -13,16 +13,18 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="The accelerate config that the recipe was launched with.")
     ] = None,
     gpus: Annotated[
-        int | None, typer.Option(min=1, max=4096, help="How many GPUs trained. Default: the fewest that work.")
+        int | None, typer.Option(min=1, max=4096, help="The recipe's world size. Default: the fewest that work.")
     ] = None,
     device: Annotated[str | None, typer.Option(metavar="NAME", help="A GPU's name, or cpu. Default: H100.")] = None,
-    method: Annotated[Literal["sft", "grpo"] | None, typer.Option(help="Default: as the recipe's keys show.")] = None,
+    method: Annotated[
+        Literal["sft", "grpo"] | None, typer.Option(help="Default: inferred from the recipe's keys.")
+    ] = None,
     trl_version: Annotated[
-        str | None, typer.Option(metavar="X.Y", help="The TRL release whose defaults and batch the recipe means.")
+        str | None, typer.Option(metavar="X.Y", help="The TRL release that the recipe was written for.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Turn a TRL recipe into a spec, offline, keeping its effective batch and accounting for every key.
+    """Convert a TRL recipe to a spec, offline. Keeps its global batch size, and reports on every key.
 
     \b
     Examples:

@@ -20,7 +20,7 @@ def command(
     method: Annotated[Method, typer.Option(case_sensitive=False, help="The training method.")] = Method.grpo,
     as_json: Json = False,
 ) -> None:
-    """Write a small experiment that is pinned and runs on a CPU, to start your own from.
+    """Write a small, pinned example experiment that runs on a CPU, as a starting point.
 
     \b
     Example:

@@ -20,7 +20,7 @@ def command(
     base: Annotated[
         str | None,
         typer.Option(
-            metavar="DIR|REPO@REVISION", help="The adapter's base, where the run or adapter does not locate it."
+            metavar="DIR|REPO@REVISION", help="The base model, if the run or adapter does not say where it is."
         ),
     ] = None,
     dtype: Annotated[
@@ -28,19 +28,20 @@ def command(
     ] = None,
     method: Annotated[
         str | None,
-        typer.Option(metavar="ties|dare-ties|dare-linear", help="Combine the models' changes, through PEFT."),
+        typer.Option(metavar="ties|dare-ties|dare-linear", help="Merge several models with this PEFT method."),
     ] = None,
     density: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="With --method, the share of each change to keep (0.5).")
+        float | None,
+        typer.Option(metavar="SHARE", help="With --method, the fraction of each delta to keep. Default: 0.5."),
     ] = None,
     weight: Annotated[
-        list[float] | None, typer.Option(metavar="NUMBER", help="With --method, once for each model in turn (1).")
+        list[float] | None, typer.Option(metavar="NUMBER", help="With --method, one per model, in order. Default: 1.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds what DARE drops (0).")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="The seed for DARE's random drop. Default: 0.")] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Merge a LoRA adapter into its base, keeping every tensor, and prove the result; or merge by TIES or DARE.
+    """Merge a LoRA adapter into its base model and verify the result, or merge models with TIES or DARE.
 
     \b
     Examples:
@@ -57,6 +58,6 @@ def command(
     if method is not None:
         finish(combine(paths, out, base, method=method, dtype=dtype, **given), as_json, verbose)
     if given or len(paths) > 1:
-        message = "Several models, --density, --weight and --seed need a way to combine the models."
+        message = "Several models, --density, --weight and --seed need a merge method."
         raise ExpspecError(message, fix="Add --method ties, dare-ties or dare-linear.")
     finish(merge(paths[0], out, base, dtype=dtype, progress=True), as_json, verbose)

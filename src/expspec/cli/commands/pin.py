@@ -8,7 +8,7 @@ from expspec.cli.output import Json, finish
 
 def command(
     spec: Annotated[Path, typer.Argument(help="The spec file.")],
-    update: Annotated[bool, typer.Option("--update", help="Also move pins that are already set.")] = False,
+    update: Annotated[bool, typer.Option("--update", help="Also update pins that are already set.")] = False,
     as_json: Json = False,
 ) -> None:
     """Fill in a spec's missing revisions, hashes and sizes, in place.

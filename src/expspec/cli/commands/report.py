@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.publishing import BaseCopy, HeldTo
+from expspec.cli.publishing import BaseCopy, SpecToVerify
 from expspec.core.errors import ExpspecError
 from expspec.core.text import display_path
 from expspec.record.names import RECORD
@@ -14,13 +14,13 @@ def command(
         list[Path], typer.Argument(metavar="RUN_DIR...", help="One run; or runs and a study file, as for `compare`.")
     ],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
-    spec: HeldTo = None,
+    spec: SpecToVerify = None,
     base: BaseCopy = None,
     vary: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="For a study: as for `compare`.")] = None,
     scores: Annotated[Path | None, typer.Option(metavar="FILE", help="For a study: as for `compare`.")] = None,
     scorer: Annotated[str | None, typer.Option(metavar="NAME", help="For a study: as for `compare`.")] = None,
 ) -> None:
-    """Write one self-contained HTML page on a run or a study. Exits with 0 once it is written, whatever the verdict.
+    """Write a self-contained HTML report of a run or a study. Exits with 0, whatever the verdict.
 
     \b
     Examples:
@@ -33,8 +33,8 @@ def command(
     from expspec.study.compare import compare
 
     page.require_writable(out)
-    holds_runs = not (runs[0] / RECORD).exists() and any(runs[0].glob(f"*/{RECORD}"))
-    if len(runs) > 1 or vary or scores or scorer or holds_runs or is_study(runs[0]):
+    is_folder_of_runs = not (runs[0] / RECORD).exists() and any(runs[0].glob(f"*/{RECORD}"))
+    if len(runs) > 1 or vary or scores or scorer or is_folder_of_runs or is_study(runs[0]):
         if spec or base:
             raise ExpspecError("`--spec` and `--base` are for the report of one run.", fix="Leave them out.")
         report = compare(runs, vary or (), scores=scores, scorer=scorer)

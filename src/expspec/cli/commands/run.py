@@ -11,7 +11,7 @@ def command(
     run_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where the run goes. Default: runs/NAME, then runs/NAME-2, ...")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue from the last whole checkpoint.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue from the last intact checkpoint.")] = False,
     offline: Offline = False,
     target: TargetFile = None,
     as_json: Json = False,
@@ -19,7 +19,7 @@ def command(
 ) -> None:
     """Compile a spec, train, and verify. The final model or adapter is in RUN_DIR/model.
 
-    With `launcher: slurm` this submits the job and follows its log; `--resume` takes up a job that is still queued.
+    With `launcher: slurm` this submits the job and follows its log; `--resume` reattaches to a job that has not ended.
 
     \b
     Examples:

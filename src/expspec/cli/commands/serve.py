@@ -15,12 +15,12 @@ def command(
         int | None, typer.Option(min=1, max=65535, help="The port. Default: `serve.port`, or a free one.")
     ] = None,
     base: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A copy of an adapter's base, if it is not where it was.")
+        Path | None, typer.Option(metavar="DIR", help="A copy of the adapter's base model, if it has moved.")
     ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Start a run's server on loopback, put it to its gates, and stop it. `verify` holds the run to the result.
+    """Serve a run's model on localhost, test it with `serve.gates`, and stop it. `verify` reports the result.
 
     \b
     Example:

@@ -17,7 +17,7 @@ def command(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Apply every rule that can be decided before launch.
+    """Run every check that is possible before launch.
 
     \b
     Examples:
@@ -39,9 +39,9 @@ def command(
             print(end="\n" if index else "")
             show(replace(report, summary=f"{spec}  {report.summary}"), False, verbose)
     invalid = sum(report.verdict == "fail" for report in reports)
-    each = [{"file": str(s), "verdict": r.verdict, "digest": r.digest} for s, r in zip(specs, reports, strict=True)]
+    results = [{"file": str(s), "verdict": r.verdict, "digest": r.digest} for s, r in zip(specs, reports, strict=True)]
     findings = [finding for report in reports for finding in report.findings]
-    whole = Report(findings, f"{invalid} of {pluralize(len(specs), 'spec')} invalid.", details={"specs": each})
+    combined = Report(findings, f"{invalid} of {pluralize(len(specs), 'spec')} invalid.", details={"specs": results})
     if as_json:
-        show(whole, True)
-    raise typer.Exit(2 if unreadable else whole.exit_code)
+        show(combined, True)
+    raise typer.Exit(2 if unreadable else combined.exit_code)

@@ -10,12 +10,12 @@ def command(
     spec: Annotated[Path, typer.Argument(help="The spec file, or a bundle.")],
     run_dir: Annotated[Path, typer.Argument(help="The run's folder.")],
     base: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A copy of the starting model, if it is not where it was.")
+        Path | None, typer.Option(metavar="DIR", help="A copy of the starting model, if the original has moved.")
     ] = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Check a run against its contract: each setting, the updates, and the weights.
+    """Check a run against its spec: each setting, the optimizer updates, and the weights.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""Held-out results: that they were taken, that they can tell anything, and that they meet `expect`."""
+"""Checking a run's held-out scores: that they exist, that they change, and that they meet `expect`."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,24 +15,27 @@ from expspec.verify.context import Result, RunContext, check
 
 SCORE_MET = Rule(
     "score-as-expected",
-    reason="Updated does not mean improved. `expect` can demand a held-out score, or a gain over the starting model.",
+    reason="An updated model is not always a better one. `expect` can require a held-out score, or a gain over the "
+    "starting model.",
     fix="Train differently, or do not claim the result.",
 )
 SCORE_MOVES = Rule(
     "score-moves",
-    reason="A held-out score that is the same at every evaluation comes from weights that stood still, or from a "
-    "scorer that cannot see them change.",
+    reason="A held-out score that is the same at every evaluation means that the weights did not change, or that the "
+    "scorer is insensitive to the change.",
     fix="Check the update counts, then the answers in the run's evaluations folder.",
 )
 SCORES_COVER = Rule(
     "scores-cover-held-out",
-    reason="A mean over only some of the held-out rows, or over a line of totals as well, is not the held-out score.",
+    reason="A mean over only some of the held-out rows, or one that includes a row of totals, is not the held-out "
+    "score.",
     fix="Give one row for each held-out row, named by `eval.id` or by its number. Leave a missing score empty.",
 )
 JUDGED = Rule(
     "items-judged",
-    reason="An empty judgement is left out, not scored 0. The mean is then over the other items, which may be easier.",
-    fix="Judge those items again, or report the count beside the score.",
+    reason="An item without a score is left out, not counted as 0. The mean is then over the other items, which may "
+    "be easier.",
+    fix="Score those items again, or report the count beside the score.",
 )
 
 
@@ -46,7 +49,7 @@ def held_out_results(context: RunContext) -> Iterator[Result]:
     for series in every_series:
         yield from tables_of(series)
         yield from series_findings(series)
-    yield from _on_interval(context, every_series)
+    yield from _check_interval(context, every_series)
     if export := context.record.last(Export):
         scoring = Scoring.of(context.contract)
         own = [series for series in every_series if scoring.accepts(series[0].setup)]
@@ -54,9 +57,9 @@ def held_out_results(context: RunContext) -> Iterator[Result]:
         if scoring.kind == OUTSIDE and context.spec.data.eval and context.spec.data.eval.rows:
             finals = [final for final in finals if len(final.items) == context.spec.data.eval.rows]
         for final in finals:
-            yield from demands(context.spec.expect, final)
+            yield from check_thresholds(context.spec.expect, final)
         if not finals:
-            yield from demands(context.spec.expect, None)
+            yield from check_thresholds(context.spec.expect, None)
 
 
 def series_findings(series: Sequence[Summary]) -> Iterator[Finding]:
@@ -74,8 +77,8 @@ def series_findings(series: Sequence[Summary]) -> Iterator[Finding]:
         yield SCORE_MOVES.ok(f"Held-out `{last.scorer}` went from {means[0]:.4g} to {means[-1]:.4g}.")
 
 
-def demands(expect: Expect, final: Summary | None) -> Iterator[Finding]:
-    """What `expect` asks of the last step's scores."""
+def check_thresholds(expect: Expect, final: Summary | None) -> Iterator[Finding]:
+    """Check the final scores against the thresholds in `expect`."""
     score, gain = final and final.pooled, final and final.gain
     for name, bound, value in (
         ("min_score", expect.min_score, score),
@@ -89,24 +92,24 @@ def demands(expect: Expect, final: Summary | None) -> Iterator[Finding]:
             yield _no_scores(field, needs_base=noun == "gain")
             continue
         side, margin = ("least", value.mean - bound) if name.startswith("min") else ("most", bound - value.mean)
-        message = f"The held-out {noun} is {value.text(noun == 'gain')}, and the contract asks for at {side} {bound:g}."
+        message = f"The held-out {noun} is {value.text(noun == 'gain')}, and the spec requires at {side} {bound:g}."
         status: Status = "pass" if margin >= -1e-12 else "fail"
-        if status == "pass" and final and final.scorer == OUTSIDE and _rests_on_blanks(final, name, bound):
-            message += f" It would not hold if the {pluralize(value.left_out, 'item')} without a score did badly."
+        if status == "pass" and final and final.scorer == OUTSIDE and _depends_on_unscored(final, name, bound):
+            message += f" That would not be met if the {pluralize(value.left_out, 'item')} without a score did badly."
             yield SCORE_MET.unverified(message, fix="Score those items too.", field=field, expected=bound)
             continue
         yield SCORE_MET.finding(status, message, field=field, expected=bound, observed=value.mean)
     if expect.gain_resolved and (not gain or gain.mean is None):
         yield _no_scores("expect.gain_resolved", needs_base=True)
     elif expect.gain_resolved and gain:
-        said = "lies above 0" if gain.sign > 0 else "does not lie above 0"
-        message = f"The held-out gain is {gain.text(signed=True)}, an interval that {said}."
+        relation = "lies above 0" if gain.sign > 0 else "does not lie above 0"
+        message = f"The held-out gain is {gain.text(signed=True)}, an interval that {relation}."
         report = SCORE_MET.ok if gain.sign > 0 else SCORE_MET.fail
         yield report(message, field="expect.gain_resolved", expected=True, observed=gain.sign > 0)
 
 
-def _rests_on_blanks(final: Summary, name: str, bound: float) -> bool:
-    """Whether a demand is met only because items are empty. Each is given the worst score in sight, or else 0 or 1."""
+def _depends_on_unscored(final: Summary, name: str, bound: float) -> bool:
+    """Whether a threshold would be missed if each unscored item got the worst score seen, or else 0 or 1."""
     value = final.gain if name == "min_gain" else final.pooled
     if value is None or value.mean is None or not value.left_out:
         return False
@@ -118,12 +121,12 @@ def _rests_on_blanks(final: Summary, name: str, bound: float) -> bool:
 
 def _no_scores(field: str, needs_base: bool) -> Finding:
     steps = "step 0 and the last step" if needs_base else "the last step"
-    message = f"`{field}` needs scores for {steps} from the contract's scorer and judge, and the run lacks them."
+    message = f"`{field}` needs scores for {steps} from the spec's scorer and judge, and the run lacks them."
     return SCORE_MET.unverified(message, fix="Add them with `expspec eval`.", field=field)
 
 
-def _on_interval(context: RunContext, every_series: Sequence[Sequence[Summary]]) -> Iterator[Finding]:
-    """Each launch is held to its own interval. Only a contract with an `eval` section depends on the outcome."""
+def _check_interval(context: RunContext, every_series: Sequence[Sequence[Summary]]) -> Iterator[Finding]:
+    """Check that each launch evaluated at its own interval. A gap only warns if the spec has no `eval` section."""
     scoring = Scoring.of(context.launched.contract)
     if not context.record.finished or context.begin is None or not scored_in_job(scoring, context.record):
         return

@@ -1,4 +1,4 @@
-"""Scores for weights that are already saved: measured in a process of their own, or taken in from a file."""
+"""`expspec eval`: scoring saved weights in a subprocess, or importing scores from a file."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from expspec.core.extras import require_extra
 from expspec.core.findings import Finding, Report
 from expspec.core.jsonio import canonical
 from expspec.core.text import display_path, join_words, pluralize
-from expspec.features.evaluation.checks import JUDGED, demands, series_findings
+from expspec.features.evaluation.checks import JUDGED, check_thresholds, series_findings
 from expspec.features.evaluation.coverage import require_coverage
 from expspec.features.evaluation.outside_scores import read_judgements
 from expspec.features.evaluation.scores import (
@@ -45,28 +45,30 @@ def evaluate(
     judge: str | None = None,
     hardware: str | None = None,
 ) -> Report:
-    """Score a run, and keep the result in it. Any other model folder is scored by `spec`, and left as it is."""
+    """Score a run and store the result in it. Any other model folder is scored with `spec`, and not changed."""
     if not folder.is_dir():
         raise ExpspecError(f"{display_path(folder)} is not a folder.", fix="Give a run, or a model with `--spec`.")
     declared = {path: text for path, text in (("eval.judge", judge), ("eval.hardware", hardware)) if text}
     record = read_record(folder)
     if record is None or not record.has_plan:
-        return _of_a_model(folder, spec, step, scores, declared)
+        return _evaluate_model_folder(folder, spec, step, scores, declared)
     contract = contract_at(spec or folder)
     step = _step(record, step)
     digest = weights_at(record, step)
     if scores:
-        made = _taken_in(scores, contract, record, step, declared)
+        added = _import_scores(scores, contract, record, step, declared)
     else:
         _require_same_start(contract, contract_at(folder))
-        made = [_measured(contract, spec or folder, step, folder_at(record, step) if step else None, declared)]
+        added = [
+            _score_in_subprocess(contract, spec or folder, step, folder_at(record, step) if step else None, declared)
+        ]
         if digest != weights_at(record, step):
             raise RuleViolation(
                 SCORES_BOUND.fail("The weights changed while they were being scored.", fix="Try again.")
             )
-    files = [write_evaluation(folder, replace(evaluation, weights=digest)) for evaluation in made]
+    files = [write_evaluation(folder, replace(evaluation, weights=digest)) for evaluation in added]
     evaluations, stale = read_evaluations(record)
-    report = _report(contract, made, evaluations, is_final=folder_at(record, step).name == MODEL)
+    report = _report(contract, added, evaluations, is_final=folder_at(record, step).name == MODEL)
     return replace(
         report,
         findings=[*report.findings, *stale],
@@ -86,7 +88,7 @@ def start(arguments: Sequence[str]) -> int:
     return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, stdout=2, check=False).returncode
 
 
-def _of_a_model(
+def _evaluate_model_folder(
     folder: Path, spec: Path | None, step: int | None, scores: Path | None, declared: Mapping[str, str]
 ) -> Report:
     if spec is None or step is not None or scores is not None:
@@ -96,16 +98,16 @@ def _of_a_model(
         raise ExpspecError(f"{display_path(folder)} is not a run that expspec launched.", fix=fix)
     if not any(folder.glob("*.safetensors")):
         raise ExpspecError(
-            f"{display_path(folder)} holds no safetensors weights.", fix="Give a model or an adapter folder."
+            f"{display_path(folder)} has no safetensors weights.", fix="Give a model or an adapter folder."
         )
     contract = contract_at(spec)
-    evaluation = _measured(contract, spec, 0, folder, declared)
+    evaluation = _score_in_subprocess(contract, spec, 0, folder, declared)
     report = _report(contract, [evaluation], [evaluation], is_final=False)
     return replace(report, details={**report.details, "weights_digest": weights_digest(folder), "files": []})
 
 
 def _step(record: Record, step: int | None) -> int:
-    """The step to score, which must have weights; the export must still be the one that the job wrote."""
+    """Choose the step to score. It must have weights, and a final model must be unchanged since the job saved it."""
     run_dir, export = record.path.parent, record.last(Export)
     steps = [0, *(event.step for event in record.events(Checkpoint)), *([export.step] if export else [])]
     if step is None and export:
@@ -124,16 +126,16 @@ def _require_same_start(contract: Contract, launched: Contract) -> None:
     if contract.entries["model"].value != launched.entries["model"].value:
         fix = "Give a spec with the run's own `model`."
         raise ExpspecError(
-            "The spec starts from another model than the run did.", fix=fix, file=display_path(contract.path)
+            "The spec has a different starting model from the run.", fix=fix, file=display_path(contract.path)
         )
 
 
-def _measured(
+def _score_in_subprocess(
     contract: Contract, source: Path, step: int, weights: Path | None, declared: Mapping[str, str]
 ) -> Evaluation:
     if Scoring.of(contract).kind == OUTSIDE:
-        fix = "Take in scores with `--scores FILE`, or give `--spec` a spec with `data.eval` and a scorer."
-        raise ExpspecError("The contract has no held-out rows that expspec scores.", fix=fix)
+        fix = "Import scores with `--scores FILE`, or give `--spec` a spec with `data.eval` and a scorer."
+        raise ExpspecError("The spec has no held-out rows that expspec can score.", fix=fix)
     with tempfile.TemporaryDirectory(prefix="expspec-eval-") as scratch:
         result = Path(scratch, "result.json")
         status = start([str(result), str(source), str(step), *([str(weights)] if weights else [])])
@@ -149,7 +151,7 @@ def _measured(
     return replace(evaluation, setup={**evaluation.setup, **declared})
 
 
-def _taken_in(
+def _import_scores(
     path: Path, contract: Contract, record: Record, step: int, declared: Mapping[str, str]
 ) -> list[Evaluation]:
     passes = read_judgements(path)
@@ -157,7 +159,7 @@ def _taken_in(
         fix = "Keep this run's rows only, or give the file to `expspec compare --scores`."
         raise ExpspecError("The file has the scores of several arms or seeds.", fix=fix, file=display_path(path))
     if all(item.score is None for judged in passes for item in judged.items):
-        raise ExpspecError("Every judgement in the file is empty.", fix="Check the judge.", file=display_path(path))
+        raise ExpspecError("Every score in the file is empty.", fix="Check the judge.", file=display_path(path))
     for judged in passes if Scoring.of(contract).kind == OUTSIDE else ():
         require_coverage([item.id for item in judged.items], contract, record, path)
     setups = [outside_setup(contract, {**judged.declared, **declared}) for judged in passes]
@@ -167,19 +169,21 @@ def _taken_in(
     ]
 
 
-def _report(contract: Contract, made: Sequence[Evaluation], every: Sequence[Evaluation], is_final: bool) -> Report:
-    """The new scores, beside those of the run that are on their scale."""
-    scoring, setups = Scoring.of(contract), {canonical(evaluation.setup) for evaluation in made}
-    related = [series for series in summarise(every) if canonical(series[0].setup) in setups]
-    new = [summary for series in related for summary in series if summary.step == made[0].step]
+def _report(
+    contract: Contract, added: Sequence[Evaluation], all_evaluations: Sequence[Evaluation], is_final: bool
+) -> Report:
+    """Report the new scores, with the run's earlier ones from the same setup."""
+    scoring, setups = Scoring.of(contract), {canonical(evaluation.setup) for evaluation in added}
+    related = [series for series in summarise(all_evaluations) if canonical(series[0].setup) in setups]
+    new = [summary for series in related for summary in series if summary.step == added[0].step]
     findings: list[Finding] = [finding for series in related for finding in series_findings(series)]
     for summary in new:
         if summary.pooled.mean is None:
             findings.append(JUDGED.unverified("No item got a score."))
         if is_final and scoring.accepts(summary.setup):
-            findings += demands(contract.spec.expect, summary)
-        elif is_final and any(demands(contract.spec.expect, None)):
-            message = "These scores have another scorer, judge or hardware than the contract; `expect` ignores them."
+            findings += check_thresholds(contract.spec.expect, summary)
+        elif is_final and any(check_thresholds(contract.spec.expect, None)):
+            message = "These scores have a different scorer, judge or hardware from the spec, so `expect` ignores them."
             findings.append(EVALUATED.warn(message, fix="Score the run as its `eval` section says."))
     first = new[0]
     summary_text = f"Held-out {first.scorer} is {first.pooled.text()} over {pluralize(first.pooled.items, 'item')}."

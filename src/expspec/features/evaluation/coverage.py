@@ -1,4 +1,4 @@
-"""Whether another program's scores are those of the held-out rows, no more and no fewer."""
+"""Checking that imported scores cover exactly the held-out rows."""
 
 import contextlib
 from collections.abc import Sequence
@@ -17,7 +17,10 @@ from expspec.spec.loader import Contract
 
 
 def require_coverage(ids: Sequence[str], contract: Contract, record: Record, file: Path) -> None:
-    """Raises Refusal. A file may name the rows by `eval.id` or, without that, by their number or by any one column."""
+    """Raise RuleViolation unless `ids` are those of the held-out rows.
+
+    A file names the rows by `eval.id` or, if that is unset, by their number or by any one column.
+    """
     source = contract.spec.data.eval
     if source is None:
         return
@@ -25,9 +28,9 @@ def require_coverage(ids: Sequence[str], contract: Contract, record: Record, fil
     size = len(rows) if rows is not None else source.rows or record.inputs.rows.get("data.eval")
     if size is None:
         return
-    namings = _namings(rows or [], size, contract.spec.eval.id if contract.spec.eval else None)
+    possible = _possible_ids(rows or [], size, contract.spec.eval.id if contract.spec.eval else None)
     given = set(ids)
-    nearest = max(namings, key=lambda names: len(given.intersection(names)), default=[])
+    nearest = max(possible, key=lambda names: len(given.intersection(names)), default=[])
     unrelated = given.isdisjoint(nearest) and not (rows and contract.spec.eval and contract.spec.eval.id)
     if given == set(nearest) or (unrelated and len(given) == size):
         return
@@ -40,7 +43,7 @@ def require_coverage(ids: Sequence[str], contract: Contract, record: Record, fil
 
 
 def _held_out_rows(contract: Contract) -> list[Row] | None:
-    """None where this machine does not have the pinned rows."""
+    """Read the pinned held-out rows. Returns None if this machine does not have them."""
     source = contract.spec.data.eval
     assert source is not None
     with contextlib.suppress(RuleViolation, OSError):
@@ -50,7 +53,7 @@ def _held_out_rows(contract: Contract) -> list[Row] | None:
     return None
 
 
-def _namings(rows: Sequence[Row], size: int, column: str | None) -> list[list[str]]:
+def _possible_ids(rows: Sequence[Row], size: int, column: str | None) -> list[list[str]]:
     numbers = [[str(number) for number in range(first, first + size)] for first in (1, 0)]
     columns = [column] if column else [name for row in rows[:1] for name in row if isinstance(row[name], str | int)]
     by_column = [[label_of(row.get(name)) or "" for row in rows] for name in columns if rows]

@@ -1,6 +1,6 @@
 """Means and paired differences of scores, with 95% intervals in closed form, so that `verify` needs no SciPy.
 
-Rows of one group are not independent, so every error is taken over groups. A row without a group is one of its own.
+Rows of one group are not independent, so standard errors are clustered by group. A row without one is its own group.
 """
 
 import math
@@ -11,12 +11,12 @@ from statistics import NormalDist, fmean
 
 Z = NormalDist().inv_cdf(0.975)
 FEWEST_FLIPS = 6
-"""With fewer changes between right and wrong, even all in one direction are likelier than 5% by chance."""
+"""With fewer flips between right and wrong, even all in one direction is not significant at 5%."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean over `items` scores, without the `left_out` empty ones. What they are too few for is None."""
+    """A mean of `items` scores with its interval, without the `left_out` empty ones. None means too few scores."""
 
     mean: float | None
     low: float | None
@@ -40,7 +40,7 @@ class Estimate:
 
 
 def squared_error(values: Sequence[float], groups: Sequence[Hashable]) -> tuple[float, int]:
-    """The squared standard error of the mean, by groups, and its degrees of freedom."""
+    """The squared standard error of the mean, clustered by group, and its degrees of freedom."""
     mean, totals = fmean(values), defaultdict[Hashable, float](float)
     for value, group in zip(values, groups, strict=True):
         totals[group] += value - mean
@@ -54,7 +54,7 @@ def is_binary(values: Sequence[float]) -> bool:
 
 
 def mean_of(values: Sequence[float], groups: Sequence[Hashable], left_out: int = 0) -> Estimate:
-    """Wilson's interval for scores of 0 and 1, and Student's for others."""
+    """The mean, with Wilson's interval for scores of 0 and 1, and Student's t interval for others."""
     if not values:
         return Estimate(None, None, None, 0, left_out)
     mean, (error, freedom) = fmean(values), squared_error(values, groups)
@@ -62,7 +62,7 @@ def mean_of(values: Sequence[float], groups: Sequence[Hashable], left_out: int =
         return Estimate(mean, None, None, len(values), left_out)
     if is_binary(values):
         size = float(freedom + 1)
-        if size < len(values) and error:  # as many independent rows as would give this error
+        if size < len(values) and error:  # the effective sample size
             size = min(len(values), max(size, mean * (1 - mean) / error * (Z / student(freedom)) ** 2))
         return Estimate(mean, *wilson(mean, size), len(values), left_out)
     half = student(freedom) * math.sqrt(error)
@@ -88,9 +88,9 @@ def paired(after: Sequence[float], before: Sequence[float], groups: Sequence[Has
 
 
 def least_half_width(changes: Sequence[float], groups: Sequence[Hashable], z: float = Z) -> float:
-    """A floor for right-or-wrong scores, whose spread says little when few rows change, and nothing when none does.
+    """The minimum half-width for binary scores, whose variance is unreliable when few rows change.
 
-    It is Wilson's bound on a share of which no case was seen, and reaches 0 while too few groups changed.
+    It is Wilson's bound for a proportion with no observed case. If too few groups changed, the interval includes 0.
     """
     changed = {group for change, group in zip(changes, groups, strict=True) if change}
     unseen = z * z / (len(set(groups)) + z * z)

@@ -1,4 +1,4 @@
-"""Per-item scores from an outside harness or judge, as JSONL, JSON, CSV or Parquet."""
+"""Reading per-item scores from an external harness or judge, as JSONL, JSON, CSV or Parquet."""
 
 import math
 import re
@@ -73,7 +73,9 @@ def _score(row: Row, path: Path, line: int) -> float | None:
         text = unicodedata.normalize("NFKC", cell).strip().lower().replace("−", "-")
         if _THOUSANDS.fullmatch(text):
             message = f"The score {text!r} is ambiguous: its comma may mark thousands or decimals."
-            raise ExpspecError(message, fix="Leave it out, or write a point.", file=display_path(path), line=line)
+            raise ExpspecError(
+                message, fix="Remove the comma, or use a decimal point.", file=display_path(path), line=line
+            )
         cell = None if text in _EMPTY else {"true": 1, "false": 0}.get(text, text.replace(",", "."))
     try:
         score = math.nan if cell is None else float(cell)

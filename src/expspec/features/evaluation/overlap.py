@@ -1,4 +1,4 @@
-"""Finding held-out rows in the training data, by what the model is asked and by a group key."""
+"""Finding held-out rows in the training data, by their question and by a group key."""
 
 import functools
 import hashlib
@@ -32,36 +32,39 @@ class Overlap:
 
 
 @dataclass
-class _Sought:
-    """A held-out row, and the first training row with each answer to its question."""
+class _HeldOutRow:
+    """A held-out row, and the first training row for each answer to its question."""
 
     place: Place
     system: str
     answer: str
-    met: dict[str, Place] = field(default_factory=dict)
+    answers: dict[str, Place] = field(default_factory=dict)
 
     @property
     def leak(self) -> Place | None:
-        """A question with many answers in training, such as "Write a poem", leaks only together with its answer."""
-        if self.answer in self.met:
-            return self.met[self.answer]
-        is_open = self.answer and len(self.met) > 1
-        return None if is_open else next(iter(self.met.values()), None)
+        """The training row that leaks this one.
+
+        A question with many answers in training, such as "Write a poem", leaks only together with its answer.
+        """
+        if self.answer in self.answers:
+            return self.answers[self.answer]
+        is_open_ended = self.answer and len(self.answers) > 1
+        return None if is_open_ended else next(iter(self.answers.values()), None)
 
 
 def find_overlap(
     held_out: Iterable[PlacedRow], training: Iterable[PlacedRow], group: str | None, labels: Collection[str] | None
 ) -> Overlap:
-    """One pass over each. Only the held-out rows are kept in memory.
+    """Find the overlap in one pass over each side. Only the held-out rows are kept in memory.
 
-    With `labels`, as under an environment, every column but those is part of a row's task.
+    With `labels`, as with an environment, every other column is part of a row's task.
     """
-    sought: dict[bytes, dict[str, list[_Sought]]] = {}
+    index: dict[bytes, dict[str, list[_HeldOutRow]]] = {}
     groups: dict[str | None, list[Place]] = {}
     file_hash = functools.cache(sha256_file)
 
     def context(path: Path, row: Row) -> str:
-        images = [file_hash(image) for image in image_paths(path, row)] or _embedded(row)
+        images = [file_hash(image) for image in image_paths(path, row)] or _embedded_image_hashes(row)
         rest = (
             {} if labels is None else {k: v for k, v in row.items() if k not in (*_CONTENT, *labels) and v is not None}
         )
@@ -69,28 +72,28 @@ def find_overlap(
 
     for path, line, row in held_out:
         *_, (key, system, answer) = _questions(row)
-        sought.setdefault(key, {}).setdefault(context(path, row), []).append(_Sought((path, line), system, answer))
+        index.setdefault(key, {}).setdefault(context(path, row), []).append(_HeldOutRow((path, line), system, answer))
         groups.setdefault(label_of(row.get(group or "")), []).append((path, line))
     groups.pop(None, None)
 
     overlap = Overlap()
     for path, line, row in training:
         for key, system, answer in _questions(row):
-            for candidate in sought[key].get(context(path, row), ()) if key in sought else ():
+            for candidate in index[key].get(context(path, row), ()) if key in index else ():
                 if system == candidate.system or not (system and candidate.system):
-                    _note(candidate, answer, (path, line))
+                    _add_answer(candidate, answer, (path, line))
         if groups and (name := label_of(row.get(group or ""))) in groups:
             overlap.groups.add(str(name))
             overlap.by_group |= dict.fromkeys(groups.pop(name), (path, line))
-    candidates = [candidate for contexts in sought.values() for same in contexts.values() for candidate in same]
-    overlap.by_question = {c.place: next(iter(c.met.values())) for c in candidates if c.met and not c.leak}
+    candidates = [candidate for contexts in index.values() for same in contexts.values() for candidate in same]
+    overlap.by_question = {c.place: next(iter(c.answers.values())) for c in candidates if c.answers and not c.leak}
     overlap.by_content = {candidate.place: leak for candidate in candidates if (leak := candidate.leak)}
     return overlap
 
 
-def _note(candidate: _Sought, answer: str, place: Place) -> None:
-    if len(candidate.met) < 2 or answer == candidate.answer:
-        candidate.met.setdefault(answer, place)
+def _add_answer(candidate: _HeldOutRow, answer: str, place: Place) -> None:
+    if len(candidate.answers) < 2 or answer == candidate.answer:
+        candidate.answers.setdefault(answer, place)
 
 
 def _questions(row: Row) -> Iterator[tuple[bytes, str, str]]:
@@ -101,7 +104,7 @@ def _questions(row: Row) -> Iterator[tuple[bytes, str, str]]:
     turns = question if isinstance(question, list) and isinstance(question[0], dict) else [{"content": question}]
     key, system = hashlib.blake2b(digest_size=16), ""
     for turn in turns:
-        text = normalised(_words(turn))
+        text = normalised(_turn_text(turn))
         if turn.get("role") == "system":
             system += text
             continue
@@ -111,7 +114,7 @@ def _questions(row: Row) -> Iterator[tuple[bytes, str, str]]:
     yield key.digest(), system, normalised(text_of(answer))
 
 
-def _words(turn: dict[str, Any]) -> str:
+def _turn_text(turn: dict[str, Any]) -> str:
     """A turn's text, with its tool calls and whatever its other parts name."""
     content = turn.get("content")
     parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
@@ -120,7 +123,7 @@ def _words(turn: dict[str, Any]) -> str:
     return text_of(content) + (canonical(rest) if rest else "")
 
 
-def _embedded(row: Row) -> list[str]:
+def _embedded_image_hashes(row: Row) -> list[str]:
     images = row.get("images") or row.get("image") or []
     contents = (
         i.get("bytes") if isinstance(i, dict) else i for i in (images if isinstance(images, list) else [images])

@@ -1,4 +1,4 @@
-"""Held-out data that is not held out, or that its scorer could not score."""
+"""Rules for held-out data that overlaps the training data, or that its scorer cannot score."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -11,6 +11,7 @@ from expspec.features.evaluation.heldout import label_of, question_and_answer
 from expspec.features.evaluation.overlap import Place, PlacedRow, find_overlap
 from expspec.features.evaluation.settings import MATCHERS, OUTSIDE, SCORABLE, Scoring, has_environment
 from expspec.plan.context import ValidationContext, check
+from expspec.plan.methods import method_of
 from expspec.plan.rules.rewards import FROM_TRAINER
 from expspec.plan.steps import training_fields
 from expspec.sources.data import DataFacts, rows_of
@@ -21,8 +22,8 @@ from expspec.spec.evaluation import Eval
 
 DISJOINT = Rule(
     "held-out-disjoint",
-    reason="A score on rows that the model trained on measures memory. Rows are compared without letter case and "
-    "spacing, with their images, and by `eval.group`.",
+    reason="A score on rows that the model trained on measures memorization. Rows are compared ignoring letter case "
+    "and whitespace, with their images, and by `eval.group`.",
     fix="Remove those rows from one side, or accept a few with `eval.allow_overlap`.",
 )
 
@@ -33,11 +34,16 @@ def held_out_disjoint(context: ValidationContext) -> Iterator[Finding]:
         return
     settings, fields = context.spec.eval or Eval(), training_fields(context.spec)
     if any(field not in context.inputs.data for field in ("data.eval", *fields)):
-        yield DISJOINT.deferred("The data is not here. The job looks for overlap at its start.", field="data.eval")
+        yield DISJOINT.deferred(
+            "The data is not available. The job checks for overlap when it starts.", field="data.eval"
+        )
         return
-    if settings.group and (blind := [f for f in fields if not context.inputs.data[f].columns[settings.group]]):
-        message = f"`{blind[0]}` has no column `{settings.group}`, so its groups cannot be told from the held-out ones."
-        report = DISJOINT.fail if len(blind) == len(fields) else DISJOINT.warn
+    if settings.group and (without_column := [f for f in fields if not context.inputs.data[f].columns[settings.group]]):
+        message = (
+            f"`{without_column[0]}` has no column `{settings.group}`, so its groups cannot be compared with the "
+            "held-out ones."
+        )
+        report = DISJOINT.fail if len(without_column) == len(fields) else DISJOINT.warn
         yield report(message, fix="Add the column, or rename one with `columns`.", field="eval.group")
     labels = [name for name in (settings.id, settings.category) if name] if has_environment(context.contract) else None
     training = (row for field in fields for row in _rows(context, field))
@@ -55,27 +61,27 @@ def held_out_disjoint(context: ValidationContext) -> Iterator[Finding]:
             message = f"{len(leaks):,} of {rows} {'is' if len(leaks) == 1 else 'are'} {what}{names}."
             message += f" This row duplicates {display_path(file)}:{line}."
             yield report(message, expected=0, observed=len(leaks), **_at(field, here))
-    if asked := {here: there for here, there in overlap.by_question.items() if here not in leaking}:
-        here, (file, line) = min(asked.items())
+    if same_question := {here: there for here, there in overlap.by_question.items() if here not in leaking}:
+        here, (file, line) = min(same_question.items())
         message = (
-            f"For {len(asked):,} of {rows}, the training data has the same question with other answers. "
+            f"For {len(same_question):,} of {rows}, the training data has the same question with other answers. "
             f"This row's question is also at {display_path(file)}:{line}."
         )
-        fix = "Split the data by question, so that all the solutions of one stay on one side."
-        yield DISJOINT.warn(message, fix=fix, expected=0, observed=len(asked), **_at("data.eval", here))
+        fix = "Split the data by question, so that all answers to a question are in the same split."
+        yield DISJOINT.warn(message, fix=fix, expected=0, observed=len(same_question), **_at("data.eval", here))
     elif not leaking:
         yield DISJOINT.ok(f"None of the {rows} is in the training data.", field="data.eval")
 
 
 @check
 def held_out_scorable(context: ValidationContext) -> Iterator[Finding]:
-    """Without an `eval` section or a demand, nobody has asked for scores, so rows that give none only warn."""
+    """Check that the held-out rows can be scored. Without an `eval` section or a threshold, problems only warn."""
     spec, scoring = context.spec, Scoring.of(context.contract)
     expect = spec.expect
-    demands = [name for name in ("min_score", "max_score", "min_gain") if getattr(expect, name) is not None]
-    demands += ["gain_resolved"] if expect.gain_resolved else []
+    thresholds = [name for name in ("min_score", "max_score", "min_gain") if getattr(expect, name) is not None]
+    thresholds += ["gain_resolved"] if expect.gain_resolved else []
     if spec.eval is None and spec.data.eval is None:
-        for name in demands[:1]:
+        for name in thresholds[:1]:
             fix = "Add `data.eval` or, for scores from another program, an `eval` section."
             yield SCORABLE.fail(f"`{name}` asks for a score, and nothing is held out.", fix=fix, field=f"expect.{name}")
         return
@@ -83,18 +89,20 @@ def held_out_scorable(context: ValidationContext) -> Iterator[Finding]:
         yield SCORABLE.fail("`min_score` is above `max_score`.", fix="Change one.", field="expect.min_score")
     if scoring.kind != OUTSIDE and spec.target.sequence_parallel > 1:
         fix = "Score the finished run with `expspec eval`, once as it is and once with `--step 0`."
-        yield SCORABLE.warn("Under Ulysses the job does not evaluate.", fix=fix, field="target.sequence_parallel")
-    faults = list(_settings(context, scoring))
-    if not faults and scoring.kind == OUTSIDE and (facts := context.inputs.data.get("data.eval")):
-        faults += _columns(context, scoring.settings.model_copy(update={"group": None}), facts)
-    elif not faults and (facts := context.inputs.data.get("data.eval")):
-        faults += [*_columns(context, scoring.settings, facts), *_signatures(context, scoring, facts)]
-        faults += filter(None, [_first_bad_row(context, scoring)])
-    if spec.eval or demands:
-        yield from faults
+        yield SCORABLE.warn(
+            "With sequence parallelism (Ulysses) the job does not evaluate.", fix=fix, field="target.sequence_parallel"
+        )
+    problems = list(_settings(context, scoring))
+    if not problems and scoring.kind == OUTSIDE and (facts := context.inputs.data.get("data.eval")):
+        problems += _columns(context, scoring.settings.model_copy(update={"group": None}), facts)
+    elif not problems and (facts := context.inputs.data.get("data.eval")):
+        problems += [*_columns(context, scoring.settings, facts), *_signatures(context, scoring, facts)]
+        problems += filter(None, [_first_bad_row(context, scoring)])
+    if spec.eval or thresholds:
+        yield from problems
     else:
         yield from (
-            replace(f, status="warn", message=f"{f.message} The job will not score `data.eval`.") for f in faults
+            replace(f, status="warn", message=f"{f.message} The job will not score `data.eval`.") for f in problems
         )
 
 
@@ -102,23 +110,24 @@ def _settings(context: ValidationContext, scoring: Scoring) -> Iterator[Finding]
     spec, settings, kind = context.spec, scoring.settings, scoring.kind
     if kind != OUTSIDE and spec.data.eval is None:
         yield SCORABLE.fail(f"`{scoring.name}` has no rows to score.", fix="Add `data.eval`.", field="eval.scorer")
+    method = method_of(spec)
     absent = {
-        "loss": None if spec.sft else "SFT",
-        "reward": None if spec.grpo and spec.grpo.rewards else "`grpo.rewards`",
+        "loss": None if method.default_scorer == "loss" else "SFT",
+        "reward": None if method.rewards else "`grpo.rewards`",
         "environment": None if has_environment(context.contract) else "`grpo.environment`",
     }
     if needed := absent.get(kind):
         yield SCORABLE.fail(f"The scorer `{kind}` needs {needed}.", fix="Choose another.", field="eval.scorer")
     elif scoring.generates and has_environment(context.contract):
-        message = f"`{scoring.name}` scores one answer, and the model plays episodes in `grpo.environment`."
+        message = f"`{scoring.name}` scores one answer, but the model runs multi-turn episodes in `grpo.environment`."
         yield SCORABLE.fail(message, fix="Remove `scorer`; the environment scores them.", field="eval.scorer")
-    idle = [] if scoring.samples else ["max_completion_tokens", "temperature", "batch_size"]
-    idle += ["every", "category"] if kind == OUTSIDE else []
-    idle += [] if spec.data.eval else ["id", "group", "allow_overlap"]
-    for name in idle:
+    unused = [] if scoring.samples else ["max_completion_tokens", "temperature", "batch_size"]
+    unused += ["every", "category"] if kind == OUTSIDE else []
+    unused += [] if spec.data.eval else ["id", "group", "allow_overlap"]
+    for name in unused:
         if getattr(settings, name) != Eval.model_fields[name].default:
             yield SCORABLE.fail(
-                f"`{name}` does nothing with the scorer `{kind}`.", fix="Remove it.", field=f"eval.{name}"
+                f"`{name}` has no effect with the scorer `{kind}`.", fix="Remove it.", field=f"eval.{name}"
             )
     if settings.scorer and settings.scorer.builtin and settings.scorer.args:
         yield SCORABLE.fail(f"`{kind}` takes no `args`.", fix="Remove them.", field="eval.scorer.args")
@@ -135,8 +144,9 @@ def _columns(context: ValidationContext, settings: Eval, facts: DataFacts) -> It
 def _signatures(context: ValidationContext, scoring: Scoring, facts: DataFacts) -> Iterator[Finding]:
     spec, scorer = context.spec, scoring.settings.scorer
     functions: dict[str, Any] = {"eval.scorer": scorer} if scoring.kind == "function" else {}
-    if scoring.kind == "reward" and spec.grpo:
-        functions = {f"grpo.rewards.{index}": reward for index, reward in enumerate(spec.grpo.rewards)}
+    if scoring.kind == "reward":
+        method = method_of(spec)
+        functions = {f"{method.name}.rewards.{index}": reward for index, reward in enumerate(method.rewards)}
     given = (set(facts.columns) - {"prompt", "completion", "messages"}) | FROM_TRAINER | {"reference"}
     for field, function in functions.items():
         found = context.inputs.functions.get(field)
@@ -159,10 +169,10 @@ def _first_bad_row(context: ValidationContext, scoring: Scoring) -> Finding | No
     first: tuple[Any, ...] | None = None
     column = scoring.settings.id
     for path, line, row in _rows(context, "data.eval"):
-        form, problem = _form(row), _lacking(context, scoring, row)
+        form, problem = _column_types(row), _row_problem(context, scoring, row)
         first = first or form
         if not problem and form != first and scoring.kind != "environment":
-            problem = "This row has another form than the first."
+            problem = "This row has a different format from the first row."
         if not problem and column and context.inputs.data["data.eval"].columns[column]:
             name = label_of(row.get(column))
             if name is None or name in names:
@@ -175,11 +185,11 @@ def _first_bad_row(context: ValidationContext, scoring: Scoring) -> Finding | No
     return None if first else SCORABLE.fail("`data.eval` has no rows.", fix="Add some.", field="data.eval")
 
 
-def _form(row: Row) -> tuple[Any, ...]:
+def _column_types(row: Row) -> tuple[Any, ...]:
     return tuple(type(row.get(name)) for name in ("prompt", "completion", "messages", "text"))
 
 
-def _lacking(context: ValidationContext, scoring: Scoring, row: Row) -> str | None:
+def _row_problem(context: ValidationContext, scoring: Scoring, row: Row) -> str | None:
     question, answer = question_and_answer(row)
     turns = question if isinstance(question, list) else []
     if context.spec.prompt and turns and turns[0]["role"] == "system":
@@ -188,22 +198,22 @@ def _lacking(context: ValidationContext, scoring: Scoring, row: Row) -> str | No
         return f"`{scoring.name}` needs a `prompt` or `messages` to answer, and this row has none."
     if scoring.kind in MATCHERS and answer is None:
         return f"`{scoring.name}` needs a `completion`, a last assistant message or an `answer`, and this row has none."
-    own = _kind_of([name for name, value in row.items() if value is not None])
-    trained = _trained_kinds(context) if scoring.kind == "loss" else set()
+    own = _row_format([name for name, value in row.items() if value is not None])
+    trained = _training_formats(context) if scoring.kind == "loss" else set()
     if trained and own not in trained:
-        return "`loss` needs rows of the same form as the training rows."
+        return "`loss` needs rows in the same format as the training rows."
     if trained and (row.get("images") or row.get("image")) and not _trains_on_images(context):
         return "`loss` would not see this row's images, since no training row has any."
     return None
 
 
-def _kind_of(columns: Collection[str]) -> str | None:
+def _row_format(columns: Collection[str]) -> str | None:
     return next((name for name in ("input_ids", "completion", "messages", "text") if name in columns), None)
 
 
-def _trained_kinds(context: ValidationContext) -> set[str | None]:
+def _training_formats(context: ValidationContext) -> set[str | None]:
     parts = (context.inputs.data.get(field) for field in training_fields(context.spec))
-    return {_kind_of(columns) for part in parts if part for columns, _ in part.shapes}
+    return {_row_format(columns) for part in parts if part for columns, _ in part.shapes}
 
 
 def _trains_on_images(context: ValidationContext) -> bool:

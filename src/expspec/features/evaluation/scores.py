@@ -1,6 +1,6 @@
 """Held-out scores as a run stores them: one JSON file per evaluation, in `RUN_DIR/evaluations/`.
 
-The job's own files are listed in the record with their hashes. One that is added later names the weights it scored.
+The record lists the job's own files with their hashes. A file added later has the hash of the weights it scored.
 """
 
 import json
@@ -26,14 +26,15 @@ FOLDER = "evaluations"
 
 SCORES_BOUND = Rule(
     "scores-match-weights",
-    reason="A score says something only of the weights that earned it, so each names them, or is listed in the record.",
-    fix="Score the present weights with `expspec eval`, and delete the file that no longer holds.",
+    reason="A score applies only to the weights that it was measured on, so each file has their hash or is listed in "
+    "the record.",
+    fix="Score the current weights with `expspec eval`, and delete the stale file.",
 )
 
 
 @dataclass(frozen=True)
 class Item:
-    """One held-out row's result. A score of None is an empty judgement: left out and counted, never taken for 0."""
+    """One held-out row's result. A score of None is counted as left out, never as 0."""
 
     id: str
     score: float | None
@@ -74,13 +75,13 @@ class Evaluation:
 
 
 def as_score(value: Any) -> float | None:
-    """A scorer's answer as a number, or None where it gave none that is finite."""
+    """Convert a scorer's output to a number, or to None if it is missing or not finite."""
     number = math.nan if value is None else float(value)
     return number if math.isfinite(number) else None
 
 
 def write_evaluation(run_dir: Path, evaluation: Evaluation) -> Path:
-    """A later evaluation is named by its content, so that it replaces none, and counts once if it is added twice."""
+    """Store an evaluation. One added after the job is named by its content, so it never replaces or repeats another."""
     hidden = environment_secrets()
     items = [replace(i, completion=i.completion and redact_text(i.completion, hidden)) for i in evaluation.items]
     content = replace(evaluation, items=items).to_json()
@@ -92,10 +93,10 @@ def write_evaluation(run_dir: Path, evaluation: Evaluation) -> Path:
 
 
 def read_evaluations(record: Record) -> tuple[list[Evaluation], list[Finding]]:
-    """The evaluations that hold for the run as it is now, by step, and a warning for each file that does not."""
+    """The run's valid evaluations, by step, and a warning for each stale or damaged file."""
     folder = record.path.parent / FOLDER
     listed = {f"step-{event.step}.json": event.sha256 for event in record.events(Evaluated)}
-    rows = _rows_left_to_outside(record)
+    rows = _externally_scored_rows(record)
     added = sorted(path.name for path in folder.glob("step-*-*.json"))
     evaluations, findings = [], []
     for name in (*listed, *added):
@@ -105,20 +106,23 @@ def read_evaluations(record: Record) -> tuple[list[Evaluation], list[Finding]]:
             cause = "is missing" if isinstance(error, FileNotFoundError) else "cannot be read"
         else:
             if name in listed:
-                holds, cause = sha256_file(folder / name) == listed[name], "changed after the job wrote it"
+                is_valid, cause = sha256_file(folder / name) == listed[name], "changed after the job wrote it"
             else:
-                holds = evaluation.weights is not None and evaluation.weights == weights_at(record, evaluation.step)
+                is_valid = evaluation.weights is not None and evaluation.weights == weights_at(record, evaluation.step)
                 cause = f"scored other weights than the run now has at step {evaluation.step}"
-            if holds and evaluation.source == "outside" and rows not in (None, len(evaluation.items)):
-                holds, cause = False, f"scores {pluralize(len(evaluation.items), 'item')}, where {rows:,} are held out"
-            if holds:
+            if is_valid and evaluation.source == "outside" and rows not in (None, len(evaluation.items)):
+                is_valid, cause = (
+                    False,
+                    f"scores {pluralize(len(evaluation.items), 'item')}, where {rows:,} are held out",
+                )
+            if is_valid:
                 evaluations.append(evaluation)
                 continue
-        findings.append(SCORES_BOUND.warn(f"{name} {cause}, and does not count.", file=display_path(folder / name)))
+        findings.append(SCORES_BOUND.warn(f"{name} {cause}, so it is ignored.", file=display_path(folder / name)))
     return sorted(evaluations, key=lambda evaluation: evaluation.step), findings
 
 
-def _rows_left_to_outside(record: Record) -> int | None:
+def _externally_scored_rows(record: Record) -> int | None:
     """The number of held-out rows, where the job left their scoring to another program."""
     begin = record.last(Begin)
     is_outside = begin is not None and begin.observed.get("eval.scorer") == {"builtin": "outside"}

@@ -1,4 +1,4 @@
-"""What a contract's evaluation comes to once its defaults are filled in. The job and `verify` both read this."""
+"""A spec's evaluation settings with their defaults filled in, for both the job and `verify`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 from expspec.core.jsonio import canonical
 from expspec.core.rules import Rule
+from expspec.plan.methods import method_of
 from expspec.record.events import Noted
 from expspec.record.reader import Record
 from expspec.spec.evaluation import Eval
@@ -18,20 +19,20 @@ SCORABLE = Rule(
 )
 EVALUATED = Rule(
     "evaluations-on-interval",
-    reason="The contract asks for held-out scores at step 0, at the last step, and every `eval.every` steps.",
-    fix="Mend the cause, and score the saved weights with `expspec eval RUN_DIR --step N`.",
+    reason="The spec asks for held-out scores at step 0, at the last step, and every `eval.every` steps.",
+    fix="Score the saved weights of each missing step with `expspec eval RUN_DIR --step N`.",
 )
 
-SFT_COMPLETION_TOKENS = 256
+DEFAULT_COMPLETION_TOKENS = 256
 OUTSIDE = "outside"
 MATCHERS = ("exact_match", "contains")
 DECLARED = ("eval.judge", "eval.hardware")
-_SHAPE_THE_ROWS = ("prompt", "chat_template", "data.eval", "data.eval.split", "data.eval.subset", "data.eval.columns")
+_ROW_FIELDS = ("prompt", "chat_template", "data.eval", "data.eval.split", "data.eval.subset", "data.eval.columns")
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """`kind` is a built-in scorer's name, or `function`."""
+    """How a spec's held-out rows are scored. `kind` is a built-in scorer's name, or `function`."""
 
     contract: Contract
     settings: Eval
@@ -45,8 +46,8 @@ class Scoring:
             return cls(contract, settings, settings.scorer.builtin or "function")
         if spec.data.eval is None:
             return cls(contract, settings, OUTSIDE)
-        usual = "loss" if spec.sft else "environment" if has_environment(contract) else "reward"
-        return cls(contract, settings, usual)
+        default = method_of(spec).default_scorer
+        return cls(contract, settings, default)
 
     @property
     def name(self) -> str:
@@ -70,31 +71,31 @@ class Scoring:
 
     @property
     def max_tokens(self) -> int:
-        grpo = self.contract.spec.grpo
-        return self.settings.max_completion_tokens or (grpo.max_completion_tokens if grpo else SFT_COMPLETION_TOKENS)
+        in_training = method_of(self.contract.spec).max_completion_tokens
+        return self.settings.max_completion_tokens or in_training or DEFAULT_COMPLETION_TOKENS
 
     @property
     def setup(self) -> dict[str, Any]:
-        """All that two scores must share to be on one scale."""
+        """The settings that must be equal for two scores to be comparable."""
         entries = self.contract.entries
-        borrowed = {
+        from_training = {
             "loss": ("sft.loss_on", "sft.max_tokens"),
             "reward": ("grpo.rewards.",),
             "environment": ("grpo.environment",),
         }.get(self.kind, ())
         own = ["eval.scorer.args", "eval.id", "eval.category", "eval.group", "eval.temperature", *DECLARED]
-        own += () if self.kind == OUTSIDE else _SHAPE_THE_ROWS
+        own += () if self.kind == OUTSIDE else _ROW_FIELDS
         setup = {
             path: entry.value
             for path, entry in entries.items()
-            if not entry.is_default and (path in own or (entry.kind == "experiment" and path.startswith(borrowed)))
+            if not entry.is_default and (path in own or (entry.kind == "experiment" and path.startswith(from_training)))
         }
         setup["eval.scorer"] = entries["eval.scorer"].value if self.kind == "function" else {"builtin": self.kind}
         setup["eval.lower_is_better"] = self.lower_is_better
         return setup | ({"eval.max_completion_tokens": self.max_tokens} if self.samples else {})
 
     def accepts(self, setup: Mapping[str, Any]) -> bool:
-        """Whether scores are the contract's own. A judge or machine that it leaves open may be any."""
+        """Whether scores came from the spec's setup. If the spec names no judge or hardware, any is accepted."""
         wanted = self.setup
         given = {path: value for path, value in setup.items() if path in wanted or path not in DECLARED}
         return canonical(given) == canonical(wanted)
@@ -104,17 +105,17 @@ class Scoring:
 
 
 def outside_setup(contract: Contract, declared: Mapping[str, str]) -> dict[str, Any]:
-    """The setup of scores from another program. The contract describes them only if it leaves scoring to one."""
+    """The setup of imported scores. The spec's settings apply only if its scorer is `outside`."""
     scoring = Scoring.of(contract)
     unknown = {"eval.scorer": {"builtin": OUTSIDE}, "eval.lower_is_better": False}
     return {**(scoring.setup if scoring.kind == OUTSIDE else unknown), **declared}
 
 
 def has_environment(contract: Contract) -> bool:
-    return contract.spec.grpo is not None and contract.spec.grpo.environment is not None
+    return method_of(contract.spec).environment is not None
 
 
 def scored_in_job(scoring: Scoring, record: Record) -> bool:
-    """Not after a warning that it cannot: under Ulysses, or for rows that no scorer was named for, and none reads."""
+    """Whether the job evaluates. It does not after a warning that it cannot, as with sequence parallelism."""
     noted = record.segments[-1].events(Noted)
     return scoring.kind != OUTSIDE and not any(event.finding.rule == SCORABLE.id for event in noted)

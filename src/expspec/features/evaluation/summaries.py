@@ -1,4 +1,4 @@
-"""Held-out results for people and programs: pooled, by category, and as a gain over step 0."""
+"""Summarizing held-out scores: overall, by category, and as a gain over step 0."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -90,7 +90,7 @@ def by_category(items: Sequence[Item]) -> dict[str, Estimate]:
 
 
 def tables_of(series: Sequence[Summary]) -> Iterator[Table]:
-    """The steps of one series, and the categories of its first and last."""
+    """Tables for one series: its scores by step, and by category at the first and last step."""
     last = series[-1]
     notes = [f"{name} {last.setup[key]}" for name in ("judge", "hardware") if (key := f"eval.{name}") in last.setup]
     title = ", ".join([f"Held-out {last.scorer}", *notes, *(["lower is better"] if last.lower_is_better else [])])

@@ -1,4 +1,4 @@
-"""The last result of the serving gates, and whether it still holds."""
+"""Checking a run's last serving gate result, and whether it is stale."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from typing import Any
 from expspec.core.findings import Finding
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.features.serving.fingerprint import Serving
-from expspec.features.serving.results import GATES_CURRENT, Binding, GateResult, numbered, read_result
+from expspec.features.serving.results import GATES_CURRENT, Binding, GateResult, numbered_files, read_result
 from expspec.record.names import MODEL
 from expspec.spec.serve import Serve
 from expspec.verify.context import Result, RunContext, check
@@ -17,19 +17,21 @@ from expspec.verify.context import Result, RunContext, check
 
 @check(order=70, reads_weights=True)
 def gates_hold(context: RunContext) -> Iterator[Result]:
-    """A spec file without `serve` promises nothing about serving, so there a bad result only warns."""
-    binds = context.spec.serve is not None or context.contract.tree is None
+    """Report the last gate result. If the spec file has no `serve` section, a bad result is only a warning."""
+    is_required = context.spec.serve is not None or context.contract.tree is None
     for result in _last_check(context):
-        if isinstance(result, Finding) and result.status in ("fail", "unverified") and not binds:
+        if isinstance(result, Finding) and result.status in ("fail", "unverified") and not is_required:
             result = replace(result, status="warn", field=None)
         yield result
 
 
 def _last_check(context: RunContext) -> Iterator[Result]:
-    paths = numbered(context.run_dir)
+    paths = numbered_files(context.run_dir)
     if not paths:
         if context.spec.serve and context.record.finished:
-            yield GATES_CURRENT.deferred("The serving gates have not been run; `expspec serve` does.", field="serve")
+            yield GATES_CURRENT.deferred(
+                "The serving gates have not been run. Run them with `expspec serve`.", field="serve"
+            )
             yield {"gates": {"status": "not run"}}
         return
     result = read_result(paths[-1])
@@ -45,15 +47,15 @@ def _last_check(context: RunContext) -> Iterator[Result]:
         message = f"The serving gates are stale: since they {outcome}, {join_words(changes, 'and', 4)} changed."
         yield GATES_CURRENT.unverified(message, field="serve", observed=changes)
     else:
-        yield GATES_CURRENT.ok(f"The gate result is that of these weights and this code, on {device}.", field="serve")
+        yield GATES_CURRENT.ok(f"The gate result matches the current weights and code, on {device}.", field="serve")
         yield from (outcome.finding() for outcome in result.outcomes)
         yield from _earlier_failures(result, paths[:-1])
     title = f"Serving gates, check {paths[-1].stem}, on {device}"
     yield result.table(title, "stale" if changes else "ok")
-    yield {"gates": described(result, changes)}
+    yield {"gates": result_json(result, changes)}
 
 
-def described(result: GateResult, changes: list[str]) -> dict[str, Any]:
+def result_json(result: GateResult, changes: list[str]) -> dict[str, Any]:
     return {
         "status": "stale" if changes else "passed" if result.passed else "failed",
         "changed": changes,
@@ -66,7 +68,10 @@ def described(result: GateResult, changes: list[str]) -> dict[str, Any]:
 
 
 def changes_since(then: Binding, now: Binding) -> Iterator[str]:
-    """Hardware is compared where this machine has the device. A merge may be deleted, since it can be made again."""
+    """What changed since a check.
+
+    Hardware is compared only if this machine has the device. A deleted merge does not count, since it can be rebuilt.
+    """
     for name in _differing(then.weights, now.weights):
         if name == MODEL or now.weights.get(name) is not None:
             yield f"the weights in {name}"
@@ -87,7 +92,10 @@ def _differing(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 
 def _serving(context: RunContext, result: GateResult) -> Serving | None:
-    """`serve` may be written after the launch, so a contract read from a run or bundle takes the result's own."""
+    """The serving setup to compare with.
+
+    `serve` may be added after the launch, so a spec read from a run or bundle uses the section stored in the result.
+    """
     if context.spec.serve and context.contract.tree is not None:
         return Serving(context.spec, context.spec.serve, context.contract.root, context.run_dir)
     try:

@@ -1,4 +1,4 @@
-"""The commands of a `serve` section. The bundle's serve.sh and `expspec serve` both start exactly these."""
+"""The command lines for a `serve` section, shared by the bundle's serve.sh and `expspec serve`."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def served_name(spec: Spec) -> str:
 
 
 def server_lines(spec: Spec, serve: Serve) -> list[Sequence[str]]:
-    """The server's words with their placeholders, in groups that each make a line of a script."""
+    """The server's arguments with their placeholders, grouped into the lines of a script."""
     if serve.command:
         return [serve.command]
     lines: list[Sequence[str]] = [("vllm", "serve", "{model}"), ("--served-model-name", "{name}")]
@@ -83,5 +83,5 @@ def placeholders(words: Iterable[str]) -> set[str]:
 
 
 def filled(word: str, values: Mapping[str, object]) -> str:
-    """Other braces, such as JSON's, stay as they are."""
+    """Fill in the placeholders. Other braces, such as JSON's, are left alone."""
     return PLACEHOLDER.sub(lambda match: str(values[match[1]]), word)

@@ -1,4 +1,4 @@
-"""What a gate result is bound to, as it stands now. `expspec serve` stores this, and `verify` takes it again."""
+"""The fingerprint of the weights, code, hardware and settings under test. `verify` uses it to detect stale results."""
 
 import contextlib
 import csv
@@ -25,14 +25,14 @@ from expspec.spec.pins import locate
 from expspec.spec.serve import Serve
 
 MERGED = "gates/merged"
-# A command may also name a file that it writes, such as a log, and that is no serving code.
+# Only these count as serving code, since a command may also name a file that it writes, such as a log.
 _CODE = re.compile(r".+\.(py|sh|js|mjs|cjs|ts|lua|jinja|json|ya?ml|toml|conf|cfg|ini)")
 _NOT_LOADED = ("README.md", "SHA256SUMS")
 
 
 @dataclass(frozen=True)
 class Serving:
-    """A run with a `serve` section, whose paths lead from `root`."""
+    """A run and its `serve` section, whose paths are relative to `root`."""
 
     spec: Spec
     serve: Serve
@@ -50,7 +50,7 @@ class Serving:
         return self.run_dir / (MERGED if merged else MODEL)
 
     def environment(self) -> dict[str, str]:
-        """Programs are also found beside this Python, whose environment need not be activated."""
+        """The server's environment. PATH includes this Python's folder, so that its venv need not be activated."""
         path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
         return {**os.environ, "PATH": path, **server_environment(self.spec, self.serve)}
 
@@ -58,7 +58,7 @@ class Serving:
         return shutil.which(str(locate(self.root, word)) if "/" in word else word, path=self.environment()["PATH"])
 
     def binding(self) -> Binding:
-        """The hash of what is absent is None; `hardware` is empty on a machine without the device."""
+        """The current fingerprint. A missing file's hash is None, and `hardware` is empty without the device."""
         folders = dict.fromkeys([self.run_dir / MODEL, self.folder])
         weights = {folder.relative_to(self.run_dir).as_posix(): _folder_digest(folder) for folder in folders}
         code = {os.path.relpath(path, self.root): _file_digest(path) for path in sorted(set(self._code()))}
@@ -70,7 +70,7 @@ class Serving:
         return Binding(weights, code, self._hardware(), settings)
 
     def gpus(self) -> list[list[str]]:
-        """The index, UUID, name, memory and driver of each GPU here that is of the kind asked for."""
+        """The index, UUID, name, memory and driver of each local GPU of the requested type."""
         known = serving_gpu(self.spec, self.serve)
         return [gpu for gpu in _gpus() if (known.matches(gpu[2]) if known else self.device in gpu[2].upper())]
 
@@ -84,7 +84,7 @@ class Serving:
         return facts | self._server_version()
 
     def _server_version(self) -> dict[str, str]:
-        """The release of the package that is named as the server's program is, in that program's environment."""
+        """The version of the package with the same name as the server's program, in that program's environment."""
         program = self.program(server_words(self.spec, self.serve)[0])
         if program is None:
             return {}
@@ -118,7 +118,7 @@ def _file_digest(path: Path) -> str | None:
 
 
 def _folder_digest(folder: Path) -> str | None:
-    """The weights, with the configuration, tokenizer and chat template that a server loads beside them."""
+    """Hash the weights, and the config, tokenizer and chat template that a server loads with them."""
     if not folder.is_dir():
         return None
     names = [name for name in files_below(folder) if name not in _NOT_LOADED and (folder / name).is_file()]

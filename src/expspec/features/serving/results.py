@@ -18,13 +18,13 @@ FOLDER = "gates"
 
 STARTS = Rule(
     "server-starts",
-    reason="A model that trained well can still fail to load, or load for longer than its host waits.",
+    reason="A model that trained well can still fail to load, or take longer to load than a deployment allows.",
     fix="Read the server's log beside the result, in the run's gates folder.",
 )
 LOOPBACK = Rule(
     "server-on-loopback",
-    reason="A server under test has no authentication, so it listens on loopback only. The gates send nothing to a "
-    "port until they see that a process which they started holds it.",
+    reason="A server under test has no authentication, so it listens on loopback only. The gates send requests only "
+    "to a port that a process they started is listening on.",
     fix="Pass `{host}` and `{port}` to the program.",
 )
 IN_TIME = Rule(
@@ -34,31 +34,31 @@ IN_TIME = Rule(
 )
 REPLIES = Rule(
     "replies-well-formed",
-    reason="Status 200 says little: the reply can be empty, cut off, or not what its reader parses.",
-    fix="Read the server's log. A reply that was cut off needs a higher `serve.gates.max_completion_tokens`.",
+    reason="A reply with status 200 can still be empty, truncated, or in the wrong format.",
+    fix="Read the server's log. A truncated reply needs a higher `serve.gates.max_completion_tokens`.",
 )
 SURVIVES = Rule(
     "server-stays-healthy",
-    reason="A server can answer its load and then die, or stay up with a dead engine behind it.",
+    reason="A server can answer every request and then crash, or stay up after its engine has died.",
     fix="Read the end of the server's log beside the result, in the run's gates folder.",
 )
 GATES_CURRENT = Rule(
     "gates-current",
-    reason="Gates show that these weights, behind this code and on this hardware, could be served. After a change "
-    "to any of them, or to the gates, the result is stale and shows nothing.",
+    reason="A gate result applies only to the weights, code, hardware and gate settings that were tested. After a "
+    "change to any of them it is stale.",
     fix="Run `expspec serve` again, on the machine that serves.",
 )
 GATES = {rule.id: rule for rule in (STARTS, LOOPBACK, IN_TIME, REPLIES, SURVIVES)}
 
 
 def about_training(findings: Iterable[Finding]) -> list[Finding]:
-    """The findings without those on serving, which say nothing of how the weights came about."""
+    """Drop the findings about serving, which say nothing about training."""
     return [finding for finding in findings if finding.rule not in (*GATES, GATES_CURRENT.id)]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One gate's answer. `gate` is a rule's id."""
+    """One gate's result. `gate` is a rule's id."""
 
     gate: str
     passed: bool
@@ -75,7 +75,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Binding:
-    """What a result holds for. `weights` and `code` map names to SHA-256; `settings` has `serve` by dotted path."""
+    """What a result was measured on.
+
+    `weights` and `code` map names to SHA-256; `settings` has `serve` by dotted path.
+    """
 
     weights: Mapping[str, str | None]
     code: Mapping[str, str | None]
@@ -89,7 +92,7 @@ class Binding:
 
 @dataclass(frozen=True)
 class GateResult:
-    """One check. `serve` is the spec's section, whose paths lead from `root`, which leads from the run's folder."""
+    """One run of the gates. `serve` is the spec's section; its paths start at `root`, which is relative to the run."""
 
     time: str
     serve: Mapping[str, Any]
@@ -100,7 +103,7 @@ class GateResult:
 
     @property
     def passed(self) -> bool:
-        """A gate that was never reached has not passed."""
+        """Whether every gate ran and passed."""
         return all(o.passed for o in self.outcomes) and {o.gate for o in self.outcomes} == GATES.keys()
 
     def table(self, title: str, mark: str = "ok") -> Table:
@@ -122,16 +125,16 @@ class GateResult:
         return result
 
 
-def numbered(run_dir: Path, suffix: str = ".json") -> list[Path]:
+def numbered_files(run_dir: Path, suffix: str = ".json") -> list[Path]:
     """The results, or the logs, oldest first."""
     files = (path for path in (run_dir / FOLDER).glob(f"*{suffix}") if re.fullmatch(r"[0-9]{1,9}", path.stem))
     return sorted(files, key=lambda path: int(path.stem))
 
 
 def claim_log(run_dir: Path) -> Path:
-    """A new, empty log. Its number is that of the check, which no other process can then take."""
+    """Create the next numbered log, which reserves that number for this check."""
     (run_dir / FOLDER).mkdir(exist_ok=True)
-    number = max((int(path.stem) for path in (*numbered(run_dir), *numbered(run_dir, ".log"))), default=0)
+    number = max((int(path.stem) for path in (*numbered_files(run_dir), *numbered_files(run_dir, ".log"))), default=0)
     while True:
         number += 1
         path = run_dir / FOLDER / f"{number}.log"
@@ -148,7 +151,7 @@ def write_result(log: Path, result: GateResult) -> None:
 
 
 def read_result(path: Path) -> GateResult | None:
-    """None for a damaged file."""
+    """Read a stored result. Returns None if the file is damaged."""
     try:
         return GateResult.from_json(json.loads(path.read_bytes()))
     except (OSError, ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""A `serve` section that could not work, or whose gates would test something other than the trained model."""
+"""Rules for a `serve` section that could not work, or that would serve something other than the trained model."""
 
 import re
 from collections.abc import Iterator
@@ -19,17 +19,17 @@ from expspec.spec.serve import Serve
 
 SERVES_TRAINED = Rule(
     "serves-trained-weights",
-    reason="Gates say something of a run only if the server loads that run's weights, all of them.",
+    reason="The gates test a run only if the server loads all of its trained weights.",
     fix="Pass `{model}` to the server.",
 )
 SERVE_CONSISTENT = Rule(
     "serve-settings-apply",
-    reason="A setting that no program receives, or that another one overrides, would be accepted and do nothing.",
+    reason="A setting that no program receives, or that another one overrides, would silently have no effect.",
     fix="Remove the setting.",
 )
 
 _VLLM_ONLY = ("tensor_parallel", "quantize", "max_tokens", "max_images", "scheduling", "memory_share", "args")
-_TYPED = {
+_OPTION_FIELDS = {
     "--host": None,
     "--uds": None,
     "--model": None,
@@ -50,18 +50,18 @@ _EVERY_ADDRESS = re.compile(r"(^|[=/])(0\.0\.0\.0|\[::\])($|:)|(^|=)::$")
 
 @check
 def can_be_served(context: ValidationContext) -> Iterator[Finding]:
-    """Serving code may be written after training, so before launch its absence only warns."""
+    """Validate the `serve` section. Missing serving code only warns, since it may be written after training."""
     if (serve := context.spec.serve) is None:
         return
     model = context.inputs.models.get("model")
     yield from serve_findings(context.spec, serve, model.config if model else None)
     if context.contract.tree is not None:  # the job's machine need not have the serving code
-        for field, message in absent_files(context.contract, serve):
+        for field, message in missing_files(context.contract, serve):
             yield SERVE_CONSISTENT.warn(message, fix="Add it before `expspec serve`.", field=field)
 
 
 def serve_findings(spec: Spec, serve: Serve, config: dict | None) -> Iterator[Finding]:
-    """`config` is the model's, where it is at hand."""
+    """Apply the serving rules. `config` is the model's, if it is available."""
     yield from _commands(spec, serve)
     yield from _overridden(serve)
     yield from _device(spec, serve)
@@ -69,7 +69,7 @@ def serve_findings(spec: Spec, serve: Serve, config: dict | None) -> Iterator[Fi
     yield from _requests(serve, config)
 
 
-def absent_files(contract: Contract, serve: Serve) -> Iterator[tuple[str, str]]:
+def missing_files(contract: Contract, serve: Serve) -> Iterator[tuple[str, str]]:
     for field, names in (("serve.code", serve.code), ("serve.gates.images", serve.gates.images)):
         for index, name in enumerate(names):
             if not contract.local(name).exists():
@@ -81,15 +81,15 @@ def _commands(spec: Spec, serve: Serve) -> Iterator[Finding]:
         field = f"serve.{name}"
         if len(words) == 1 and " " in words[0]:
             message = f"`{field}` is one word with spaces in it, and no shell splits it."
-            yield SERVE_CONSISTENT.fail(message, fix="Write it as a list, one word an item.", field=field)
+            yield SERVE_CONSISTENT.fail(message, fix="Write it as a list, with one argument per item.", field=field)
         elif words and "port" not in placeholders(words):
-            yield LOOPBACK.fail(f"`{field}` is not told its port.", field=field)
+            yield LOOPBACK.fail(f"`{field}` has no `{{port}}` placeholder.", field=field)
         elif any(map(_EVERY_ADDRESS.search, words)):
             yield LOOPBACK.fail(f"`{field}` would listen on every address.", field=field)
     if serve.command and "model" not in placeholders(serve.command):
-        yield SERVES_TRAINED.fail("`serve.command` is not told where the trained model is.", field="serve.command")
+        yield SERVES_TRAINED.fail("`serve.command` does not receive the trained model's path.", field="serve.command")
     if serve.proxy and "upstream" not in placeholders(serve.proxy):
-        message = "`serve.proxy` is not told where the server is."
+        message = "`serve.proxy` does not receive the server's URL."
         yield SERVES_TRAINED.fail(message, fix="Pass `{upstream}` to it.", field="serve.proxy")
     for name in ("command", "args", "proxy", "model_name"):
         value = getattr(serve, name) or ()
@@ -100,7 +100,9 @@ def _commands(spec: Spec, serve: Serve) -> Iterator[Finding]:
             message = "There is a `{base}` only for a LoRA run with `adapter: separate`."
             yield SERVE_CONSISTENT.fail(message, fix="Use `{model}`.", field=f"serve.{name}")
     if "base" in placeholders([serve.model_name or ""]):
-        yield SERVES_TRAINED.fail("The requests would ask for the base.", fix="Use `{name}`.", field="serve.model_name")
+        yield SERVES_TRAINED.fail(
+            "The requests would go to the base model.", fix="Use `{name}`.", field="serve.model_name"
+        )
 
 
 def _overridden(serve: Serve) -> Iterator[Finding]:
@@ -112,8 +114,8 @@ def _overridden(serve: Serve) -> Iterator[Finding]:
         return
     for index, word in enumerate(serve.args):
         option = word.partition("=")[0].replace("_", "-")
-        if option in _TYPED:
-            fix = f"Use `serve.{_TYPED[option]}`." if _TYPED[option] else "Remove it."
+        if option in _OPTION_FIELDS:
+            fix = f"Use `serve.{_OPTION_FIELDS[option]}`." if _OPTION_FIELDS[option] else "Remove it."
             yield SERVE_CONSISTENT.fail(f"expspec sets `{option}` itself.", fix=fix, field=f"serve.args.{index}")
     if serve.model_name not in (None, "{name}") and not serve.proxy:
         message = "vLLM serves the trained model under the spec's name, and the requests would ask for another."
@@ -138,15 +140,15 @@ def _adapter(spec: Spec, serve: Serve, config: dict | None) -> Iterator[Finding]
         yield SERVE_CONSISTENT.fail("The run trains no adapter.", field="serve.adapter")
     if spec.lora is None or not is_separate(spec, serve) or serve.command:
         return
-    if whole := spec.lora.train_fully:
+    if fully_trained := spec.lora.train_fully:
         yield SERVES_TRAINED.fail(
-            f"vLLM cannot load an adapter that holds all of {join_words(whole, 'and')}.", **details
+            f"vLLM cannot load an adapter that has the full weights of {join_words(fully_trained, 'and')}.", **details
         )
     if spec.lora.rank > VLLM_RANKS[-1]:
         yield SERVES_TRAINED.fail(f"vLLM loads adapters up to rank {VLLM_RANKS[-1]}.", **details)
     frozen = spec.vision is not None and spec.vision.tower == "frozen" and spec.vision.projector != "trained"
     if config and "vision_config" in config and not frozen and "--enable-tower-connector-lora" not in serve.args:
-        yield SERVES_TRAINED.warn("vLLM leaves out what an adapter changes in the vision tower.", **details)
+        yield SERVES_TRAINED.warn("vLLM ignores an adapter's weights for the vision tower.", **details)
 
 
 def _requests(serve: Serve, config: dict | None) -> Iterator[Finding]:

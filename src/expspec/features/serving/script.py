@@ -31,7 +31,7 @@ def _line(words: Sequence[str], port: str) -> str:
 
 
 def _word(word: str, port: str) -> str:
-    """One word of bash, in which each placeholder is the variable of its name and the rest is text."""
+    """Quote one bash word, in which each placeholder becomes a variable and the rest stays text."""
     parts = commands.PLACEHOLDER.split(word)
     quoted = (
         f'"${port if part == "port" else part}"' if index % 2 else shell(part)

@@ -1,4 +1,4 @@
-"""A server or proxy that the gates started: what it listens on, and ending it and nothing else."""
+"""Starting a server or proxy for the gates, finding its listening addresses, and stopping only its processes."""
 
 import contextlib
 import ipaddress
@@ -17,12 +17,12 @@ from expspec.features.serving.commands import HOST
 
 GRACE_SECONDS = 10
 
-# Its input closes even when this process is killed outright, and the server then must not keep the GPU.
+# The watcher's stdin closes even if this process gets SIGKILL. It then kills the server, to free the GPU.
 _WATCHER = 'read -r _; kill -s KILL -- "-$0" 2>/dev/null'
 
 
 class Program:
-    """A command in a process group of its own, which is to listen on `port`. `health` is the URL that says so."""
+    """A command in its own process group, which should listen on `port`. `health` is its health check's path."""
 
     def __init__(self, role: str, port: int, health: str) -> None:
         self.role, self.port, self.url = role, port, f"http://{HOST}:{port}"
@@ -37,8 +37,8 @@ class Program:
         watcher = ["sh", "-c", _WATCHER, str(self._process.pid)]
         self._watcher = subprocess.Popen(watcher, stdin=subprocess.PIPE, start_new_session=True)
 
-    def ending(self) -> str | None:
-        """How it ended, or None while it runs. It is not reaped, so that its number cannot pass to another process."""
+    def exit_reason(self) -> str | None:
+        """How it exited, or None while it runs. It is not reaped, so that its PID cannot be reused."""
         status = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         if status is None:
             return None
@@ -49,15 +49,15 @@ class Program:
     def addresses(self) -> set[str]:
         """The addresses at which it, or a process that it started, listens on its port."""
         found = set()
-        for process in self._family():
+        for process in self._process_tree():
             with contextlib.suppress(psutil.Error):
                 listening = (c.laddr for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN)
                 found |= {address.ip for address in listening if address.port == self.port}
         return found
 
     def stop(self) -> None:
-        """Ask the group to end, then kill what is left of it and of the processes that were seen to come from it."""
-        family = self._family()
+        """Send the group SIGTERM, then kill what remains of it and of its known descendants."""
+        processes = self._process_tree()
         try:
             with contextlib.suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGTERM)
@@ -65,12 +65,12 @@ class Program:
                 self._process.wait(GRACE_SECONDS)
         finally:
             self._watcher.communicate()
-            for process in family:
+            for process in processes:
                 with contextlib.suppress(psutil.Error):
-                    process.kill()  # psutil first checks that the number still means the same process
+                    process.kill()  # psutil first checks that the PID was not reused
             self._process.wait()
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
             self._seen.update(self._leader.children(recursive=True))
         return [process for process in self._seen if process.is_running()]
@@ -81,7 +81,7 @@ def is_loopback(address: str) -> bool:
 
 
 def free_ports(wanted: Sequence[int | None]) -> list[int]:
-    """Each port, if nothing holds it, and a free one for each None."""
+    """Check that each given port is free, and pick a free one for each None."""
     ports = []
     with contextlib.ExitStack() as held:
         for port in wanted:
@@ -90,7 +90,10 @@ def free_ports(wanted: Sequence[int | None]) -> list[int]:
             try:
                 probe.bind((HOST, port or 0))
             except OSError as error:
-                fix = "Stop what holds it, or choose another port. The gates test only a server that they start."
+                fix = (
+                    "Stop the process that uses it, or choose another port. The gates test only a server that they "
+                    "start."
+                )
                 raise ExpspecError(f"Port {port} cannot be used: {error.strerror}.", fix=fix) from None
             ports.append(probe.getsockname()[1])
     return ports

@@ -1,4 +1,4 @@
-"""The request that the gates send, and what is wrong with a reply."""
+"""Building the request that the gates send, and checking the replies."""
 
 import base64
 import json
@@ -12,11 +12,11 @@ from expspec.core.secrets import redact_text
 from expspec.core.text import display_path
 from expspec.spec.serve import Gates
 
-_QUOTED = 160
+_MAX_QUOTE = 160
 
 
 def chat_request(gates: Gates, model: str, system: str | None, images: Sequence[Path]) -> bytes:
-    """Greedy, so that a check can be repeated."""
+    """Build the request. Decoding is greedy, so that a check is repeatable."""
     parts = [*map(_image_part, images), {"type": "text", "text": gates.prompt}]
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": parts if images else gates.prompt})
@@ -25,7 +25,7 @@ def chat_request(gates: Gates, model: str, system: str | None, images: Sequence[
 
 
 def fault_of(status: int, body: bytes, gates: Gates) -> str | None:
-    """The end of a sentence that begins 'The first', or None for a sound reply."""
+    """What is wrong with a reply, phrased to follow 'The first'. None for a valid reply."""
     if status != 200:
         return f"has status {status}: {_quoted(body.decode(errors='replace'))}"
     try:
@@ -43,7 +43,7 @@ def fault_of(status: int, body: bytes, gates: Gates) -> str | None:
 
 
 def _text_of(message: dict[str, Any]) -> str:
-    """A call of a tool is an answer too, and its arguments are its text."""
+    """A message's text or, for a tool call, its arguments."""
     calls = message.get("tool_calls")
     text = message.get("content") or (calls[0]["function"]["arguments"] if calls else "")
     if not isinstance(text, str):
@@ -53,15 +53,15 @@ def _text_of(message: dict[str, Any]) -> str:
 
 def _is_json(text: str) -> bool:
     try:
-        json.loads(text, parse_constant=int)  # NaN and Infinity are no JSON, and `int` refuses them
+        json.loads(text, parse_constant=int)  # NaN and Infinity are not JSON, and `int` rejects them
     except (ValueError, RecursionError):
         return False
     return True
 
 
 def _quoted(text: str) -> str:
-    line = " ".join(redact_text(text[: 100 * _QUOTED]).split())
-    return f"“{line[:_QUOTED]}{'…' if len(line) > _QUOTED else ''}”"
+    line = " ".join(redact_text(text[: 100 * _MAX_QUOTE]).split())
+    return f"“{line[:_MAX_QUOTE]}{'…' if len(line) > _MAX_QUOTE else ''}”"
 
 
 def _image_part(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The gates themselves, against programs that have just been started. Every wait has a bound."""
+"""Running the gates against a server that has just been started. Every wait has a timeout."""
 
 import asyncio
 import contextlib
@@ -20,24 +20,24 @@ from expspec.spec.serve import Gates
 POLL_SECONDS = 0.1
 HEALTH_SECONDS = 10
 SETTLE_SECONDS = 0.5
-"""How long a server must outlive its last reply."""
+"""How long a server must stay up after its last reply."""
 OVERTIME_SECONDS = 30
-"""A load that is late goes on for as long again as its limit, and at least this long, to measure by how much."""
+"""A load test that misses its limit gets as long again, and at least this long, to measure the overrun."""
 LARGEST_REPLY = 16 << 20
 
 
 @dataclass
 class Trial:
-    """`programs` are the server and then any proxy; requests go to the last. `began` is when they were started."""
+    """One run of the gates. `programs` are the server and any proxy, started at `began`; requests go to the last."""
 
     programs: Sequence[Program]
     gates: Gates
     request: bytes
     began: float
-    say: Callable[[str], None]
+    log_progress: Callable[[str], None]
     outcomes: list[Outcome] = field(default_factory=list)
     figures: dict[str, float | None] = field(default_factory=dict)
-    _faults: list[str] = field(default_factory=list)
+    _bad_replies: list[str] = field(default_factory=list)
     _latencies: list[float] = field(default_factory=list)
 
     async def run(self) -> None:
@@ -45,38 +45,42 @@ class Trial:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
         async with httpx.AsyncClient(trust_env=False, follow_redirects=False, timeout=None, limits=limits) as client:
             if await self._start(client):
-                self.say(f"Sending {pluralize(self.gates.requests, 'request')}, {self.gates.concurrency} at a time.")
+                self.log_progress(
+                    f"Sending {pluralize(self.gates.requests, 'request')}, {self.gates.concurrency} at a time."
+                )
                 await self._load(client)
-                await self._afterwards(client)
+                await self._check_still_healthy(client)
 
     async def _start(self, client: httpx.AsyncClient) -> bool:
         limit = self.gates.startup_seconds
         asked = f"healthy within {limit:g} s"
         while True:
             for program in self.programs:
-                if outer := sorted(address for address in program.addresses() if not is_loopback(address)):
-                    message = f"The {program.role} listens on {join_words(outer, 'and')}, so it was stopped untested."
-                    return self._note(LOOPBACK, False, message, HOST, outer[0])
+                if public := sorted(address for address in program.addresses() if not is_loopback(address)):
+                    message = f"The {program.role} listens on {join_words(public, 'and')}, so it was stopped untested."
+                    return self._add_outcome(LOOPBACK, False, message, HOST, public[0])
             problem = await self._unhealthy(client, min(HEALTH_SECONDS, self.began + limit - time.monotonic()))
             seconds = time.monotonic() - self.began
             if problem is None and seconds <= limit:
                 break
-            if ending := self._ending():
-                return self._note(STARTS, False, f"After {seconds:.1f} s of start-up, {ending}.", asked, "ended")
+            if exit_reason := self._exit_reason():
+                return self._add_outcome(
+                    STARTS, False, f"After {seconds:.1f} s of start-up, {exit_reason}.", asked, "ended"
+                )
             if seconds > limit:
-                message = f"The server was not healthy within {limit:g} s: {problem or 'it was just too late'}."
-                return self._note(STARTS, False, message, asked, "not healthy")
+                message = f"The server was not healthy within {limit:g} s: {problem or 'it answered after the limit'}."
+                return self._add_outcome(STARTS, False, message, asked, "not healthy")
             await asyncio.sleep(min(1.0, max(POLL_SECONDS, seconds / 50)))
         self.figures["startup_seconds"] = seconds
-        self._note(STARTS, True, f"The server was healthy after {seconds:.1f} s.", asked, f"{seconds:.1f} s")
-        return self._note(LOOPBACK, True, "It took requests on loopback only.", HOST, HOST)
+        self._add_outcome(STARTS, True, f"The server was healthy after {seconds:.1f} s.", asked, f"{seconds:.1f} s")
+        return self._add_outcome(LOOPBACK, True, "It took requests on loopback only.", HOST, HOST)
 
     async def _load(self, client: httpx.AsyncClient) -> None:
         gates, turns = self.gates, iter(range(self.gates.requests))
 
         async def worker() -> None:
             for _ in turns:
-                if not await self._ask(client):
+                if not await self._send_request(client):
                     return
 
         began = time.monotonic()
@@ -92,27 +96,32 @@ class Trial:
         }
         load = f"{pluralize(gates.requests, 'request')} at concurrency {gates.concurrency}"
         if answered < gates.requests:
-            ending = self._ending()
-            message = f"Of {load}, {answered:,} were answered in {seconds:.2f} s{f', and {ending}' if ending else ''}."
+            exited = f", and {reason}" if (reason := self._exit_reason()) else ""
+            message = f"Of {load}, {answered:,} were answered in {seconds:.2f} s{exited}."
         else:
             message = f"{load} took {seconds:.2f} s, and the limit is {gates.seconds:g} s."
         in_time = answered == gates.requests and seconds <= gates.seconds
-        self._note(IN_TIME, in_time, message, f"{load} in {gates.seconds:g} s", f"{answered:,} in {seconds:.2f} s")
-        self._judge_replies(answered)
+        self._add_outcome(
+            IN_TIME, in_time, message, f"{load} in {gates.seconds:g} s", f"{answered:,} in {seconds:.2f} s"
+        )
+        self._check_replies(answered)
 
-    def _judge_replies(self, answered: int) -> None:
-        sound, wanted = answered - len(self._faults), "JSON" if self.gates.reply == "json" else "not empty"
-        if self._faults:
-            message = f"{len(self._faults):,} of {pluralize(answered, 'reply', 'replies')} failed. "
-            message += f"The first {self._faults[0]}."
+    def _check_replies(self, answered: int) -> None:
+        valid, wanted = answered - len(self._bad_replies), "JSON" if self.gates.reply == "json" else "not empty"
+        if self._bad_replies:
+            message = f"{len(self._bad_replies):,} of {pluralize(answered, 'reply', 'replies')} failed. "
+            message += f"The first {self._bad_replies[0]}."
         else:
             message = f"Each of the {answered:,} replies parses and is {wanted}." if answered else "No reply came."
-        passed = answered > 0 and not self._faults
-        self._note(REPLIES, passed, message, f"each parses, {wanted}", f"{sound:,} of {answered:,}")
+        passed = answered > 0 and not self._bad_replies
+        self._add_outcome(REPLIES, passed, message, f"each parses, {wanted}", f"{valid:,} of {answered:,}")
 
-    async def _ask(self, client: httpx.AsyncClient) -> bool:
-        """Whether an answer came. Once a program has ended, its port may be anyone's, and nothing more is sent."""
-        if self._ending():
+    async def _send_request(self, client: httpx.AsyncClient) -> bool:
+        """Send one request, and return whether it was answered.
+
+        Nothing is sent once a program has exited, since another process may now have its port.
+        """
+        if self._exit_reason():
             return False
         url, headers = f"{self.programs[-1].url}/v1/chat/completions", {"content-type": "application/json"}
         began, body = time.monotonic(), bytearray()
@@ -127,19 +136,21 @@ class Trial:
             return False
         self._latencies.append(time.monotonic() - began)
         if fault := fault_of(reply.status_code, bytes(body), self.gates):
-            self._faults.append(fault)
+            self._bad_replies.append(fault)
         return True
 
-    async def _afterwards(self, client: httpx.AsyncClient) -> None:
+    async def _check_still_healthy(self, client: httpx.AsyncClient) -> None:
         await asyncio.sleep(SETTLE_SECONDS)
         problem = await self._unhealthy(client, HEALTH_SECONDS)
         message = f"After the requests, {problem or 'the server was still healthy'}."
-        self._note(SURVIVES, problem is None, message, "healthy afterwards", "not healthy" if problem else "healthy")
+        self._add_outcome(
+            SURVIVES, problem is None, message, "healthy afterwards", "not healthy" if problem else "healthy"
+        )
 
     async def _unhealthy(self, client: httpx.AsyncClient, seconds: float) -> str | None:
-        """Why not every program is healthy. A port is asked only while one of our own processes holds it."""
-        if ending := self._ending():
-            return ending
+        """Why a program is unhealthy, or None. A port is queried only while one of our own processes listens on it."""
+        if exit_reason := self._exit_reason():
+            return exit_reason
         for program in self.programs:
             addresses = program.addresses()
             if not any(address.endswith(HOST) for address in addresses) or not all(map(is_loopback, addresses)):
@@ -153,9 +164,9 @@ class Trial:
                 return f"the {program.role} answered its health check with status {status}"
         return None
 
-    def _ending(self) -> str | None:
-        return next(filter(None, (program.ending() for program in self.programs)), None)
+    def _exit_reason(self) -> str | None:
+        return next(filter(None, (program.exit_reason() for program in self.programs)), None)
 
-    def _note(self, rule: Rule, passed: bool, message: str, asked: str, observed: str) -> bool:
+    def _add_outcome(self, rule: Rule, passed: bool, message: str, asked: str, observed: str) -> bool:
         self.outcomes.append(Outcome(rule.id, passed, message, asked, observed))
         return passed

@@ -1,4 +1,4 @@
-"""`expspec serve`: one check of a run's server, from the proof of its weights to the stored result."""
+"""`expspec serve`: verifying a run's weights, running the gates on its server, and storing the result."""
 
 import asyncio
 import contextlib
@@ -17,12 +17,12 @@ from expspec.core.findings import Finding, Report, first_problem
 from expspec.core.secrets import environment_secrets, redact_text
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.features.serving import commands
-from expspec.features.serving.checks import changes_since, described
+from expspec.features.serving.checks import changes_since, result_json
 from expspec.features.serving.fingerprint import Serving
 from expspec.features.serving.gates.replies import chat_request
-from expspec.features.serving.gates.weights import prove_weights
+from expspec.features.serving.gates.weights import verify_weights
 from expspec.features.serving.results import GATES_CURRENT, GateResult, claim_log, write_result
-from expspec.features.serving.rules import absent_files, serve_findings
+from expspec.features.serving.rules import missing_files, serve_findings
 from expspec.record.names import BUNDLE, MODEL
 from expspec.sources.inputs import read_text
 from expspec.sources.model import read_config
@@ -39,25 +39,27 @@ def check_gates(
 ) -> Report:
     """Start the server, apply the gates, stop it, and store the result in the run. Raises ExpspecError."""
 
-    def say(text: str) -> None:
+    def log_progress(text: str) -> None:
         if progress:
             print(text, file=sys.stderr, flush=True)
 
-    context, serving = _opened(contract, run_dir, base, progress)
+    context, serving = _open_run(contract, run_dir, base, progress)
     try:
-        findings = _allowed(contract, serving)
-        found_base, proof = prove_weights(context, serving, say)
+        findings = _check_settings(contract, serving)
+        found_base, weight_findings = verify_weights(context, serving, log_progress)
     except RuleViolation as violation:
         return Report(contract.located(violation.findings), f"Nothing was started. {violation}")
     binding, started = serving.binding(), datetime.now(UTC).isoformat(timespec="seconds")
     values = {"model": serving.folder.resolve(), "name": commands.served_name(contract.spec), "host": commands.HOST}
-    trial, log = _tried(context, serving, values | {"base": found_base and found_base.resolve()}, port, say)
+    trial, log = _run_trial(
+        context, serving, values | {"base": found_base and found_base.resolve()}, port, log_progress
+    )
 
     section = serving.serve.model_dump(mode="json", exclude_defaults=True)
     root = os.path.relpath(contract.root, run_dir.resolve())
     result = GateResult(started, section, root, binding, trial.outcomes, trial.figures)
     write_result(log, result)
-    findings += [*proof, *(outcome.finding() for outcome in result.outcomes)]
+    findings += [*weight_findings, *(outcome.finding() for outcome in result.outcomes)]
     findings = [
         replace(f, fix=f"{f.fix}\nThe log is {display_path(log)}.") if f.status == "fail" else f for f in findings
     ]
@@ -66,13 +68,13 @@ def check_gates(
         findings.append(GATES_CURRENT.unverified(message, field="serve"))
     problem, device = first_problem(findings), binding.hardware["device"]
     summary = problem.message if problem else f"{contract.spec.name} passed its serving gates on {device}."
-    details = {"gates": described(result, changes), "log": str(log)}
+    details = {"gates": result_json(result, changes), "log": str(log)}
     return Report(contract.located(findings), summary, tables=[result.table("Serving gates")], details=details)
 
 
-def _opened(contract: Contract, run_dir: Path, base: Path | None, progress: bool) -> tuple[RunContext, Serving]:
+def _open_run(contract: Contract, run_dir: Path, base: Path | None, progress: bool) -> tuple[RunContext, Serving]:
     if contract.spec.serve is None:
-        fix = "Add one. That leaves the experiment's digest as it is, also after the run."
+        fix = "Add one. That does not change the experiment's digest, so it is safe after the run too."
         raise ExpspecError("The spec has no `serve` section.", fix=fix, file=display_path(contract.path))
     record, launched = launched_run(run_dir)
     if launched.contract.digest != contract.digest:
@@ -83,13 +85,13 @@ def _opened(contract: Contract, run_dir: Path, base: Path | None, progress: bool
     return RunContext(contract, launched, record, base, progress), serving
 
 
-def _allowed(contract: Contract, serving: Serving) -> list[Finding]:
-    """The rules' findings. Raises Refusal where one fails, and ExpspecError where this machine lacks something."""
+def _check_settings(contract: Contract, serving: Serving) -> list[Finding]:
+    """Apply the serving rules. Raises RuleViolation if one fails, and ExpspecError if this machine lacks something."""
     serve, config = serving.serve, serving.run_dir / MODEL / "config.json"
     findings = list(serve_findings(contract.spec, serve, read_config(config) if config.is_file() else None))
     if failures := [finding for finding in findings if finding.status == "fail"]:
         raise RuleViolation(*failures)
-    for field, message in absent_files(contract, serve):
+    for field, message in missing_files(contract, serve):
         raise ExpspecError(message, fix=f"Correct `{field.rpartition('.')[0]}`.")
     if serving.device != "cpu" and (found := _visible_gpus(serving)) < serve.tensor_parallel:
         message = f"The server needs {pluralize(serve.tensor_parallel, serving.device)}, and would find {found} here."
@@ -103,15 +105,19 @@ def _allowed(contract: Contract, serving: Serving) -> list[Finding]:
 
 
 def _visible_gpus(serving: Serving) -> int:
-    """How many of the GPUs that the server would take, in its order, are of the kind asked for."""
+    """How many of the GPUs that the server would use are of the requested type."""
     chosen, gpus = serving.environment().get("CUDA_VISIBLE_DEVICES"), serving.gpus()
     names = [str(index) for index in range(serving.serve.tensor_parallel)] if chosen is None else chosen.split(",")
     first = [name.strip() for name in names[: serving.serve.tensor_parallel] if name.strip()]
     return sum(any(name == index or uuid.startswith(name) for index, uuid, *_ in gpus) for name in first)
 
 
-def _tried(
-    context: RunContext, serving: Serving, values: dict[str, object], port: int | None, say: Callable[[str], None]
+def _run_trial(
+    context: RunContext,
+    serving: Serving,
+    values: dict[str, object],
+    port: int | None,
+    log_progress: Callable[[str], None],
 ) -> tuple["Trial", Path]:
     from expspec.features.serving.gates.processes import Program, free_ports
     from expspec.features.serving.gates.requests import Trial
@@ -130,11 +136,11 @@ def _tried(
         [context.contract.local(name) for name in serve.gates.images],
     )
     log = claim_log(context.run_dir)
-    say(f"Starting the server, for at most {serve.gates.startup_seconds:g} s. Its log is {display_path(log)}.")
+    log_progress(f"Starting the server, for at most {serve.gates.startup_seconds:g} s. Its log is {display_path(log)}.")
     with contextlib.ExitStack() as running:
         running.callback(_mask_secrets, log)
         output = running.enter_context(log.open("ab"))
-        trial = Trial(list(programs), serve.gates, request, time.monotonic(), say)
+        trial = Trial(list(programs), serve.gates, request, time.monotonic(), log_progress)
         for program, words in programs.items():
             own = values | {"port": program.port, "upstream": server.url}
             arguments = [serving.program(words[0]) or words[0], *(commands.filled(word, own) for word in words[1:])]
@@ -145,7 +151,7 @@ def _tried(
 
 
 def _mask_secrets(log: Path) -> None:
-    """Servers print their arguments and their environment."""
+    """Mask credentials in the log, since servers print their arguments and environment."""
     masked, hidden = log.with_name(f".{log.name}.partial"), environment_secrets()
     with log.open(errors="replace") as source, masked.open("w") as target:
         target.writelines(redact_text(line, hidden) for line in source)
