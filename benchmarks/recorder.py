@@ -19,7 +19,7 @@ import trl
 
 from expspec.runtime import ExpspecCallback
 from expspec.runtime import weight_probe as movement
-from expspec.runtime.hooks import Tap
+from expspec.runtime.hooks import StepHooks
 
 spent = {"recorder": 0.0}
 
@@ -54,7 +54,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6, help="for each of the two paths")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    for owner, names in {ExpspecCallback: ("on_step_begin", "on_step_end"), Tap: ("_on_pass", "_on_loss")}.items():
+    for owner, names in {
+        ExpspecCallback: ("on_step_begin", "on_step_end"),
+        StepHooks: ("_on_pass", "_on_loss"),
+    }.items():
         for name in names:
             timed(owner, name)
     rows = [{"text": " ".join(f"{n} plus {k} is {n + k}." for k in range(7))} for n in range(256)]
@@ -74,7 +77,7 @@ def main() -> None:
         )
         step = (whole - own) / options.steps
         print(f"{name:<11} {own / options.steps * 1e3:6.1f} ms on a step of {step:.2f} s: {own / (whole - own):.2%}")
-    kept = sum(tensor.nbytes for tensor in (recorder._movement._sample, *recorder._movement._sums))
+    kept = sum(tensor.nbytes for tensor in (recorder._probe._sample, *recorder._probe._sums))
     weights = sum(tensor.nbytes for tensor in recorder.engine.weights())
     print(f"memory      {kept / 1e6:6.2f} MB beside {weights / 1e6:.0f} MB of weights: {kept / weights:.2%}")
 

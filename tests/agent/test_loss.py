@@ -13,7 +13,8 @@ from expspec.features.agents.runtime import logprobs as passes
 from expspec.features.agents.runtime import trainer as episodic
 from expspec.features.agents.runtime.encoding import Encoder
 from expspec.features.agents.runtime.environments import Environments
-from expspec.features.agents.runtime.rollout import Player
+from expspec.features.agents.runtime.rollout import RolloutRunner
+from expspec.runtime.compat.trainer import compose
 from expspec.runtime.hooks import SIGNAL
 from expspec.spec.environment import Environment, Shaping
 from support.agents import STAIRS
@@ -37,10 +38,10 @@ def made(kind, model, folder, rewards, **arguments):
 
 def agent(model, folder, *, history=None, shaping=None, pictures=False, scripted=True, **arguments):
     rewards = [episodic.environment, *([episodic.shaping] if shaping else [])]
-    trainer = made(episodic.over_episodes(GRPOTrainer), model, folder, rewards, **arguments)
+    trainer = made(compose(GRPOTrainer, [episodic.EpisodeMixin]), model, folder, rewards, **arguments)
     section = Environment(function="stairs.py:Stairs", max_steps=4, history=history)
     environments = Environments(lambda: STAIRS_MODULE["Stairs"](pictures=pictures), section, sees_images=pictures)
-    trainer.player = Player(environments, Encoder(trainer.processing_class))
+    trainer.runner = RolloutRunner(environments, Encoder(trainer.processing_class))
     trainer.shaping, trainer.on_rollout = shaping, lambda outcomes: None
     chance = random.Random(1)
 
@@ -140,7 +141,7 @@ def test_each_turn_is_trained_under_its_own_window_with_its_own_advantage(tiny_m
     rollout = trainer._generate_and_score_completions(ROWS)
     played = rollout["episodes"]
     assert max(len(turn.conversation) for episode in played for turn in episode.turns) == 3
-    assert len(passes.stretches_of(played)) == sum(max(1, len(episode.turns) - 1) for episode in played) > 8
+    assert len(passes.split_into_segments(played)) == sum(max(1, len(episode.turns) - 1) for episode in played) > 8
 
     def to_go(episode, step):
         """Rewards from this step on, and the potentials' telescoped sum."""
@@ -163,7 +164,7 @@ def test_sampled_tokens_are_kept_where_the_history_spells_them_otherwise(tiny_mo
     """An untrained model samples special tokens, and stops without ending its turn."""
     trainer = agent(tiny_model, tmp_path, scripted=False, num_iterations=2, mask_truncated_completions=True)
     rollout = trainer._generate_and_score_completions(ROWS)
-    assert len(passes.stretches_of(rollout["episodes"])) > 8
+    assert len(passes.split_into_segments(rollout["episodes"])) > 8
     for row, episode in enumerate(rollout["episodes"]):
         expected = torch.cat([turn_logps(trainer, turn) for turn in episode.turns])
         assert torch.allclose(rollout["old_per_token_logps"][row, : len(expected)], expected, atol=1e-5)

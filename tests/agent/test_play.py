@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, GenerationConfig
 
-from expspec.features.agents.runtime.encoding import Encoder, in_step
+from expspec.features.agents.runtime.encoding import Encoder, synced
 from expspec.features.agents.runtime.environments import Environments, to_pixels
 from expspec.features.agents.runtime.episode import Episode, Observation, Turn, conversation_of, images_of
-from expspec.features.agents.runtime.heldout import play_share
-from expspec.features.agents.runtime.rollout import Player
+from expspec.features.agents.runtime.heldout import run_held_out_rows
+from expspec.features.agents.runtime.rollout import RolloutRunner
 from expspec.spec.environment import Environment
 from support.vision import TEXT_MODEL, VISION_MODEL
 
@@ -45,10 +45,12 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(TEXT_MODEL)
 
 
-def play(tokenizer, kind, tasks, *, room=None, sees_images=False, **settings):
+def run(tokenizer, kind, tasks, *, max_prompt_tokens=None, sees_images=False, **settings):
     episodes = [Episode(task, 0) for task in tasks]
-    player = Player(Environments(kind, section(**settings), sees_images=sees_images), Encoder(tokenizer), room)
-    player.play(episodes, lambda prompts: ([[*tokenizer.encode("ok"), 1]] * len(prompts.ids), None))
+    runner = RolloutRunner(
+        Environments(kind, section(**settings), sees_images=sees_images), Encoder(tokenizer), max_prompt_tokens
+    )
+    runner.run(episodes, lambda prompts: ([[*tokenizer.encode("ok"), 1]] * len(prompts.ids), None))
     return episodes
 
 
@@ -87,12 +89,12 @@ def test_coordinates_run_from_the_first_pixel_to_the_last():
 
 def test_an_episode_ends_by_the_environment_or_at_max_steps(tokenizer):
     tasks = [{"step": ("", 1, True, False, {})}, {"step": (None, 1, False, True, {})}, {}]
-    ends = [(e.ending, len(e.turns), e.success) for e in play(tokenizer, Echo, tasks, max_steps=3)]
+    ends = [(e.ending, len(e.turns), e.success) for e in run(tokenizer, Echo, tasks, max_steps=3)]
     assert ends == [("terminated", 1, True), ("truncated", 1, False), ("max_steps", 3, False)]
 
 
 def test_an_episode_ends_before_it_outgrows_the_model(tokenizer):
-    short, long = play(tokenizer, Echo, [{}, {"prompt": "x" * 40}], room=30)
+    short, long = run(tokenizer, Echo, [{}, {"prompt": "x" * 40}], max_prompt_tokens=30)
     assert (short.ending, [len(turn.prompt) for turn in short.turns]) == ("context", [11, 21])
     assert "only 30 fit" in long.error
 
@@ -112,7 +114,7 @@ def test_an_episode_ends_before_it_outgrows_the_model(tokenizer):
 )
 def test_a_breach_of_the_protocol_fails_its_own_episode_and_the_instance_is_closed(tokenizer, task, words):
     before = Echo.closed
-    broken, healthy = play(tokenizer, Echo, [task, {}], max_steps=2)
+    broken, healthy = run(tokenizer, Echo, [task, {}], max_steps=2)
     assert words in broken.error
     assert (broken.trained, len(healthy.trained), Echo.closed - before) == ([], 2, 1)
 
@@ -128,8 +130,8 @@ def test_a_screen_that_is_drawn_over_stays_as_it_was_seen():
             return {"text": "the page says <image>", "image": self.screen}, 0, False, False, {}
 
     episode, processor = Episode({}, 0), AutoProcessor.from_pretrained(VISION_MODEL)
-    player = Player(Environments(Canvas, section(max_steps=2), sees_images=True), Encoder(processor))
-    player.play([episode], lambda prompts: ([[40, 1]], None))
+    runner = RolloutRunner(Environments(Canvas, section(max_steps=2), sees_images=True), Encoder(processor))
+    runner.run([episode], lambda prompts: ([[40, 1]], None))
     colours = [image.getpixel((0, 0)) for image in images_of(episode.turns[1].conversation)]
     assert colours == [(255, 0, 0), (0, 0, 255)]
 
@@ -143,7 +145,7 @@ def test_coroutines_of_different_episodes_run_at_the_same_time(tokenizer):
             await asyncio.sleep(0)
             return "", Remote.waiting, True, False, {}
 
-    assert [episode.rewards for episode in play(tokenizer, Remote, [{}] * 3)] == [[3.0]] * 3
+    assert [episode.rewards for episode in run(tokenizer, Remote, [{}] * 3)] == [[3.0]] * 3
 
 
 def test_a_synchronous_environment_may_run_a_loop_of_its_own(tokenizer):
@@ -151,7 +153,7 @@ def test_a_synchronous_environment_may_run_a_loop_of_its_own(tokenizer):
         def step(self, action):
             return "", asyncio.run(asyncio.sleep(0, 2)), True, False, {}
 
-    assert play(tokenizer, Driver, [{}])[0].rewards == [2.0]
+    assert run(tokenizer, Driver, [{}])[0].rewards == [2.0]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,7 @@ def test_a_synchronous_environment_may_run_a_loop_of_its_own(tokenizer):
     [(0, (False, False), 0, 0), (0, (True, False), 1, 0), (1, (True, False), 1, 0), (1, (True, True), 2, 1)],
 )
 def test_a_rank_runs_the_layers_that_any_other_runs(own, other, rows, images):
-    batch = in_step([[{"role": "user", "content": "hi"}]] * own, lambda mine: [*mine, other])
+    batch = synced([[{"role": "user", "content": "hi"}]] * own, lambda mine: [*mine, other])
     assert (len(batch), sum(len(images_of(messages)) for messages in batch)) == (rows, images)
 
 
@@ -167,8 +169,8 @@ def test_held_out_rows_score_by_success_and_a_broken_one_not_at_all(tokenizer):
     rows = [{"step": ("", 0.5, True, False, {"success": False, "partial": 0.5})}, {"reset": None}]
     rows.append({"step": ("", 1, True, False, {})})
     model, config = AutoModelForCausalLM.from_pretrained(TEXT_MODEL), GenerationConfig(max_new_tokens=3, eos_token_id=1)
-    player = Player(Environments(Echo, section(), sees_images=False), Encoder(tokenizer))
-    failed, broken, solved = play_share(player, model, config, rows, batch_size=2)
+    runner = RolloutRunner(Environments(Echo, section(), sees_images=False), Encoder(tokenizer))
+    failed, broken, solved = run_held_out_rows(runner, model, config, rows, batch_size=2)
     assert (failed["score"], broken["score"], solved["score"]) == (0, None, 1)
     assert failed["extra"] == {"partial": 0.5, "turns": 1, "return": 0.5, "environment_errors": 0}
     assert broken["completion"].startswith("[environment error] `reset` must return")

@@ -175,7 +175,7 @@ def test_expspec_eval_plays_a_checkpoint(whole):
 SCRIPTED = """
 from trl import GRPOTrainer
 import expspec.features.agents.runtime.rollout as play
-_original = play.Player.play
+_original = play.RolloutRunner.run
 def _play(self, episodes, sample):
     "Actions that depend on an episode's place in the rollout alone, however the ranks share it."
     first = int(os.environ.get("RANK", 0)) * len(episodes)
@@ -183,7 +183,7 @@ def _play(self, episodes, sample):
         running = [first + slot for slot, episode in enumerate(episodes) if episode.ending is None]
         return [[9 + (place + len(ids)) % 5, 1] for place, ids in zip([*running, 0], prompts.ids)], None
     _original(self, episodes, scripted)
-play.Player.play = _play
+play.RolloutRunner.run = _play
 """
 
 

@@ -1,7 +1,7 @@
 import torch
 
 from expspec.runtime.hooks import groups_with_spread
-from expspec.runtime.weight_probe import Movement
+from expspec.runtime.weight_probe import WeightProbe
 
 ONE = torch.ones(1)
 
@@ -35,7 +35,7 @@ def test_abstentions_are_left_out():
 
 def test_one_moved_element_among_a_million_is_seen():
     weights = [torch.ones(1000, 1000, dtype=torch.bfloat16), torch.ones(7)]
-    movement = Movement(lambda: weights)
+    movement = WeightProbe(lambda: weights)
     movement.start()
     assert not movement.moved()
     weights[0][123, 457] += 2**-7

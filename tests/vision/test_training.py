@@ -68,8 +68,12 @@ def test_lora_adapts_the_tower_only_where_it_is_trained(project, tower, adapted)
 
 def test_verify_notices_a_tower_that_thawed_after_the_start(project):
     thaw = """
-from expspec.features.vision.runtime.feature import Towers
-Towers.finish = lambda _, trainer: trainer.model.model.vision_model.post_layernorm.bias.data.add_(1)
+import expspec.runtime.training as training
+_export = training._export
+def export(job, trainer):
+    trainer.model.model.vision_model.post_layernorm.bias.data.add_(1)
+    _export(job, trainer)
+training._export = export
 """
     run = train(project.spec("sft", SMALL | {"vision.tower": "frozen"}), before=thaw)
     assert run.verify().rules("fail") == {"vision-parts-as-asked"}

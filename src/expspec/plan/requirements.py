@@ -11,8 +11,9 @@ from typing import Any
 
 from expspec.core.secrets import redact_text
 from expspec.plan.engine import BITSANDBYTES, engine_requirements
+from expspec.plan.methods import method_of
 from expspec.plan.model_support import needs_torchvision
-from expspec.plan.stack import KERNELS, NEWEST, SUPPORTED, VLLM_ACCEPTS, WITH_VLLM, torchvision_for
+from expspec.plan.stack import KERNELS, NEWEST, SUPPORTED, VLLM_ACCEPTS, WITH_VLLM, torchvision_for, undeclared_by
 from expspec.sources.imports import STACK_MODULES, Need
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
@@ -44,7 +45,7 @@ def needed(spec: Spec, inputs: Inputs) -> Versions:
     }
     if spec.target.vllm:
         packages |= WITH_VLLM
-    if spec.grpo and any(reward.builtin in _MATH_REWARDS for reward in spec.grpo.rewards):
+    if any(reward.builtin in _MATH_REWARDS for reward in method_of(spec).rewards):
         packages["math-verify"] = None
     if spec.trl.get("use_liger_kernel"):
         packages["liger-kernel"] = None
@@ -77,6 +78,7 @@ def for_bundle(spec: Spec, inputs: Inputs, earlier: Requirements | None = None) 
     if _is_supported(spec, here):
         versions |= {name: _release(version) for name, version in here.items() if version}
     versions |= asked
+    versions |= {name: None for name in undeclared_by(versions["trl"]) if name not in versions}
     if "torchvision" in versions and "torchvision" not in asked:
         versions["torchvision"] = torchvision_for(versions["torch"] or "")
     required = sorted(name for name, (_, need) in code.items() if need > Need.OPTIONAL)

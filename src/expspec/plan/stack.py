@@ -13,13 +13,37 @@ NEWEST = {
 SUPPORTED = {
     "accelerate": ">=1.16,<1.17",
     "peft": ">=0.22,<0.23",
-    "torch": ">=2.13,<2.15",
+    "torch": ">=2.11",
     "transformers": ">=5.24,<5.28,!=5.25.0",
-    "trl": "==1.20.0",
+    "trl": ">=1.0",
 }
+# The first TRL release with each key of its config classes and each built-in reward that 1.0 lacks.
+TRL_KEYS_SINCE = {
+    "entropy_coef": (1, 8),
+    "entropy_coef_delta": (1, 8),
+    "entropy_coef_max": (1, 8),
+    "entropy_coef_min": (1, 8),
+    "entropy_target": (1, 8),
+    "log_multimodal": (1, 9),
+    "router_aux_loss_coef": (1, 7),
+    "transformers_continuous_batching_config": (1, 7),
+    "trust_remote_code": (1, 7),
+    "use_adaptive_entropy": (1, 8),
+    "use_transformers_continuous_batching": (1, 7),
+    "vllm_importance_sampling_clip_max": (1, 6),
+    "vllm_importance_sampling_clip_min": (1, 6),
+}
+TRL_REWARDS_SINCE = {"get_cosine_scaled_reward": (1, 7), "get_repetition_penalty_reward": (1, 7)}
 # vLLM is built for one torch, and trails transformers. TRL's client for its server needs the last two.
-WITH_VLLM = {"vllm": "0.35.0", "torch": "2.14.0", "transformers": "5.25.1", "aiohttp": None, "requests": None}
-VLLM_ACCEPTS = {"vllm": "==0.35.0", "torch": "==2.14.0", "transformers": "<5.26"}
+WITH_VLLM = {
+    "vllm": "0.35.0",
+    "trl": "1.20.0",
+    "torch": "2.14.0",
+    "transformers": "5.25.1",
+    "aiohttp": None,
+    "requests": None,
+}
+VLLM_ACCEPTS = {"vllm": "==0.35.0", "trl": ">=1.20", "torch": "==2.14.0", "transformers": "<5.26"}
 # Built against the installed torch, so no requirements file can bring them: each one's module, and how to get it.
 ATTENTION_BUILDS = {
     "flash_attention_2": ("flash_attn", "Run `pip install --no-build-isolation flash-attn` after install.sh."),
@@ -28,6 +52,17 @@ ATTENTION_BUILDS = {
 EXTRAS = {"bitsandbytes": "qlora", "deepspeed": "deepspeed", "torchvision": "vision", "vllm": "vllm"}
 KERNELS = "0.19.3"
 """transformers accepts only one minor release of it."""
+
+
+def minor_release(version: str) -> tuple[int, int]:
+    """(1, 20) for `1.20.0`; (0, 0) for text that is no version."""
+    found = re.match(r"v?(\d+)(?:\.(\d+))?", version)
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
+
+
+def undeclared_by(trl: str | None) -> list[str]:
+    """The packages that a TRL release imports without requiring them."""
+    return ["requests"] if trl and minor_release(trl) < (1, 14) else []
 
 
 def same_version(wanted: str, found: str) -> bool:

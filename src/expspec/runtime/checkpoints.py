@@ -1,10 +1,12 @@
 """Checkpoints: recording each one, keeping the newest, and saving one when the job is asked to stop."""
 
 import contextlib
+import ctypes
 import json
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -15,12 +17,16 @@ from transformers import TrainerCallback
 
 from expspec.bundle.resume import manifest
 from expspec.core.staging import make_readable
+from expspec.plan.methods import method_of
 from expspec.record.events import Checkpoint, Pause
 from expspec.record.names import STOP_REQUEST, checkpoint_name
+from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.job import Job
 from expspec.runtime.processes import STOP_SIGNALS, SUPERVISOR
 from expspec.spec.pins import ModelSource
 from expspec.weights.folder import ADAPTER_CONFIG
+
+_PR_SET_PDEATHSIG = 1
 
 
 class StopRequest:
@@ -34,6 +40,8 @@ class StopRequest:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         signal.signal(signal.SIGQUIT, signal.SIG_DFL)
         if "TORCHELASTIC_RUN_ID" in os.environ:
+            if sys.platform == "linux":  # the thread below cannot run while a hung reward holds the GIL
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             threading.Thread(target=_end_with_launcher, daemon=True).start()
 
     def _on_signal(self, *_: Any) -> None:
@@ -71,35 +79,34 @@ def name_the_base(folder: Path, base: ModelSource) -> None:
 class Checkpoints(TrainerCallback):
     """A checkpoint counts once its event is in the record, and older ones are removed only after that."""
 
-    def __init__(self, job: Job, trainer: Any, request: StopRequest) -> None:
+    def __init__(self, job: Job, trainer: Trainer, request: StopRequest) -> None:
         self.job, self.trainer, self.request = job, trainer, request
         self.keep = job.spec.train.keep_checkpoints
         self.saved = [event.step for event in job.record.events(Checkpoint) if event.step <= job.resume_from]
         self.paused = False
-        iterations = job.spec.grpo.iterations if job.spec.grpo else 1
-        self._rollout = job.plan.batch.updates_per_rollout * iterations
+        self._rollout = method_of(job.spec).steps_per_rollout(job.plan.batch)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         """A checkpoint does not hold the rollout in progress, so a pause waits for the end of it."""
         if self.request.made() and not control.should_training_stop and state.global_step % self._rollout == 0:
             self.paused = control.should_save = control.should_training_stop = True
         if control.should_save:
-            if self.job.journal.is_main:  # what a killed launch left of this checkpoint
+            if self.job.writer.is_main:  # what a killed launch left of this checkpoint
                 shutil.rmtree(self.job.run_dir / checkpoint_name(state.global_step), ignore_errors=True)
             self.trainer.accelerator.wait_for_everyone()
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         self.trainer.accelerator.wait_for_everyone()
-        journal, run_dir, step = self.job.journal, self.job.run_dir, state.global_step
-        if not journal.is_main:
+        writer, run_dir, step = self.job.writer, self.job.run_dir, state.global_step
+        if not writer.is_main:
             return
         folder = run_dir / checkpoint_name(step)
         name_the_base(folder, self.job.spec.model)
         make_readable(folder)
-        journal.write(Checkpoint(step=step, files=manifest(folder)))
+        writer.write(Checkpoint(step=step, files=manifest(folder)))
         self.saved.append(step)
         while self.keep and len(self.saved) > self.keep:
             shutil.rmtree(run_dir / checkpoint_name(self.saved.pop(0)), ignore_errors=True)
         if self.paused:
-            journal.write(Pause(step=step))
+            writer.write(Pause(step=step))
             self.request.answer(step)

@@ -3,15 +3,15 @@
 from typing import Any
 
 import torch
-from accelerate.data_loader import SeedableRandomSampler
-from trl.trainer.utils import RepeatSampler
 
 from expspec.core.jsonio import digest_of
+from expspec.runtime.compat.helpers import shuffles_by_epoch, shuffles_with_own_generator
+from expspec.runtime.compat.types import Trainer
 
 MOST_EPOCHS = 1000
 
 
-def live_sampler(trainer: Any) -> Any:
+def live_sampler(trainer: Trainer) -> Any:
     """The sampler inside accelerate's wrappers."""
     holder = trainer.callback_handler.train_dataloader
     while hasattr(holder, "batch_sampler") and holder.batch_sampler is not None:
@@ -21,7 +21,7 @@ def live_sampler(trainer: Any) -> Any:
 
 def skip_epochs(sampler: Any, epochs: int) -> None:
     """GRPO's sampler has no `set_epoch`: left alone, a resume would take the first epoch's order again."""
-    if type(sampler) is RepeatSampler and sampler.shuffle:
+    if shuffles_with_own_generator(sampler):
         for _ in range(epochs):
             torch.randperm(sampler.num_samples, generator=sampler.generator)
 
@@ -29,10 +29,10 @@ def skip_epochs(sampler: Any, epochs: int) -> None:
 def coming_orders(sampler: Any, first: int, last: int) -> dict[int, str]:
     """A fingerprint of the order in which the sampler, as it stands, will give each of these epochs."""
     generator, orders = torch.Generator(), {}
-    repeats = type(sampler) is RepeatSampler and sampler.shuffle
+    repeats = shuffles_with_own_generator(sampler)
     if repeats:
         generator.set_state(sampler.generator.get_state())
-    elif not isinstance(sampler, SeedableRandomSampler):
+    elif not shuffles_by_epoch(sampler):
         return {}
     for epoch in range(first, min(last, first + MOST_EPOCHS)):
         if not repeats:

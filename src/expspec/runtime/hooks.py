@@ -1,4 +1,4 @@
-"""Listening to the batches of a live trainer: which tokens could teach something, and which rows they came from."""
+"""Hooks that count, for each step, the tokens with a training signal, and fingerprint the rows they came from."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from expspec.runtime.compat.grpo import GrpoMixin, is_grpo, on_rewards, on_rollout
+from expspec.runtime.compat.types import GrpoTrainer, Trainer
 from expspec.runtime.wrapping import listen
 
 SIGNAL = "expspec_signal"
@@ -16,7 +18,7 @@ NEGLIGIBLE = 1e-7
 
 
 @dataclass
-class Tally:
+class StepStats:
     """One rank's share of one step. `cause` says why there was no signal, should there be none."""
 
     signal: int = 0
@@ -27,23 +29,23 @@ class Tally:
     metrics: dict[str, Any] = field(default_factory=dict)
 
 
-class Tap:
+class StepHooks:
     """For SFT: every supervised token is signal."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.tally = Tally()
+        self.stats = StepStats()
         listen(trainer, "training_step", self._on_pass)
         listen(trainer, "compute_loss", self._on_loss)
 
-    def take(self) -> Tally:
-        tally, self.tally = self.tally, Tally()
-        return tally
+    def take(self) -> StepStats:
+        stats, self.stats = self.stats, StepStats()
+        return stats
 
     def _on_pass(self, loss: torch.Tensor, model: Any, batch: Any, *_: Any) -> None:
-        self.tally.loss += float(loss)
+        self.stats.loss += float(loss)
         content = hashlib.blake2b(self._content(batch), digest_size=8).digest()
-        self.tally.data = (self.tally.data + int.from_bytes(content)) % 2**64
+        self.stats.data = (self.stats.data + int.from_bytes(content)) % 2**64
 
     def _content(self, batch: Any) -> bytes:
         return batch["input_ids"].cpu().numpy().tobytes() if "input_ids" in batch else b""
@@ -55,21 +57,23 @@ class Tap:
     def _count(self, batch: Any) -> None:
         labels = batch["shift_labels"] if "shift_labels" in batch else batch["labels"][..., 1:]
         supervised = int((labels != -100).sum())
-        self.tally.signal += supervised
-        self.tally.tokens += supervised
-        self.tally.cause = "the batch had no supervised token"
+        self.stats.signal += supervised
+        self.stats.tokens += supervised
+        self.stats.cause = "the batch had no supervised token"
 
 
-class GrpoTap(Tap):
+class GrpoStepHooks(StepHooks):
     """For GRPO: a token is signal if it is unmasked and its group's raw rewards differ by more than rounding."""
 
-    def __init__(self, trainer: Any) -> None:
+    trainer: GrpoTrainer
+
+    def __init__(self, trainer: GrpoTrainer) -> None:
         super().__init__(trainer)
         self._rewards: torch.Tensor | None = None
         self._cause = "no completion had signal"
         self._metrics: dict[str, Any] = {}
-        listen(trainer, "_calculate_rewards", self._on_rewards)
-        listen(trainer, "_generate_and_score_completions", self._on_rollout)
+        on_rewards(trainer, self._on_rewards)
+        on_rollout(trainer, self._on_rollout)
 
     def _content(self, batch: Any) -> bytes:
         return ascii([_stable(row) for row in batch]).encode()
@@ -88,8 +92,8 @@ class GrpoTap(Tap):
             "groups": len(spread),
             "groups_with_signal": int(spread.sum()),
         }
-        # A trainer that knows better why a rollout has no signal says so in `expspec_cause`.
-        self._cause = getattr(trainer, "expspec_cause", None) or _no_signal(totals, bool(spread.any()))
+        known_cause = trainer.no_signal_cause if isinstance(trainer, GrpoMixin) else None
+        self._cause = known_cause or _no_signal(totals, bool(spread.any()))
         if SIGNAL not in rollout:
             rows = len(rollout["advantages"])
             own = spread.repeat_interleave(trainer.num_generations)[trainer.accelerator.process_index * rows :][:rows]
@@ -97,13 +101,13 @@ class GrpoTap(Tap):
 
     def _count(self, batch: Any) -> None:
         mask = batch["completion_mask"] * batch.get("tool_mask", 1)
-        self.tally.tokens += int(mask.sum())
-        self.tally.signal += int(mask[batch[SIGNAL].bool()].sum())
-        self.tally.cause, self.tally.metrics = self._cause, self._metrics
+        self.stats.tokens += int(mask.sum())
+        self.stats.signal += int(mask[batch[SIGNAL].bool()].sum())
+        self.stats.cause, self.stats.metrics = self._cause, self._metrics
 
 
-def tap_of(trainer: Any) -> Tap:
-    return GrpoTap(trainer) if hasattr(trainer, "_calculate_rewards") else Tap(trainer)
+def step_hooks(trainer: Trainer) -> StepHooks:
+    return GrpoStepHooks(trainer) if is_grpo(trainer) else StepHooks(trainer)
 
 
 def weighted(rewards: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -112,7 +116,9 @@ def weighted(rewards: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return parts.nansum(dim=1).masked_fill(parts.isnan().all(dim=1), torch.nan)
 
 
-def groups_with_signal(trainer: Any, rewards: torch.Tensor, columns: list[int] | slice = slice(None)) -> torch.Tensor:
+def groups_with_signal(
+    trainer: GrpoTrainer, rewards: torch.Tensor, columns: list[int] | slice = slice(None)
+) -> torch.Tensor:
     """For each group, whether the rewards in `columns` differ, as this trainer weighs and combines them."""
     each = trainer.multi_objective_aggregation == "normalize_then_sum"
     return groups_with_spread(rewards[:, columns], trainer.reward_weights[columns], trainer.num_generations, each=each)

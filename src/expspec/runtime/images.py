@@ -12,6 +12,7 @@ from transformers.image_utils import SizeDict
 from expspec.core.errors import RuleViolation
 from expspec.core.text import display_path
 from expspec.plan.vision import PIXELS_APPLY
+from expspec.runtime.compat.helpers import qwen_image_size
 from expspec.sources.images import IMAGES_READ, Image
 from expspec.sources.rows import Row
 from expspec.spec.vision import Vision
@@ -92,8 +93,6 @@ def pixels_seen(processor: Any, side: int) -> int:
 
 def resized(processor: Any, image: PIL.Image.Image) -> PIL.Image.Image:
     """The image at the size that a processor with limits by area would give it."""
-    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
-
     limits = processor.size["shortest_edge"], processor.size["longest_edge"]
-    height, width = smart_resize(image.height, image.width, processor.patch_size * processor.merge_size, *limits)
+    height, width = qwen_image_size(image.height, image.width, processor.patch_size * processor.merge_size, *limits)
     return image.convert("RGB").resize((width, height), PIL.Image.Resampling.BICUBIC)

@@ -1,34 +1,41 @@
 """One launch of a plan, and the features that it is assembled from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-from expspec.core.discovery import modules_of
 from expspec.core.errors import ExpspecError
 from expspec.core.text import display_path
 from expspec.plan.plan import Plan, plan_from_json
 from expspec.record.events import Begin, InputsFound, Stop
 from expspec.record.reader import Record, read_record
-from expspec.runtime.journal import Journal
+from expspec.runtime.compat.types import Trainer
 from expspec.runtime.pinned import PinnedInputs
+from expspec.runtime.recorder import Recorder
 from expspec.runtime.usercode import PinnedCode
+from expspec.runtime.writer import RankWriter
+from expspec.sources.rows import Row
 from expspec.spec.model import Spec
 from expspec.spec.pins import Function
 
 
 @dataclass
 class Job:
-    """`inputs` is the event in which `prepare` said where each checked source lies; `record` is as it was then."""
+    """One launch. `inputs` says where `prepare` found each source, and `record` is the record as `prepare` left it."""
 
     run_dir: Path
     plan: Plan
     inputs: InputsFound
     record: Record
     resume_from: int
-    journal: Journal
+    writer: RankWriter
+    recorder: Recorder = field(init=False)
+    """Set once the trainer is built."""
+    held_out_scorer: Callable[[list[Row]], Sequence[Mapping[str, Any]]] | None = None
+    """Set by a feature that scores held-out rows itself. Every rank calls it with all rows, and gets all results."""
 
     @classmethod
     def open(cls, run_dir: Path) -> "Job":
@@ -40,7 +47,7 @@ class Job:
                 f"{display_path(run_dir)} is not prepared for a launch.", fix="Start the job with launch.sh."
             )
         plan = plan_from_json(segment.start.plan, record.path)
-        return cls(run_dir, plan, inputs, record, segment.start.resume_from, Journal(run_dir))
+        return cls(run_dir, plan, inputs, record, segment.start.resume_from, RankWriter(run_dir))
 
     @property
     def spec(self) -> Spec:
@@ -72,23 +79,39 @@ class Declared:
     value: Any
 
 
+@dataclass(frozen=True)
+class PartSizes:
+    """Row counts for each dataset of `data.train`: in its files, after `fraction`, and in one epoch."""
+
+    rows: list[int]
+    kept: list[int]
+    in_epoch: list[int]
+
+
 @dataclass
 class Build:
-    """The makings of the trainer: `trainer_class(args=config_class(**arguments), **keywords)`."""
+    """What the trainer is built from: TRL's trainer with `mixins`, given `keywords` and a config of `arguments`."""
 
-    config_class: type
-    trainer_class: type
     arguments: dict[str, Any]
     keywords: dict[str, Any] = field(default_factory=dict)
+    mixins: list[type] = field(default_factory=list)
+    patches: ExitStack = field(default_factory=ExitStack)
+    """Context managers that stay entered until the trainer is built."""
+    parts: PartSizes | None = None
+    has_images: bool = False
 
 
-class Feature:
-    """Carries out some fields of the spec, and observes them.
+T = TypeVar("T", bound=Trainer)
 
-    Every subclass in `runtime/features/` takes part where it `applies`, in rising `order`, on every rank.
+
+class Feature(Generic[T]):
+    """Applies some fields of the spec to a trainer of type T, and reads back their values. It runs on every rank.
+
+    Each subclass has a line in `assembly.FEATURE_ORDER`.
     """
 
-    order: ClassVar[int] = 50
+    needs: ClassVar[tuple[str, ...]] = ()
+    """The entries of `compat.check.NEEDS` that it uses, beyond those of every job."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.spec = job, job.spec
@@ -97,25 +120,11 @@ class Feature:
         return True
 
     def configure(self, build: Build) -> None:
-        """Before the config and the trainer are made."""
+        """Called before the config and the trainer are built."""
 
-    def attach(self, trainer: Any) -> None:
-        """After the trainer is made and before the recorder wraps it: the place to add callbacks."""
+    def attach(self, trainer: T) -> None:
+        """Called once the trainer is built and has its recorder. The place to add callbacks."""
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
-        """As training begins: the value of each of the feature's fields, by dotted path, read from live objects."""
+    def observe(self, trainer: T) -> Mapping[str, Any]:
+        """Called as training begins. Returns the value of each of its fields, by dotted path, from live objects."""
         return {}
-
-
-def features_of(job: Job) -> list[Feature]:
-    classes = [
-        member
-        for module in [
-            *modules_of("expspec.runtime.setup"),
-            *(m for m in modules_of("expspec.features", skip=("gates", "standalone")) if "runtime" in m.__name__),
-        ]
-        for member in vars(module).values()
-        if isinstance(member, type) and issubclass(member, Feature) and member.__module__ == module.__name__
-    ]
-    features = [feature(job) for feature in sorted(classes, key=lambda feature: feature.order)]
-    return [feature for feature in features if feature.applies()]

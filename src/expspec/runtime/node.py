@@ -26,7 +26,7 @@ from expspec.record.events import Event, Pause, Stop
 from expspec.record.names import BUNDLE, STOP_REQUEST
 from expspec.record.reader import Record, read_record
 from expspec.record.writer import RecordWriter
-from expspec.runtime import rendezvous as meeting
+from expspec.runtime import rendezvous
 from expspec.runtime.prepare import say
 from expspec.runtime.processes import STOP_SIGNALS, Child
 from expspec.runtime.server import Server, split_devices
@@ -35,7 +35,7 @@ from expspec.spec.model import Spec
 
 LOOPBACK = "127.0.0.1"
 TICK_SECONDS = 0.1
-MEETING_SECONDS = 2 * 3600
+RENDEZVOUS_SECONDS = 2 * 3600
 LAST_WORDS_SECONDS = 30
 
 
@@ -49,7 +49,7 @@ class _Leave(Exception):
 class Node:
     def __init__(self, run_dir: Path, rank: int) -> None:
         self.run_dir, self.rank = run_dir, rank
-        self.links: dict[int, meeting.Link] = {}
+        self.links: dict[int, rendezvous.Link] = {}
         self.server: Server | None = None
         self._begun = rank == 0
         self._stopping = self._quitting = False
@@ -75,7 +75,7 @@ class Node:
     def _work(self, command: list[str]) -> int:
         if self.rank:
             print(f"Node {self.rank} waits for the first, {os.environ['EXPSPEC_MAIN_HOST']}.", file=sys.stderr)
-            self.links = {0: meeting.join(self.rank, self._await_first)}
+            self.links = {0: rendezvous.join(self.rank, self._await_first)}
             self._begun = True
         spec = read_plan(self.run_dir / BUNDLE).spec
         if self.rank == 0:
@@ -86,7 +86,7 @@ class Node:
                 return 2
             if (nodes := allocation(spec).nodes) > 1:
                 print(f"Waiting for {pluralize(nodes - 1, 'more node')}.", file=sys.stderr)
-                self.links = meeting.gather(nodes, self._await_others)
+                self.links = rendezvous.gather(nodes, self._await_others)
         environment = self._sampler(spec) if spec.target.vllm else {}
         code = 0
         if self.rank < spec.target.nodes:
@@ -142,7 +142,7 @@ class Node:
     def _train(self, command: list[str], environment: dict[str, str], step_limit: float | None) -> int:
         dumps = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="expspec-stacks-"))
         stalls = StallWatch(self.run_dir, Path(dumps), step_limit)
-        ranks = Child(command, environment | {DUMPS_VARIABLE: dumps}, deaf=True)
+        ranks = Child(command, environment | {DUMPS_VARIABLE: dumps}, block_signals=True)
         self._cleanup.callback(ranks.end)
         while ranks.code is None:
             self._tick()
@@ -191,10 +191,10 @@ class Node:
             raise _Leave(3)  # srun then ends the nodes that are still waiting
 
     def _require_time(self) -> None:
-        if time.monotonic() - self._since > MEETING_SECONDS:
+        if time.monotonic() - self._since > RENDEZVOUS_SECONDS:
             fix = "Check that every node started, and reaches EXPSPEC_MAIN_HOST on EXPSPEC_MAIN_PORT and the next port."
             raise RuleViolation(
-                JOB_RUNS.fail(f"The nodes did not all meet within {MEETING_SECONDS // 3600} hours.", fix=fix)
+                JOB_RUNS.fail(f"The nodes did not all meet within {RENDEZVOUS_SECONDS // 3600} hours.", fix=fix)
             )
 
     def _all_linked(self) -> bool:

@@ -4,6 +4,8 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 
+from packaging.specifiers import SpecifierSet
+
 from expspec.core.errors import ExpspecError
 from expspec.core.extras import how_to_install
 from expspec.core.findings import Finding
@@ -11,8 +13,18 @@ from expspec.core.text import join_words
 from expspec.core.version import __version__
 from expspec.plan.plan import Plan
 from expspec.plan.requirements import canonical_name, installed, missing_modules, needed
+from expspec.plan.rules.requirements import untested_trl
 from expspec.plan.rules.settings import STACK_SUPPORTED
-from expspec.plan.stack import ATTENTION_BUILDS, EXTRAS, NEWEST, same_version, torchvision_for
+from expspec.plan.stack import (
+    ATTENTION_BUILDS,
+    EXTRAS,
+    NEWEST,
+    SUPPORTED,
+    minor_release,
+    same_version,
+    torchvision_for,
+    undeclared_by,
+)
 from expspec.sources.imports import Need
 from expspec.sources.inputs import Inputs
 
@@ -21,14 +33,17 @@ _REINSTALL = "Run the bundle's install.sh."
 
 def check_packages(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
     """Raises ExpspecError where the job could not start. A version other than the bundle's is a warning."""
-    required = {*needed(plan.spec, inputs), *plan.requirements.for_code}
+    required = {*needed(plan.spec, inputs), *plan.requirements.for_code, *undeclared_by(installed(["trl"])["trl"])}
     found = installed({*required, *plan.requirements.versions})
     _require_present(plan, inputs, sorted(package for package in required if found[package] is None))
     asked = {canonical_name(name): name for name in plan.spec.stack}
     for package, wanted in plan.requirements.versions.items():
         package = canonical_name(package)
         version = found.get(package)
-        if version is None:
+        if package in ("trl", "torch") and version and not SpecifierSet(SUPPORTED[package]).contains(version, True):
+            message = f"expspec needs {package}{SUPPORTED[package]}, and {version} is installed."
+            yield STACK_SUPPORTED.fail(message, fix=_REINSTALL, observed=version)
+        elif version is None:
             yield STACK_SUPPORTED.warn(f"The bundle lists {package}, which is not installed.", fix=_REINSTALL)
         elif wanted and not same_version(wanted, version) and package in asked:
             message = f"The spec asks for {package} {wanted}, and {version} is installed."
@@ -36,6 +51,8 @@ def check_packages(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
         elif wanted and not same_version(wanted, version):
             message = f"The bundle was compiled for {package} {wanted}, and {version} is installed."
             yield STACK_SUPPORTED.warn(message, fix=_REINSTALL, expected=wanted, observed=version)
+    if "trl" not in asked and minor_release(trl := found["trl"] or "") > minor_release(NEWEST["trl"]):
+        yield untested_trl(trl)
     if plan.version != __version__:
         message = f"The bundle was compiled by expspec {plan.version}, and {__version__} is installed."
         yield STACK_SUPPORTED.warn(message, fix="Run the bundle's install.sh, or compile the spec again.")
@@ -44,7 +61,7 @@ def check_packages(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
 def _require_present(plan: Plan, inputs: Inputs, lacking: list[str]) -> None:
     if lacking:
         extras = [EXTRAS[package] for package in lacking if package in EXTRAS]
-        others = [package for package in lacking if package not in {*EXTRAS, *NEWEST, "pillow"}]
+        others = [package for package in lacking if package not in {*EXTRAS, *NEWEST, "pillow", "requests"}]
         fixes = [how_to_install(["train", *extras])] if len(others) < len(lacking) else []
         fixes += [f"Run `pip install {' '.join(others)}`."] if others else []
         if "torchvision" in lacking and (torch := installed(["torch"])["torch"]):

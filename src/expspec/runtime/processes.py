@@ -23,9 +23,13 @@ class Child:
     """
 
     def __init__(
-        self, command: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None = None, deaf: bool = False
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: IO[bytes] | None = None,
+        block_signals: bool = False,
     ) -> None:
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if deaf else ())
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if block_signals else ())
         try:
             self.process = subprocess.Popen(
                 command,

@@ -10,11 +10,13 @@ from transformers import TrainerCallback
 from expspec.core.findings import Finding
 from expspec.plan.expectations import FINITE, TRAINS_SOMETHING, EarlyStopping
 from expspec.record.events import Step, Stop
+from expspec.runtime.compat.grpo import is_grpo, on_reward_metric
+from expspec.runtime.compat.trainer import pending_metrics
+from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.engine import Engine, engine_of
-from expspec.runtime.hooks import Tally, tap_of
-from expspec.runtime.journal import Journal
-from expspec.runtime.weight_probe import Movement
-from expspec.runtime.wrapping import listen
+from expspec.runtime.hooks import StepStats, step_hooks
+from expspec.runtime.weight_probe import WeightProbe
+from expspec.runtime.writer import RankWriter
 from expspec.spec.expect import Expect
 
 _KEPT_METRICS: tuple[str, ...] = ("rewards/", "sampling/sampling_logp", "tools/", "expspec/")
@@ -28,58 +30,55 @@ class Recorder(TrainerCallback):
     A trainer's own metrics are kept with the step where their names start with `expspec/`.
     """
 
-    def __init__(self, trainer: Any, journal: Journal, expect: Expect, earlier: Sequence[Step] = ()) -> None:
-        self.trainer, self.journal, self.earlier = trainer, journal, earlier
-        self.watch = EarlyStopping(expect)
+    def __init__(self, trainer: Trainer, writer: RankWriter, expect: Expect, earlier: Sequence[Step] = ()) -> None:
+        self.trainer, self.writer, self.earlier = trainer, writer, earlier
+        self.early_stopping = EarlyStopping(expect)
         self.listeners: list[Callable[[Step], Finding | None]] = []
         self.stopped: Finding | None = None
-        self._tap = tap_of(trainer)
+        self._hooks = step_hooks(trainer)
         self._rate = 0.0
         self._logged_by_rewards: set[str] = set()
-        if hasattr(trainer, "_log_metric"):
-            listen(trainer, "_log_metric", self._on_logged, with_keywords=True)
+        if is_grpo(trainer):
+            on_reward_metric(trainer, self._logged_by_rewards.add)
 
-    def _on_logged(self, _: None, name: str, value: float) -> None:
-        self._logged_by_rewards.add(name)
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         self.engine: Engine = engine_of(self.trainer)
         trainable, held = len(self.engine.trainable), len(self.engine.held)
         if not trainable:
-            self.journal.report(TRAINS_SOMETHING.fail("Every parameter of the model is frozen."))
+            self.writer.report(TRAINS_SOMETHING.fail("Every parameter of the model is frozen."))
         message = f"The optimizer holds {held:,} of the model's {trainable:,} trainable tensors."
         status = "fail" if not held else "warn" if held < trainable else "pass"
-        self.journal.report(TRAINS_SOMETHING.finding(status, message))  # type: ignore[arg-type]
+        self.writer.report(TRAINS_SOMETHING.finding(status, message))  # type: ignore[arg-type]
         for step in self.earlier:
             if step.step <= state.global_step:
-                self.watch.see(step)
-        self._movement = Movement(self.engine.weights)
-        self._movement.start()
+                self.early_stopping.see(step)
+        self._probe = WeightProbe(self.engine.weights)
+        self._probe.start()
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_begin(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         self.engine.begin_step()
         self._rate = max(float(group["lr"]) for group in self.trainer.optimizer.param_groups)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        own = (self._tap.take(), self.engine.applied(), self._movement.moved(), self._movement.finite)
-        tallies, applied, moved, finite = zip(*gather_object([own]), strict=True)
-        step = self._step(state.global_step, tallies, any(applied), any(moved))
-        self.journal.write(step)
-        verdicts = [self.watch.see(step), *(listener(step) for listener in self.listeners)]
+    def on_step_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
+        own = (self._hooks.take(), self.engine.applied(), self._probe.moved(), self._probe.finite)
+        rank_stats, applied, moved, finite = zip(*gather_object([own]), strict=True)
+        step = self._step(state.global_step, rank_stats, any(applied), any(moved))
+        self.writer.write(step)
+        verdicts = [self.early_stopping.see(step), *(listener(step) for listener in self.listeners)]
         if not all(finite):
             verdicts.append(FINITE.fail(f"Weights became NaN or infinite at step {step.step}."))
         if stopped := next((verdict for verdict in reversed(verdicts) if verdict), None):
             self.stopped = stopped
-            self.journal.write(Stop.of(stopped, step=step.step))
+            self.writer.write(Stop.of(stopped, step=step.step))
             control.should_training_stop, control.should_evaluate = True, False
             # Finite weights are saved as evidence. Lost ones must not push out the last good checkpoint.
             control.should_save = all(finite)
 
-    def _step(self, number: int, tallies: Sequence[Tally], applied: bool, moved: bool) -> Step:
-        signal, norm = sum(tally.signal for tally in tallies), self.engine.grad_norm
+    def _step(self, number: int, rank_stats: Sequence[StepStats], applied: bool, moved: bool) -> Step:
+        signal, norm = sum(stats.signal for stats in rank_stats), self.engine.grad_norm
         reasons = {
             "the gradient was not finite": norm is not None and not math.isfinite(norm),
-            tallies[0].cause or "the batch had no signal": not signal,
+            rank_stats[0].cause or "the batch had no signal": not signal,
             "the optimizer did not step over any of the model's parameters": not applied,
             "the gradient was zero": norm == 0,
             "the learning rate was 0": self._rate <= 0,
@@ -92,18 +91,18 @@ class Recorder(TrainerCallback):
             effective=cause is None,
             moved=moved,
             signal=signal,
-            tokens=sum(tally.tokens for tally in tallies),
+            tokens=sum(stats.tokens for stats in rank_stats),
             learning_rate=self._rate,
             grad_norm=norm,
-            loss=sum(tally.loss for tally in tallies) / len(tallies),
+            loss=sum(stats.loss for stats in rank_stats) / len(rank_stats),
             cause=cause,
-            data=f"{sum(tally.data for tally in tallies) % 2**64:016x}",
-            metrics=self._trainer_metrics() | tallies[0].metrics,
+            data=f"{sum(stats.data for stats in rank_stats) % 2**64:016x}",
+            metrics=self._trainer_metrics() | rank_stats[0].metrics,
         )
 
     def _trainer_metrics(self) -> dict[str, float]:
         """Means of what the trainer has gathered since it last logged, which a bundle has it do at every step."""
-        gathered = getattr(self.trainer, "_metrics", {}).get("train", {})
+        gathered = pending_metrics(self.trainer)
         return {
             name.removeprefix("expspec/"): float(sum(values) / len(values))
             for name, values in gathered.items()

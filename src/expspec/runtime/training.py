@@ -8,7 +8,6 @@ from typing import Any
 import datasets
 import torch
 import transformers
-import trl
 
 from expspec.core.errors import ExpspecError
 from expspec.core.hashing import hash_files
@@ -20,10 +19,13 @@ from expspec.record.events import Begin, Export
 from expspec.record.lineage import LINEAGE, read_lineage, write_lineage
 from expspec.record.names import MODEL, checkpoint_name
 from expspec.runtime import data_order as order
+from expspec.runtime.assembly import build_trainer
 from expspec.runtime.checkpoints import Checkpoints, StopRequest, name_the_base
+from expspec.runtime.compat.trainer import skip_training
+from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.engine import engine_of
 from expspec.runtime.failures import PARTIAL_MODEL, record_failure
-from expspec.runtime.job import Build, Declared, Feature, Job, features_of
+from expspec.runtime.job import Declared, Feature, Job
 from expspec.runtime.prepare import say
 from expspec.runtime.progress import ProgressBar
 from expspec.runtime.recorder import Recorder
@@ -44,7 +46,7 @@ def main(run_dir: Path) -> int:
         record_failure(job, error)
         return 1
     finally:
-        job.journal.close()
+        job.writer.close()
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
@@ -56,14 +58,14 @@ def train(job: Job) -> None:
     dump_stacks_on_request()
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
-    features = features_of(job)
+    features: list[Feature[Any]] = []
     with job.pinned.loading_models():
         trainer = build_trainer(job, features)
-    recorder = trainer.expspec_recorder = Recorder(trainer, job.journal, job.spec.expect, job.record.steps)
+    recorder = job.recorder = Recorder(trainer, job.writer, job.spec.expect, job.record.steps)
     checkpoints = Checkpoints(job, trainer, request)
-    opening = _Opening(job, trainer, features, recorder, checkpoints)
+    train_begin = _TrainBegin(job, trainer, features, recorder, checkpoints)
     trainer.remove_callback(transformers.PrinterCallback)
-    for callback in (opening, recorder, checkpoints):
+    for callback in (train_begin, recorder, checkpoints):
         trainer.add_callback(callback)
     for feature in features:
         feature.attach(trainer)
@@ -72,37 +74,27 @@ def train(job: Job) -> None:
             resume_from_checkpoint=str(job.run_dir / checkpoint_name(job.resume_from)) if job.resume_from else None
         )
     finally:
-        if opening.progress:
-            opening.progress.close()
+        if train_begin.progress:
+            train_begin.progress.close()
     if recorder.stopped:
-        job.journal.say(f"Stopped early, at step {trainer.state.global_step}.")
+        job.writer.say(f"Stopped early, at step {trainer.state.global_step}.")
     elif checkpoints.paused:
-        job.journal.say(f"Saved step {trainer.state.global_step} and stopped, as asked.")
+        job.writer.say(f"Saved step {trainer.state.global_step} and stopped, as asked.")
     else:
         _export(job, trainer)
 
 
-def build_trainer(job: Job, features: Sequence[Feature]) -> Any:
-    classes = (trl.GRPOConfig, trl.GRPOTrainer) if job.spec.grpo else (trl.SFTConfig, trl.SFTTrainer)
-    arguments = {key: dict(value) if isinstance(value, dict) else value for key, value in job.plan.trainer.items()}
-    # The trainer would upload the whole run folder, before any verdict. `expspec push` uploads in its place.
-    build = Build(*classes, arguments | {"output_dir": str(job.run_dir), "push_to_hub": False})
-    for feature in features:
-        feature.configure(build)
-    return build.trainer_class(args=build.config_class(**build.arguments), **build.keywords)
-
-
-class _Opening(transformers.TrainerCallback):
+class _TrainBegin(transformers.TrainerCallback):
     """Records what took effect once the optimizer exists, and refuses to train anything but the contract."""
 
     def __init__(
-        self, job: Job, trainer: Any, features: Sequence[Feature], recorder: Recorder, checkpoints: Checkpoints
+        self, job: Job, trainer: Trainer, features: Sequence[Feature], recorder: Recorder, checkpoints: Checkpoints
     ) -> None:
         self.job, self.trainer, self.features = job, trainer, features
         self.recorder, self.checkpoints = recorder, checkpoints
         self.progress: ProgressBar | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         job, trainer = self.job, self.trainer
         observed = dict(job.inputs.identities)
         observed |= {f"expect.{name}": Declared(value) for name, value in job.spec.expect}
@@ -126,28 +118,28 @@ class _Opening(transformers.TrainerCallback):
             observed=observed,
             declared=declared,
         )
-        job.journal.write(begin)
+        job.writer.write(begin)
         planned = count_steps(job.spec, job.plan.batch, len(trainer.train_dataset))
         wrong_length = [mismatch("train.epochs", f"{planned} steps", f"{state.max_steps} steps")]
-        job.journal.report(*mismatches(job.plan.contract.entries, observed))
-        job.journal.report(*(wrong_length if planned != state.max_steps else []))
+        job.writer.report(*mismatches(job.plan.contract.entries, observed))
+        job.writer.report(*(wrong_length if planned != state.max_steps else []))
         if state.global_step >= state.max_steps:  # killed before the export; the trainer would take one step more
-            trainer._run_epoch = lambda **_: None
-        if job.journal.is_main:
+            skip_training(trainer)
+        if job.writer.is_main:
             done = sum(step.effective for step in job.record.steps if step.step <= state.global_step)
             self.progress = ProgressBar(state.max_steps, state.global_step, done)
             self.recorder.listeners.append(self.progress.show)
 
 
-def _export(job: Job, trainer: Any) -> None:
+def _export(job: Job, trainer: Trainer) -> None:
     """`model/` appears only once it is whole, and counts only once the record has its hashes."""
     partial, final = job.run_dir / PARTIAL_MODEL, job.run_dir / MODEL
-    for leftover in (partial, partial.with_name(f".{partial.name}")) if job.journal.is_main else ():
+    for leftover in (partial, partial.with_name(f".{partial.name}")) if job.writer.is_main else ():
         shutil.rmtree(leftover, ignore_errors=True)
     trainer.accelerator.wait_for_everyone()
     engine_of(trainer).export(partial)
     trainer.accelerator.wait_for_everyone()
-    if job.journal.is_main:
+    if job.writer.is_main:
         (partial / "training_args.bin").unlink(missing_ok=True)  # a pickle, which may hold a token
         (partial / "README.md").unlink(missing_ok=True)  # PEFT's blank form; the name is left to `expspec card`
         trainer.state.save_to_json(str(partial / "trainer_state.json"))
@@ -159,4 +151,4 @@ def _export(job: Job, trainer: Any) -> None:
             files |= hash_files(partial, [LINEAGE])
         shutil.rmtree(final, ignore_errors=True)
         partial.rename(final)
-        job.journal.write(Export(step=trainer.state.global_step, files=files))
+        job.writer.write(Export(step=trainer.state.global_step, files=files))

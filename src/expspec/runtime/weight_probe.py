@@ -11,7 +11,7 @@ BLOCK = 1024
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Movement:
+class WeightProbe:
     """Compares a small sample of the weights before and after each step.
 
     In bf16 at a low rate so few weights move that a sample misses them. So unless the last step moved plenty of the

@@ -9,47 +9,46 @@ from expspec.core.errors import RuleViolation
 from expspec.features.task_sampling.sampler import NO_CATEGORY, TaskSampler, category_problems
 from expspec.plan.expectations import RESUMABLE
 from expspec.record.events import Draws, Tasks
+from expspec.runtime.compat.grpo import GrpoMixin
+from expspec.runtime.compat.types import Batch
 from expspec.runtime.hooks import groups_with_signal
 from expspec.runtime.job import Build, Declared, Feature
-from expspec.runtime.wrapping import listen
 from expspec.sources.rows import Row, label
 
 
-class TaskSampling(Feature):
+class TaskSamplingMixin(GrpoMixin):
+    task_sampling: "TaskSampling"
+
+    def make_rollout(self, rows: list[Row]) -> Batch:
+        generate = super().make_rollout
+        return self.task_sampling.roll_out(self, rows, generate) if self.model.training else generate(rows)
+
+
+class TaskSampling(Feature[TaskSamplingMixin]):
     """The loader runs ahead of training, so tasks are drawn only as a rollout begins, when earlier rewards are known.
 
     Every rank makes the same draws and takes its own slice. The record holds each draw's outcome, and a resume makes
     all draws again from those.
     """
 
-    order = 45
-
     def applies(self) -> bool:
         return self.spec.data.sampling is not None
 
     def configure(self, build: Build) -> None:
-        feature = self
+        build.mixins.append(TaskSamplingMixin)
 
-        class Sampled(build.trainer_class):  # type: ignore[name-defined]
-            def _generate_and_score_completions(self, rows: list[Row]) -> Any:
-                generate = super()._generate_and_score_completions
-                return feature.roll_out(self, rows, generate) if self.model.training else generate(rows)
-
-        build.trainer_class = Sampled
-
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: TaskSamplingMixin) -> None:
+        trainer.task_sampling = self
         settings, dataset = self.spec.data.sampling, trainer.train_dataset
         assert settings is not None
         columns = [[label(value) or "" for value in dataset[name][:]] for name in settings.by]
-        self.job.journal.report(*category_problems(settings, set(columns[0]) if columns else ()))
+        self.job.writer.report(*category_problems(settings, set(columns[0]) if columns else ()))
         labels = list(zip(*columns, strict=True)) if columns else [()] * len(dataset)
         self.sampler = TaskSampler(settings, labels, self.spec.seed)
-        self.job.journal.write(Tasks(tasks=len(dataset), categories=list(self.sampler.shares)))
+        self.job.writer.write(Tasks(tasks=len(dataset), categories=list(self.sampler.shares)))
         for event in self.job.record.events(Draws):
             if event.step <= self.job.resume_from:
                 self._repeat(event)
-        self._rewards: Any = None
-        listen(trainer, "_calculate_rewards", lambda rewards, *_: setattr(self, "_rewards", rewards))
 
     def _repeat(self, event: Draws) -> None:
         draws = [self.sampler.draw() for _ in event.tasks]
@@ -59,8 +58,8 @@ class TaskSampling(Feature):
         for draw, signal in zip(draws, event.signal, strict=True):
             self.sampler.tell(draw, signal)
 
-    def roll_out(self, trainer: Any, rows: list[Row], generate: Callable[[list[Row]], Any]) -> Any:
-        """`rows` is changed in place, so that all who listen to the trainer see the tasks that were trained on."""
+    def roll_out(self, trainer: GrpoMixin, rows: list[Row], generate: Callable[[list[Row]], Batch]) -> Batch:
+        """Replace the rows with drawn tasks, in place, so that hooks on the trainer see what was trained on."""
         size, rank, by = trainer.num_generations, trainer.accelerator.process_index, self.sampler.settings.by
         draws = [self.sampler.draw() for _ in range(len(rows) * trainer.accelerator.num_processes // size)]
         own = [draws[place // size].task for place in range(rank * len(rows), (rank + 1) * len(rows))]
@@ -68,7 +67,7 @@ class TaskSampling(Feature):
         categories = [label(row[by[0]]) if by else NO_CATEGORY for row in rows]
         given = gather_object(list(zip(own, categories, strict=True)))
         rollout = generate(rows)
-        signal = groups_with_signal(trainer, self._rewards).tolist()
+        signal = groups_with_signal(trainer, trainer.last_rewards).tolist()
         for draw, outcome in zip(draws, signal, strict=True):
             self.sampler.tell(draw, outcome)
         event = Draws(
@@ -80,10 +79,10 @@ class TaskSampling(Feature):
             replay_chance=[draw.replay_chance for draw in draws],
             signal=signal,
         )
-        self.job.journal.write(event)
+        self.job.writer.write(event)
         return rollout
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: TaskSamplingMixin) -> Mapping[str, Any]:
         """`verify` tests what the sampler drew against these."""
         settings = self.sampler.settings.model_dump(mode="json")
         return {"data.sampling": True} | {f"data.sampling.{name}": Declared(value) for name, value in settings.items()}

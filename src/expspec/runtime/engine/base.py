@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
-from expspec.runtime.wrapping import listen
+from expspec.runtime.compat.engines import uncompiled
+from expspec.runtime.compat.trainer import on_grad_norm, save_model
+from expspec.runtime.compat.types import Trainer
 
 
 class Engine:
     """One process, or DDP: every rank holds all parameters, and a torch optimizer steps them."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
         self.optimizer = trainer.optimizer
@@ -21,13 +23,13 @@ class Engine:
         self.held = [parameter for parameter in self.trainable if id(parameter) in in_optimizer]
         self.grad_norm: float | None = None
         self._stepped = False
-        listen(trainer, "_get_grad_norm", self._keep_norm)
+        on_grad_norm(trainer, self._keep_norm)
         self.optimizer.register_step_pre_hook(self._on_step)
 
     @property
     def name(self) -> str:
         """The value of `target.strategy` that describes what is running."""
-        wrapped = getattr(self.trainer.model_wrapped, "_orig_mod", self.trainer.model_wrapped)
+        wrapped = uncompiled(self.trainer.model_wrapped)
         joined = isinstance(wrapped, torch.nn.parallel.DistributedDataParallel)
         return "ddp" if joined or self.trainer.accelerator.num_processes == 1 else "ranks that share no gradients"
 
@@ -52,7 +54,7 @@ class Engine:
 
     def export(self, folder: Path) -> None:
         """Save the whole model, or the adapter. Every rank calls this."""
-        self.trainer.save_model(str(folder), _internal_call=True)
+        save_model(self.trainer, folder)
 
     def _groups(self) -> list[list[torch.Tensor]]:
         """The model's parameters, as the optimizer has grouped them."""

@@ -1,16 +1,18 @@
-"""Running the real FSDP2 and DeepSpeed on CPU ranks, so that a sharded contract can be rehearsed without a GPU.
+"""Running the real FSDP2 and DeepSpeed on CPU ranks, so that a sharded contract can be tested without a GPU.
 
 Both work over gloo. It is accelerate that offers them to GPUs only, and on CPUs trains with DDP instead, silently.
 """
 
 import os
 import warnings
-from typing import Any
 
 from accelerate import DistributedType, ParallelismConfig
 
+from expspec.runtime.compat.engines import skip_deepspeed_cpu_kernel
+from expspec.runtime.compat.types import Arguments
 
-def allow_on_cpu(args: Any) -> None:
+
+def allow_on_cpu(args: Arguments) -> None:
     """Call between making the trainer's config, which joins the ranks, and making the trainer."""
     if args.deepspeed:
         _start_deepspeed()
@@ -26,6 +28,5 @@ def _start_deepspeed() -> None:
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
-    # It would compile a faster all-reduce on first use, which needs a C++ compiler and takes a minute.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    skip_deepspeed_cpu_kernel()
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)

@@ -10,6 +10,9 @@ import torch
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from expspec.runtime.compat.engines import layer_class_names, uncompiled
+from expspec.runtime.compat.trainer import save_state_dict
+from expspec.runtime.compat.types import Accelerator, Trainer
 from expspec.runtime.engine.base import Engine
 
 PIECES = 16
@@ -33,7 +36,7 @@ class Sharded(Engine):
                 gathered[id(tensor)] = whole.to("cpu", copy=True) if saves else torch.empty(0)
             state[name] = gathered[id(tensor)]
         if saves:
-            self.trainer._save(str(folder), state_dict=state)
+            save_state_dict(self.trainer, folder, state)
             if not is_adapter and self.dtypes() == {torch.float32}:
                 _declare_fp32(folder / "config.json")
 
@@ -45,13 +48,13 @@ class Sharded(Engine):
 class Fsdp2(Sharded):
     """Each parameter is a DTensor, of which a rank holds some rows. A torch optimizer steps those."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         _reshard(trainer.model)
         super().__init__(trainer)
 
     @staticmethod
-    def runs(trainer: Any) -> bool:
-        return isinstance(getattr(trainer.model, "_orig_mod", trainer.model), FSDPModule)
+    def runs(trainer: Trainer) -> bool:
+        return isinstance(uncompiled(trainer.model), FSDPModule)
 
     @property
     def name(self) -> str:
@@ -78,14 +81,14 @@ class Fsdp2(Sharded):
 class Zero(Sharded):
     """DeepSpeed steps inside `backward`, over flat copies of the weights, and clips and skips by its own settings."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.deepspeed = trainer.model_wrapped
         self.zero = self.deepspeed.optimizer
         self.stage = int(self.deepspeed.zero_optimization_stage())
         super().__init__(trainer)
 
     @staticmethod
-    def runs(trainer: Any) -> bool:
+    def runs(trainer: Trainer) -> bool:
         deepspeed = sys.modules.get("deepspeed")
         return deepspeed is not None and isinstance(trainer.model_wrapped, deepspeed.DeepSpeedEngine)
 
@@ -138,11 +141,11 @@ class Zero(Sharded):
         self._stepped = bool(self.held)
 
 
-def shard_layers(model: Any, accelerator: Any) -> None:
+def shard_layers(model: Any, accelerator: Accelerator) -> None:
     """Make each layer of a model that is not trained a unit of FSDP2, so that a pass never gathers all of it."""
     policy = accelerator.state.fsdp_plugin.mixed_precision_policy or MixedPrecisionPolicy()
     for module in reversed(list(model.modules())):
-        if type(module).__name__ in (model._no_split_modules or ()):
+        if type(module).__name__ in layer_class_names(model):
             fully_shard(module, mesh=accelerator.torch_device_mesh, mp_policy=policy)
 
 

@@ -14,6 +14,7 @@ from accelerate import ParallelismConfig
 from accelerate.utils import DeepSpeedSequenceParallelConfig
 from torch.nn.functional import pad
 
+from expspec.runtime.compat.types import Arguments, Trainer
 from expspec.runtime.wrapping import overridden
 
 IGNORED = -100
@@ -47,36 +48,35 @@ class PartOfEachRow:
         return {name: tensor.chunk(self.parts, dim=1)[self.part].contiguous() for name, tensor in whole.items()}
 
 
-def with_ulysses(trainer_class: type) -> type:
-    class Ulysses(trainer_class):  # type: ignore[valid-type, misc]
-        def get_train_dataloader(self) -> Any:
-            accelerator, size = self.accelerator, self.get_sp_size()
-            replica, part = divmod(accelerator.process_index, size)
-            collator = PartOfEachRow(self.data_collator, self.args.per_device_train_batch_size, part, size)
-            accelerator.deepspeed_ulysses_dl_adapter = lambda loader, _: loader
-            as_replica = {"num_processes": accelerator.num_processes // size, "process_index": replica}
-            with overridden(self, data_collator=collator), overridden(accelerator.state, **as_replica):
-                return super().get_train_dataloader()
+class UlyssesMixin(Trainer):
+    """Splits each row across the ranks of a sequence-parallel group, and weights each pass by its tokens."""
 
-        def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-            """The trainer would multiply the loader's length by the size of a group."""
-            batch = self.get_total_train_batch_size(args)
-            with overridden(self, get_sp_size=lambda: 1, get_total_train_batch_size=lambda _: batch):
-                return super().set_initial_training_values(args, dataloader)
+    def get_train_dataloader(self) -> Any:
+        accelerator, size = self.accelerator, self.get_sp_size()
+        replica, part = divmod(accelerator.process_index, size)
+        collator = PartOfEachRow(self.data_collator, self.args.per_device_train_batch_size, part, size)
+        accelerator.deepspeed_ulysses_dl_adapter = lambda loader, _: loader
+        as_replica = {"num_processes": accelerator.num_processes // size, "process_index": replica}
+        with overridden(self, data_collator=collator), overridden(accelerator.state, **as_replica):
+            return super().get_train_dataloader()
 
-        def get_batch_samples(self, *arguments: Any) -> Any:
-            batches, items = super().get_batch_samples(*arguments)
-            if batches:
-                own = torch.stack([(batch["shift_labels"] != IGNORED).sum() for batch in batches])
-                size = self.get_sp_size()
-                tokens = self.accelerator.gather(own.to(self.args.device)).view(-1, size, len(batches)).sum(dim=1)
-                mine = tokens[self.accelerator.process_index // size]
-                among = tokens if self.args.average_tokens_across_devices else mine
-                self._pass_weights = (mine * among.numel() / among.sum().clamp(min=1)).tolist()
-            return batches, items
+    def set_initial_training_values(self, args: Arguments, dataloader: Any) -> Any:
+        """The trainer would multiply the loader's length by the size of a group."""
+        batch = self.get_total_train_batch_size(args)
+        with overridden(self, get_sp_size=lambda: 1, get_total_train_batch_size=lambda _: batch):
+            return super().set_initial_training_values(args, dataloader)
 
-        def compute_loss(self, *arguments: Any, **keywords: Any) -> Any:
-            loss = super().compute_loss(*arguments, **keywords)
-            return loss * self._pass_weights.pop(0) if self.model.training else loss
+    def get_batch_samples(self, *arguments: Any) -> Any:
+        batches, items = super().get_batch_samples(*arguments)
+        if batches:
+            own = torch.stack([(batch["shift_labels"] != IGNORED).sum() for batch in batches])
+            size = self.get_sp_size()
+            tokens = self.accelerator.gather(own.to(self.args.device)).view(-1, size, len(batches)).sum(dim=1)
+            mine = tokens[self.accelerator.process_index // size]
+            among = tokens if self.args.average_tokens_across_devices else mine
+            self._pass_weights = (mine * among.numel() / among.sum().clamp(min=1)).tolist()
+        return batches, items
 
-    return Ulysses
+    def compute_loss(self, *arguments: Any, **keywords: Any) -> Any:
+        loss = super().compute_loss(*arguments, **keywords)
+        return loss * self._pass_weights.pop(0) if self.model.training else loss

@@ -10,15 +10,17 @@ import pyarrow
 from datasets import Dataset, Features, Image, Json, List, concatenate_datasets
 
 from expspec.core.text import display_path
-from expspec.features.mixture.runtime import PART, PartCounter
 from expspec.plan.mixture import epoch_counts, epoch_order, kept_count, kept_rows, weighted_shares
 from expspec.plan.steps import training_fields
-from expspec.record.events import Mixture
+from expspec.runtime.compat.types import Trainer
 from expspec.runtime.images import PLACE, require_readable
-from expspec.runtime.job import Build, Declared, Feature, Job
+from expspec.runtime.job import Build, Declared, Feature, Job, PartSizes
 from expspec.sources.images import placed
 from expspec.sources.rows import Row
 from expspec.spec.data import DataSource
+
+PART = "expspec_part"
+"""In a mixture, the column with the index of the dataset that a row came from."""
 
 _Located = tuple[Path, int, Row]
 _IMAGE_ROWS_AT_ONCE = 256
@@ -87,9 +89,7 @@ def _without(row: Row, *columns: str) -> Row:
     return {name: value for name, value in row.items() if name not in columns}
 
 
-class Data(Feature):
-    order = 20
-
+class Data(Feature[Trainer]):
     def configure(self, build: Build) -> None:
         parts, seed = self.spec.data.train, self.spec.seed
         self._sizes, kept, located = [], [], []
@@ -105,7 +105,9 @@ class Data(Feature):
         if len(parts) > 1 and weighted_shares(parts):
             dataset = dataset.select(epoch_order(kept, epoch_counts(parts, self._sizes), seed))
         self._in_epoch = _by_part(dataset)
-        build.keywords["train_dataset"] = dataset
+        build.keywords["train_dataset"], build.has_images = dataset, "images" in dataset.column_names
+        kept, in_epoch = ([counts[index] for index in range(len(parts))] for counts in (self._kept, self._in_epoch))
+        build.parts = PartSizes(self._sizes, kept, in_epoch)
         if self.spec.trl.get("eval_strategy", "no") != "no":
             build.keywords["eval_dataset"] = as_dataset(self._for_trainer(self.job.pinned.rows("data.eval")))
 
@@ -122,16 +124,7 @@ class Data(Feature):
             return [_without(r, "prompt", "completion") | {"messages": r["prompt"] + r["completion"]} for r in rows]
         return [_without(row, "messages", "text") for row in rows] if "images" in rows[0] else rows
 
-    def attach(self, trainer: Any) -> None:
-        if len(self._sizes) > 1 or self._kept[0] != self._sizes[0]:
-            counter = PartCounter(trainer, self.job.journal, len(self._sizes))
-            places = range(len(self._sizes))
-            usable = _by_part(trainer.train_dataset) if counter.counts else self._in_epoch
-            counts = {"kept": self._kept, "in_epoch": self._in_epoch, "usable": usable}
-            listed = {name: [counted[index] for index in places] for name, counted in counts.items()}
-            self.job.journal.write(Mixture(rows=self._sizes, counted=counter.counts, **listed))
-
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         observed = self._mixture()
         for field, source in self.job.plan.contract.pinned.items():
             if isinstance(source, DataSource):

@@ -12,8 +12,9 @@ from transformers import TrainerCallback
 from expspec.plan.hardware.gpu_check import Found, judge_gpus
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.record.events import MemoryPeak
+from expspec.runtime.compat.types import Trainer
 from expspec.runtime.job import Build, Declared, Feature
-from expspec.runtime.journal import Journal
+from expspec.runtime.writer import RankWriter
 
 
 def visible_gpus() -> list[Found]:
@@ -21,24 +22,22 @@ def visible_gpus() -> list[Found]:
     return [Found(device.name, device.total_memory, (device.major, device.minor)) for device in devices]
 
 
-class Hardware(Feature):
+class Hardware(Feature[Trainer]):
     """First of all, so that the wrong machine is refused before any model is loaded."""
-
-    order = 0
 
     def configure(self, build: Build) -> None:
         if gpu := gpu_of(self.spec):
             here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            self.job.journal.report(judge_gpus(gpu, visible_gpus(), here))
+            self.job.writer.report(judge_gpus(gpu, visible_gpus(), here))
         if not self.spec.target.cudnn_attention:
             torch.backends.cuda.enable_cudnn_sdp(False)
-        self.peak = _PeakMemory(self.job.journal)
+        self.peak = _PeakMemory(self.job.writer)
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         self.peak.accelerator = trainer.accelerator
         trainer.add_callback(self.peak)
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         accelerator = trainer.accelerator
         enabled = torch.tensor([int(torch.backends.cuda.cudnn_sdp_enabled())], device=accelerator.device)
         # `true` leaves the choice to torch and to the user's code, so only `false` can be broken.
@@ -65,8 +64,8 @@ class Hardware(Feature):
 class _PeakMemory(TrainerCallback):
     """Records the largest peak of any rank: at each save, since the job may then be killed, and at the end."""
 
-    def __init__(self, journal: Journal) -> None:
-        self.journal = journal
+    def __init__(self, writer: RankWriter) -> None:
+        self.writer = writer
         self.accelerator: Any = None
         self.resident_before = _resident_peak()
 
@@ -80,7 +79,7 @@ class _PeakMemory(TrainerCallback):
         else:
             peaks = {"resident": _resident_peak() - self.resident_before}
         every = self.accelerator.gather(torch.tensor([list(peaks.values())], device=device))
-        self.journal.write(MemoryPeak(**dict(zip(peaks, every.amax(dim=0).tolist(), strict=True))))
+        self.writer.write(MemoryPeak(**dict(zip(peaks, every.amax(dim=0).tolist(), strict=True))))
 
     on_train_end = on_save
 

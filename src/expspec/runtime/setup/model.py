@@ -13,7 +13,10 @@ from peft.tuners.lora import LoraLayer
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from expspec.plan.arguments import load_dtype, lora_targets
+from expspec.plan.methods import method_of
 from expspec.plan.model_support import attention_kernel, is_known
+from expspec.runtime.compat.trainer import attention_of, loaded_from
+from expspec.runtime.compat.types import Trainer
 from expspec.runtime.engine import engine_of
 from expspec.runtime.job import Build, Feature
 from expspec.sources.model import read_config
@@ -23,10 +26,6 @@ from expspec.spec.train import Lora
 _PRECISIONS = {(torch.float32, "no"): "fp32", (torch.float32, "bf16"): "bf16-mixed"}
 _PRECISIONS |= {(torch.float32, "fp16"): "fp16-mixed", (torch.bfloat16, "bf16"): "bf16"}
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
-
-
-def tokenizer_of(trainer: Any) -> Any:
-    return getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
 
 
 def load_processor(folder: Path, *, for_generation: bool, trust_remote_code: bool = False) -> Any:
@@ -43,15 +42,15 @@ def attention_for(spec: Spec, folder: Path) -> str | None:
     return attention_kernel(spec, config) if is_known(config) or spec.target.chooses_attention else None
 
 
-class Model(Feature):
-    order = 10
-
+class Model(Feature[Trainer]):
     def configure(self, build: Build) -> None:
         folder, spec = self.job.path("model"), self.spec
         build.keywords["model"] = str(folder)
         if spec.chat_template:
             trusted = bool(spec.trl.get("trust_remote_code"))
-            processor = load_processor(folder, for_generation=bool(spec.grpo), trust_remote_code=trusted)
+            processor = load_processor(
+                folder, for_generation=method_of(spec).samples_rollouts, trust_remote_code=trusted
+            )
             processor.chat_template = self.job.pinned.text("chat_template")
             build.keywords["processing_class"] = processor
         if self.job.plan.lora:
@@ -75,7 +74,7 @@ class Model(Feature):
             llm_int8_skip_modules=["lm_head", *trained_whole] if trained_whole else None,
         )
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         """PEFT leaves whole trained modules in 16 bits, and TRL puts a quantised model's adapter into bf16."""
         wanted = torch.bfloat16 if self.spec.train.precision == "bf16" else torch.float32
         for parameter in trainer.model.parameters():
@@ -83,22 +82,21 @@ class Model(Feature):
                 parameter.data = parameter.data.to(wanted)
         if self.spec.lora:  # on a resume, PEFT would put the adapter into fp32 whatever the precision
             trainer.model.load_adapter = functools.partial(trainer.model.load_adapter, autocast_adapter_dtype=False)
-        if self.spec.grpo and self.spec.lora and self.spec.lora.train_fully:
+        if method_of(self.spec).samples_rollouts and self.spec.lora and self.spec.lora.train_fully:
             # PEFT samples around the autocast of the trainer, and these modules are now fp32 among 16-bit ones.
             trainer.model.generate = trainer.accelerator.autocast()(trainer.model.generate)
         _make_savable(getattr(trainer.model, "generation_config", None))
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
-        config = trainer.model.config
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         dtypes, mixed = engine_of(trainer).dtypes(), trainer.accelerator.mixed_precision
         precisions = {_PRECISIONS.get((dtype, mixed), f"{dtype} with {mixed} autocast") for dtype in dtypes}
         observed = {
             "train.precision": " and ".join(sorted(precisions)) or self.spec.train.precision,
             "train.activation_checkpointing": _recomputes(trainer.model),
-            "target.attention": config.get_text_config()._attn_implementation,
+            "target.attention": attention_of(trainer.model),
         }
-        if os.path.realpath(config._name_or_path) != os.path.realpath(self.job.path("model")):
-            observed["model"] = {"loaded from": config._name_or_path}
+        if os.path.realpath(loaded_from(trainer.model)) != os.path.realpath(self.job.path("model")):
+            observed["model"] = {"loaded from": loaded_from(trainer.model)}
         if self.spec.chat_template and trainer.processing_class.chat_template != self.job.pinned.text("chat_template"):
             observed["chat_template"] = "another template"
         return observed | self._adapter(trainer.model)

@@ -8,15 +8,14 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from expspec.core.findings import Finding
+from expspec.runtime.compat.types import Trainer
 from expspec.runtime.file_reads import FileReads
 from expspec.runtime.job import Build, Feature, Job
 from expspec.spec.pins import Function, clone_top, is_url, locate
 
 
-class WatchedFiles(Feature):
+class WatchedFiles(Feature[Trainer]):
     """Before any feature imports the user's code."""
-
-    order = 5
 
     def configure(self, build: Build) -> None:
         job = self.job
@@ -24,7 +23,7 @@ class WatchedFiles(Feature):
         if job.inputs.code or job.inputs.has_image_files:
             self.reads.start()
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         if self.job.inputs.code:
             trainer.add_callback(_Reports(self.job, self.reads))
 
@@ -51,13 +50,13 @@ class _Reports(TrainerCallback):
     """Any rank may be the only one that reads a file, so all report together."""
 
     def __init__(self, job: Job, reads: FileReads) -> None:
-        self.journal, self.reads = job.journal, reads
+        self.writer, self.reads = job.writer, reads
         self.reported: set[str] = set()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         found: list[Finding] = gather_object(self.reads.take())
         fresh = {finding.message: finding for finding in found if finding.message not in self.reported}
         self.reported.update(fresh)
-        self.journal.report(*fresh.values())
+        self.writer.report(*fresh.values())
 
     on_train_begin = on_train_end = on_step_end

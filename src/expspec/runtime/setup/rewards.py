@@ -14,6 +14,7 @@ from expspec.core.secrets import redact_error, redact_text
 from expspec.core.text import pluralize
 from expspec.plan.rules.rewards import FROM_TRAINER
 from expspec.plan.steps import training_fields
+from expspec.runtime.compat.types import GrpoTrainer
 from expspec.runtime.failures import UserCodeError
 from expspec.runtime.job import Build, Declared, Feature
 from expspec.spec import trl_keys
@@ -96,13 +97,17 @@ def _checked(scores: Any, completions: int, name: str, field: str | None) -> Any
     return scores
 
 
+def observed_weight(trainer: GrpoTrainer, column: int, asked: float) -> float:
+    """A reward's live weight. The trainer stores it in fp32, so within rounding it counts as the one asked for."""
+    weight = float(trainer.reward_weights[column])
+    return asked if math.isclose(weight, asked, rel_tol=1e-6) else weight
+
+
 def _described(value: Any) -> str:
     return "None" if value is None else f"the {type(value).__name__} {redact_text(repr(value)[:2000])[:60]}"
 
 
-class Rewards(Feature):
-    order = 30
-
+class Rewards(Feature[GrpoTrainer]):
     def applies(self) -> bool:
         return self.spec.grpo is not None
 
@@ -122,16 +127,15 @@ class Rewards(Feature):
                 self.functions.append(bound(target, reward.args, name, as_text=self._rows_are_text(), field=field))
         build.keywords["reward_funcs"] = list(self.functions)
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: GrpoTrainer) -> Mapping[str, Any]:
         assert self.spec.grpo is not None
         observed: dict[str, Any] = {}
         for index, reward in enumerate(self.spec.grpo.rewards):
-            field, weight = f"grpo.rewards.{index}", float(trainer.reward_weights[index])
+            field = f"grpo.rewards.{index}"
             if trainer.reward_funcs[index] is not self.functions[index]:
                 observed[field] = trainer.reward_func_names[index]
             observed[f"{field}.args"] = Declared(reward.args)
-            # The trainer holds its weights in fp32.
-            observed[f"{field}.weight"] = reward.weight if abs(weight - reward.weight) <= 1e-6 * abs(weight) else weight
+            observed[f"{field}.weight"] = observed_weight(trainer, index, reward.weight)
         return observed
 
     def _rows_are_text(self) -> bool:

@@ -8,17 +8,20 @@ from typing import Any
 from expspec.core.jsonio import canonical, to_jsonable
 from expspec.plan.requirements import installed
 from expspec.plan.stack import same_version
+from expspec.runtime.compat.releases import remaining_differences
+from expspec.runtime.compat.trainer import use_current_intervals
+from expspec.runtime.compat.types import GrpoTrainer, SftTrainer, Trainer
 from expspec.runtime.job import Build, Declared, Feature
 
 
-class Optimisation(Feature):
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+class OptimizerSettings(Feature[Trainer]):
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         args, groups = trainer.args, trainer.optimizer.param_groups
         schedule = args.lr_scheduler_type.value
         if (schedule, self.spec.train.schedule) == ("constant_with_warmup", "constant"):
             schedule = "constant"
         return {
-            "method": "grpo" if hasattr(trainer, "num_generations") else "sft",
+            "method": type(trainer).__name__.removesuffix("Trainer").lower(),
             "seed": args.seed,
             "train.learning_rate": max(float(group.get("initial_lr", group["lr"])) for group in groups),
             "train.weight_decay": max(group.get("weight_decay", 0.0) for group in groups),
@@ -33,23 +36,15 @@ class Optimisation(Feature):
             "train.save_every": trainer.state.save_steps if args.save_strategy == "steps" else None,
         }
 
-    def attach(self, trainer: Any) -> None:
-        """On resume the trainer would go on with the intervals of the checkpoint's state, not of this launch."""
-        original = trainer._init_training_state
-
-        def with_these_intervals(max_steps: int, *arguments: Any) -> Any:
-            result = original(max_steps, *arguments)
-            trainer.state.compute_steps(trainer.args, max_steps)
-            return result
-
-        trainer._init_training_state = with_these_intervals
+    def attach(self, trainer: Trainer) -> None:
+        use_current_intervals(trainer)
 
 
-class Method(Feature):
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
-        return self._grpo(trainer) if self.spec.grpo else self._sft(trainer)
+class SftSettings(Feature[SftTrainer]):
+    def applies(self) -> bool:
+        return self.spec.sft is not None
 
-    def _sft(self, trainer: Any) -> dict[str, Any]:
+    def observe(self, trainer: SftTrainer) -> Mapping[str, Any]:
         args = trainer.args
         loss_on = "completion" if trainer.completion_only_loss else "assistant" if args.assistant_only_loss else "all"
         return {
@@ -59,7 +54,15 @@ class Method(Feature):
             "sft.packing": args.packing,
         }
 
-    def _grpo(self, trainer: Any) -> dict[str, Any]:
+
+class GrpoSettings(Feature[GrpoTrainer]):
+    def applies(self) -> bool:
+        return self.spec.grpo is not None
+
+    def attach(self, trainer: GrpoTrainer) -> None:
+        self.job.writer.report(*remaining_differences(trainer))
+
+    def observe(self, trainer: GrpoTrainer) -> Mapping[str, Any]:
         sampler = trainer.vllm_generation if trainer.use_vllm else trainer.generation_config
         return {
             "grpo.group_size": trainer.num_generations,
@@ -78,10 +81,10 @@ class Method(Feature):
         }
 
 
-class Passthrough(Feature):
+class Passthrough(Feature[Trainer]):
     """The `trl` and `stack` sections."""
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         observed = {f"trl.{key}": _as_asked(value, getattr(trainer.args, key)) for key, value in self.spec.trl.items()}
         for key, value in self.spec.trl.items():
             is_left_open = value in (None, "auto") and to_jsonable(getattr(trainer.args, key)) != value
@@ -93,7 +96,7 @@ class Passthrough(Feature):
         return observed
 
 
-class Trackers(Feature):
+class Trackers(Feature[Trainer]):
     def configure(self, build: Build) -> None:
         logging = self.spec.logging
         for name, value in {"WANDB_PROJECT": logging.project, "WANDB_ENTITY": logging.entity}.items():
@@ -102,7 +105,7 @@ class Trackers(Feature):
         os.environ.setdefault("WANDB_DIR", str(self.job.run_dir))
         os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(self.job.run_dir / "tensorboard"))
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         live = {type(callback).__name__.lower() for callback in trainer.callback_handler.callbacks}
         return {"logging.report_to": [name for name in self.spec.logging.report_to if f"{name}callback" in live]}
 

@@ -1,46 +1,48 @@
-"""The target: starting the engine, and proving how many ranks really run, and under which."""
+"""The `target` section: setting up DDP, FSDP2 or DeepSpeed, and reading back the engine and world size in use."""
 
 import os
 import sys
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from expspec.plan.batch import ranks
 from expspec.plan.engine import ZERO_STAGES
 from expspec.record.names import BUNDLE
+from expspec.runtime.compat.engines import before_sharding_reference, shard_without_fp32_copy
+from expspec.runtime.compat.trainer import replace_save, use_one_gpu
+from expspec.runtime.compat.types import Arguments, Trainer
 from expspec.runtime.engine import engine_of
 from expspec.runtime.engine.cpu_emulation import allow_on_cpu
 from expspec.runtime.engine.sharded import shard_layers
-from expspec.runtime.engine.ulysses import parallelism, with_ulysses
+from expspec.runtime.engine.ulysses import UlyssesMixin, parallelism
 from expspec.runtime.job import Build, Feature
-from expspec.runtime.wrapping import overridden
 
 _GROUP_OF_ONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
 
-class Ranks(Feature):
-    """Late, so that it wraps the other features' trainer, and so that what the engine holds has the last word."""
+class OneDeviceMixin(Trainer):
+    """Gives each process one device. `emulate_gpus` lets a sharded engine run on CPU ranks."""
 
-    order = 90
+    def __init__(self, *, args: Arguments, emulate_gpus: bool, **keywords: Any) -> None:
+        use_one_gpu(args)
+        if emulate_gpus:
+            allow_on_cpu(args)
+        super().__init__(args=args, **keywords)
+
+
+class Distribution(Feature[Trainer]):
+    """The world size, the micro-batch size and the engine."""
 
     def configure(self, build: Build) -> None:
         target = self.spec.target
         if target.strategy not in ZERO_STAGES:
             # accelerate imports DeepSpeed wherever it is installed, which costs time, and can fail without nvcc.
             sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+        build.mixins.append(OneDeviceMixin)
+        build.keywords["emulate_gpus"] = target.device == "cpu" and target.strategy != "ddp"
 
-        class OneDeviceEach(build.trainer_class):  # type: ignore[name-defined]
-            def __init__(self, *, args: Any, **keywords: Any) -> None:
-                args._n_gpu = min(args.n_gpu, 1)  # a lone process would multiply the batch by the GPUs that it sees
-                if target.device == "cpu" and target.strategy != "ddp":
-                    allow_on_cpu(args)
-                super().__init__(args=args, **keywords)
-
-        build.trainer_class = OneDeviceEach
-
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         engine, world = engine_of(trainer), trainer.accelerator.num_processes
         per_node = min(world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))
         return {
@@ -53,10 +55,8 @@ class Ranks(Feature):
         }
 
 
-class Sharding(Feature):
+class Sharding(Feature[Trainer]):
     """What FSDP2 and DeepSpeed have in common."""
-
-    order = 85
 
     def applies(self) -> bool:
         return self.spec.target.strategy != "ddp"
@@ -70,19 +70,15 @@ class Sharding(Feature):
         if target.sequence_parallel > 1:
             replicas = self.job.plan.batch.replicas
             build.arguments["parallelism_config"] = parallelism(target.sequence_parallel, replicas, target.attention)
-            build.trainer_class = with_ulysses(build.trainer_class)
+            build.mixins.append(UlyssesMixin)
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         """The trainer would save DeepSpeed's 16-bit copies, and gather all of an adapter's base under FSDP2."""
-
-        def save_model(output_dir: str | None = None, _internal_call: bool = False) -> None:
-            engine_of(trainer).export(Path(output_dir or trainer.args.output_dir))
-
-        trainer.save_model = save_model
+        replace_save(trainer, lambda folder: engine_of(trainer).export(folder))
 
 
-class FullSharding(Feature):
-    order = 85
+class Fsdp2Settings(Feature[Trainer]):
+    needs = ("fsdp2",)
 
     def applies(self) -> bool:
         return self.spec.target.strategy == "fsdp2"
@@ -91,34 +87,18 @@ class FullSharding(Feature):
         # As `accelerate launch` would set them. They choose the process group's backends, and how weights are loaded.
         os.environ.update({"ACCELERATE_USE_FSDP": "true", "FSDP_STATE_DICT_TYPE": "FULL_STATE_DICT"})
         if self.spec.grpo:
-            from trl.trainer import grpo_trainer
+            build.patches.enter_context(before_sharding_reference(shard_layers))
 
-            as_one_unit = grpo_trainer.prepare_fsdp
-
-            def prepare_reference(model: Any, accelerator: Any) -> Any:
-                shard_layers(model, accelerator)
-                return as_one_unit(model, accelerator)
-
-            grpo_trainer.prepare_fsdp = prepare_reference
-
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         accelerator = trainer.accelerator
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # any model that is loaded later is needed on all ranks
         # Otherwise each rank holds the whole gradient, unsharded, until an update's last pass.
         accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         if self.spec.train.precision == "bf16":
-            shard = accelerator._prepare_fsdp2
-
-            def shard_without_fp32_copy(*arguments: Any) -> Any:
-                with overridden(accelerator.state, _mixed_precision="no"):
-                    return shard(*arguments)
-
-            accelerator._prepare_fsdp2 = shard_without_fp32_copy
+            shard_without_fp32_copy(accelerator)
 
 
-class DeepSpeed(Feature):
-    order = 85
-
+class DeepSpeedSettings(Feature[Trainer]):
     def applies(self) -> bool:
         return self.spec.target.strategy in ZERO_STAGES
 
@@ -126,6 +106,6 @@ class DeepSpeed(Feature):
         """torch would warn of DeepSpeed's calls on every one of them, hundreds of times a step."""
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         """accelerate takes this over from DeepSpeed in any case, and would warn of a mismatch."""
         trainer.accelerator.gradient_accumulation_steps = trainer.args.gradient_accumulation_steps

@@ -5,16 +5,18 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-from trl.data_utils import prepare_multimodal_messages
 
 from expspec.core.findings import Finding
 from expspec.core.text import pluralize
 from expspec.plan.expectations import SUPERVISED, TOKENS_KEPT, TURN_ENDS
 from expspec.record.events import Tokens
+from expspec.runtime.compat.helpers import end_of_turn_token, with_images
+from expspec.runtime.compat.sft import SftMixin
+from expspec.runtime.compat.trainer import tokenizer_of
+from expspec.runtime.compat.types import GrpoTrainer, SftArguments, SftTrainer, Trainer
 from expspec.runtime.images import PLACE
 from expspec.runtime.job import Build, Feature
 from expspec.runtime.lengths import row_lengths
-from expspec.runtime.setup.model import tokenizer_of
 
 LONGEST_PROMPTS = 64
 SAMPLED_ROWS = 16
@@ -33,47 +35,45 @@ class TokenCounts:
     supervised: int = 0
 
 
-class SftTokens(Feature):
-    order = 30
+class TokenCheckMixin(SftMixin):
+    """Checks the tokenized data inside the trainer's constructor, which would go on to crash if no row is left."""
 
+    def __init__(self, *, token_check: "SftTokens", **keywords: Any) -> None:
+        self.token_check = token_check
+        super().__init__(**keywords)
+
+    def on_tokenized(self, rows: int, dataset: Any, processor: Any, args: SftArguments) -> None:
+        self.token_check.check(rows, dataset, processor, args)
+
+
+class SftTokens(Feature[SftTrainer]):
     def applies(self) -> bool:
         return self.spec.sft is not None
 
     def configure(self, build: Build) -> None:
-        """The check sits inside the trainer's constructor, which goes on to crash on a dataset with no row left."""
-        feature = self
+        build.mixins.append(TokenCheckMixin)
+        build.keywords["token_check"] = self
 
-        class Checked(build.trainer_class):  # type: ignore[name-defined]
-            def _prepare_dataset(self, dataset: Any, *arguments: Any) -> Any:
-                prepared = super()._prepare_dataset(dataset, *arguments)
-                if arguments[-1] == "train":
-                    feature.check(len(dataset), prepared, arguments[0], arguments[1])
-                return prepared
-
-        build.trainer_class = Checked
-
-    def check(self, rows: int, dataset: Any, processor: Any, args: Any) -> None:
+    def check(self, rows: int, dataset: Any, processor: Any, args: SftArguments) -> None:
         limit = args.max_length
         counts = count_tokens(rows, dataset, _end_tokens(processor), limit)
         if args.packing and args.packing_strategy != "bfd":  # a long row goes on in the next sequence
             counts = replace(counts, kept=rows, truncated=0)
-        self.job.journal.write(Tokens(**asdict(counts)))
-        self.job.journal.report(*token_findings(counts, limit))
+        self.job.writer.write(Tokens(**asdict(counts)))
+        self.job.writer.report(*token_findings(counts, limit))
 
 
-class ImageTokens(Feature):
+class ImageTokens(Feature[SftTrainer]):
     """TRL tokenizes rows with images batch by batch, so it would meet one that does not fit in the middle of the run.
 
     Every row's length is worked out. Those that are too long, and a sample of the rest, go through the real collator.
     """
 
-    order = 18
-
     def applies(self) -> bool:
         return self.spec.sft is not None
 
-    def attach(self, trainer: Any) -> None:
-        dataset, limit, journal = trainer.train_dataset, trainer.args.max_length, self.job.journal
+    def attach(self, trainer: SftTrainer) -> None:
+        dataset, limit, writer = trainer.train_dataset, trainer.args.max_length, self.job.writer
         if PLACE not in dataset.column_names:
             return
         places = dataset[PLACE][:]
@@ -91,19 +91,19 @@ class ImageTokens(Feature):
             ids, taught = batch["input_ids"][0].numpy(), batch["labels"][0].numpy() != -100
             taught[0] = False
             if limit and (loss := _lost(ids == image_token, taught, limit)):
-                journal.report(_too_long(loss, dataset[index][PLACE], len(too_long), lengths, limit))
+                writer.report(_too_long(loss, dataset[index][PLACE], len(too_long), lengths, limit))
             ids, taught = ids[:limit], taught[:limit]
             counts.tokens += len(ids)
             counts.supervised += int(taught.sum())
             counts.ended += bool(np.isin(ids[taught], end_tokens).any())
             taught_images += int((ids[taught] == image_token).sum())
         looked_at = len({*too_long, *sample})
-        journal.write(Tokens(**asdict(counts), looked_at=looked_at, longest=max(lengths)))
-        journal.report(*token_findings(counts, limit, looked_at))
+        writer.write(Tokens(**asdict(counts), looked_at=looked_at, longest=max(lengths)))
+        writer.report(*token_findings(counts, limit, looked_at))
         if taught_images:
             message = f"{taught_images / counts.supervised:.0%} of the supervised tokens only stand for images."
             fix = "Set `sft.loss_on` to `assistant`, or to `completion` for prompt-completion rows."
-            journal.report(SUPERVISED.warn(message, fix=fix, field="sft.loss_on"))
+            writer.report(SUPERVISED.warn(message, fix=fix, field="sft.loss_on"))
 
 
 def _lost(is_image: np.ndarray, taught: np.ndarray, limit: int) -> str | None:
@@ -122,11 +122,11 @@ def _too_long(loss: str, place: str, too_long: int, lengths: list[int], limit: i
     return TOKENS_KEPT.fail(message, fix=fix, field="sft.max_tokens", file=file, line=int(line), observed=max(lengths))
 
 
-class PromptTokens(Feature):
+class PromptTokens(Feature[GrpoTrainer]):
     def applies(self) -> bool:
         return self.spec.grpo is not None
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: GrpoTrainer) -> None:
         """TRL cuts no prompt, so one that overruns the model's positions would give noise, or a crash."""
         dataset = trainer.train_dataset
         positions = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
@@ -137,21 +137,21 @@ class PromptTokens(Feature):
             longest = max(row_lengths(dataset, trainer.processing_class, prompts_only=True))
         else:
             longest = _longest_text(prompts, trainer)
-        self.job.journal.write(Tokens(rows=len(dataset), longest_prompt=longest))
+        self.job.writer.write(Tokens(rows=len(dataset), longest_prompt=longest))
         if positions and longest + trainer.max_completion_length > positions:
             message = (
                 f"The longest prompt has {longest:,} tokens; with a completion of {trainer.max_completion_length:,} "
                 f"it passes the model's {positions:,} positions."
             )
             fix = "Filter out long prompts, or lower `grpo.max_completion_tokens`."
-            self.job.journal.report(TOKENS_KEPT.warn(message, fix=fix, field="grpo.max_completion_tokens"))
+            self.job.writer.report(TOKENS_KEPT.warn(message, fix=fix, field="grpo.max_completion_tokens"))
 
 
-def _longest_text(prompts: list[Any], trainer: Any) -> int:
+def _longest_text(prompts: list[Any], trainer: Trainer) -> int:
     processor, tokenizer, texts = trainer.processing_class, tokenizer_of(trainer), []
     for prompt in sorted(prompts, key=lambda prompt: len(str(prompt)))[-LONGEST_PROMPTS:]:
         if not isinstance(prompt, str):
-            messages = prompt if processor is tokenizer else prepare_multimodal_messages(prompt)
+            messages = prompt if processor is tokenizer else with_images(prompt)
             prompt = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         texts.append(prompt)
     return max(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]))
@@ -200,9 +200,7 @@ def token_findings(counts: TokenCounts, limit: int | None, looked_at: int | None
 
 
 def _end_tokens(processor: Any) -> list[int]:
-    from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
-
     tokens = [getattr(processor, "tokenizer", processor).eos_token_id]
     if processor.chat_template:
-        tokens.append(get_chat_template_end_of_turn_token_id(processor))
+        tokens.append(end_of_turn_token(processor))
     return [token for token in tokens if token is not None]

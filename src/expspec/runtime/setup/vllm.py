@@ -10,11 +10,12 @@ from accelerate.utils import broadcast_object_list
 from expspec.core.findings import Finding
 from expspec.plan.vllm import GAP_WINDOW, SERVER_URL, gaps, too_far_apart
 from expspec.record.events import Step
+from expspec.runtime.compat.types import GrpoTrainer
 from expspec.runtime.job import Build, Feature
 from expspec.runtime.processes import free_port
 
 
-class Sampler(Feature):
+class VllmSampler(Feature[GrpoTrainer]):
     def applies(self) -> bool:
         return self.spec.target.vllm is not None
 
@@ -26,11 +27,11 @@ class Sampler(Feature):
             for name in ("no_proxy", "NO_PROXY"):
                 os.environ[name] = ",".join(filter(None, [os.environ.get(name), urlparse(url).hostname]))
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: GrpoTrainer) -> None:
         self._gaps: list[tuple[int, float]] = []
-        trainer.expspec_recorder.listeners.append(self._watch)
+        self.job.recorder.listeners.append(self._watch)
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: GrpoTrainer) -> Mapping[str, Any]:
         if not trainer.use_vllm:
             return {"target.vllm": None}
         generation = trainer.vllm_generation

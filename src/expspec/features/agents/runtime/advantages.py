@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 
+from expspec.runtime.compat.helpers import nanstd
 from expspec.runtime.hooks import groups_with_spread
 from expspec.spec.environment import Shaping
 
@@ -41,15 +42,13 @@ def step_advantages(
     first column is GRPO's own advantage. `whole` is what each episode earned as a whole, which counts at every
     step, and NaN for one that is left out. Returns that differ only by rounding give exactly 0.
     """
-    from trl.trainer.utils import nanstd
-
     length = max(1, *map(len, rewards))
     returns = torch.tensor([returns_to_go(row, gamma, length) for row in rewards], dtype=torch.float64)
     returns += torch.tensor(whole, dtype=torch.float64).unsqueeze(1)
     groups = returns.view(-1, group_size, length)
     advantages = groups - groups.nanmean(dim=1, keepdim=True)
     if scale != "none":
-        std = nanstd(groups, dim=1, keepdim=True) if scale == "group" else nanstd(returns, dim=0)
+        std = nanstd(groups, 1, keepdim=True) if scale == "group" else nanstd(returns, 0)
         advantages /= std + _STD_FLOOR
     spread = [groups_with_spread(returns[:, [step]], torch.ones(1), group_size) for step in range(length)]
     advantages *= torch.stack(spread, dim=1).unsqueeze(1)

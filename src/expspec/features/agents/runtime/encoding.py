@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from trl.trainer.utils import pad
 
 from expspec.features.agents.runtime.episode import Message, images_of, parts_of
+from expspec.runtime.compat.helpers import pad
 
 _PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
 
@@ -54,7 +54,7 @@ class Encoder:
         """The keywords of a forward pass over `sequences`, each of which starts with its prompt."""
 
         def padded(rows: Sequence[Sequence[int]], value: int = 0) -> torch.Tensor:
-            return pad([torch.tensor(row) for row in rows], padding_value=value, padding_side=side)
+            return pad([torch.tensor(row) for row in rows], value, side)
 
         inputs = {
             "input_ids": padded(sequences, self.tokenizer.pad_token_id or 0),
@@ -95,7 +95,7 @@ def filler(with_image: bool) -> list[Message]:
     return [{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (64, 64), "white")}]}]
 
 
-def in_step(conversations: Sequence[list[Message]], gather: Any) -> list[list[Message]]:
+def synced(conversations: Sequence[list[Message]], gather: Any) -> list[list[Message]]:
     """The conversations, with a filler after them where this rank needs one. Empty once every rank's are."""
     own = (bool(conversations), any(images_of(messages) for messages in conversations))
     anything, any_image = map(any, zip(*gather([own]), strict=True))

@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from expspec.runtime.compat.helpers import with_images
 from expspec.sources.rows import Row
 
 Message = dict[str, Any]
@@ -125,8 +126,6 @@ def _content(text: str, images: list[Any], order: str) -> str | list[dict[str, A
 
 def _with_images(messages: list[Message], task: Row) -> list[Message]:
     """A task's own pictures join its messages. Other values in those columns are for the environment alone."""
-    from trl.data_utils import prepare_multimodal_messages
-
     given = task.get("images") or [task.get("image")]
     images = [image for image in given if hasattr(image, "convert")]
-    return list(prepare_multimodal_messages(messages, images)) if images else messages
+    return with_images(messages, images) if images else messages

@@ -2,7 +2,6 @@
 
 import atexit
 import inspect
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,23 +13,33 @@ from expspec.features.agents.rules import FIELD, FOLLOWS_PROTOCOL, Methods, prot
 from expspec.features.agents.runtime import trainer as episodic
 from expspec.features.agents.runtime.environments import Environments, factory_of
 from expspec.features.agents.runtime.episode import opening_of
-from expspec.features.agents.runtime.heldout import Result, play_share, player_of
+from expspec.features.agents.runtime.heldout import Result, make_runner, run_held_out_rows
 from expspec.features.agents.runtime.pool import invalid_tasks, report_pool
-from expspec.features.agents.runtime.rollout import Player, room_of
-from expspec.features.agents.runtime.stats import Tally
+from expspec.features.agents.runtime.rollout import RolloutRunner, prompt_token_limit
+from expspec.features.agents.runtime.stats import EpisodeStats
 from expspec.features.agents.runtime.tools import count_calls
-from expspec.features.evaluation.runtime.generation import Answerer, undisturbed
+from expspec.features.evaluation.runtime.generation import HeldOutGenerator, isolated_eval
 from expspec.features.evaluation.settings import Scoring
 from expspec.plan.steps import training_fields
+from expspec.runtime.compat.trainer import sees_images
+from expspec.runtime.compat.types import GrpoArguments, GrpoTrainer
 from expspec.runtime.job import Build, Declared, Feature, Job
 from expspec.runtime.setup.data import as_dataset, with_system_prompt
+from expspec.runtime.setup.rewards import observed_weight
 from expspec.sources.rows import Row
 
 
-class Episodes(Feature):
-    """After the rewards, which it adds to, and before whatever draws or filters rollouts."""
+class TaskPoolMixin(GrpoTrainer):
+    """Drops invalid tasks at the one moment when the process group exists and no sampler has seen the rows."""
 
-    order = 35
+    def __init__(self, *, args: GrpoArguments, train_dataset: Any, episodes: "Episodes", **keywords: Any) -> None:
+        super().__init__(args=args, train_dataset=episodes.valid_tasks(train_dataset, args), **keywords)
+
+
+class Episodes(Feature[GrpoTrainer]):
+    """Creates the environment, adds its rewards, and records the episodes."""
+
+    needs = ("agents",)
 
     def applies(self) -> bool:
         return self.spec.grpo is not None and self.spec.grpo.environment is not None
@@ -48,7 +57,7 @@ class Episodes(Feature):
             methods = _methods(target)
         else:  # a function that makes instances
             methods = {**_methods(type(self.environments.instance(0))), "__init__": None}
-        job.journal.report(*protocol_findings(grpo, methods))
+        job.writer.report(*protocol_findings(grpo, methods))
         self.environments.instance(0)  # one that cannot be made ends the job here, with its traceback
 
         if self.section.protocol == "tools":
@@ -59,21 +68,11 @@ class Episodes(Feature):
             weights |= {episodic.shaping: self.shaping.weight} if self.shaping else {}
             build.keywords["reward_funcs"] = [*build.keywords["reward_funcs"], *weights]
             build.arguments["reward_weights"] = [*build.arguments["reward_weights"], *weights.values()]
-            build.trainer_class = episodic.over_episodes(build.trainer_class)
-        feature = self
+            build.mixins.append(episodic.EpisodeMixin)
+        build.mixins.append(TaskPoolMixin)
+        build.keywords["episodes"] = self
 
-        class Pooled(build.trainer_class):  # type: ignore[name-defined]
-            def __init__(self, *, args: Any, train_dataset: Any, **keywords: Any) -> None:
-                """The config has joined the ranks, and no sampler has seen the rows yet."""
-                super().__init__(args=args, train_dataset=feature.valid_tasks(train_dataset, args), **keywords)
-
-            def play_held_out(self, rows: list[Row]) -> list[Result]:
-                """Every rank calls this with the same rows, and gets every row's result."""
-                return feature.play_held_out(self, rows)
-
-        build.trainer_class = Pooled
-
-    def valid_tasks(self, dataset: Any, args: Any) -> Any:
+    def valid_tasks(self, dataset: Any, args: GrpoArguments) -> Any:
         has_prompts = "prompt" in dataset.column_names
         prompts = dataset["prompt"][:] if has_prompts else [None] * len(dataset)
         opened = as_dataset([self._opened({"prompt": prompt}) for prompt in prompts])
@@ -86,62 +85,63 @@ class Episodes(Feature):
         report_pool(self.job, len(dataset), invalid)
         return dataset.select([index for index in range(len(dataset)) if index not in invalid])
 
-    def attach(self, trainer: Any) -> None:
-        self.environments.sees_images = trainer._is_vlm
-        tally = Tally(self.job, trainer)
-        trainer.expspec_recorder.listeners.append(tally.stop_if_dead)
-        if self.section.protocol == "steps":
-            trainer.player = self._player(trainer, trainer.max_completion_length)
-            trainer.shaping, trainer.on_rollout = self.shaping, tally.episodes
+    def attach(self, trainer: GrpoTrainer) -> None:
+        self.environments.sees_images = sees_images(trainer)
+        self.job.held_out_scorer = lambda rows: self.run_held_out(trainer, rows)
+        stats = EpisodeStats(self.job, trainer)
+        self.job.recorder.listeners.append(stats.stop_if_dead)
+        if isinstance(trainer, episodic.EpisodeMixin):
+            trainer.runner = self._runner(trainer, trainer.max_completion_length)
+            trainer.shaping, trainer.on_rollout = self.shaping, stats.episodes
             return
-        count_calls(trainer, tally.calls)
+        count_calls(trainer, stats.calls)
         if (column := self._reward_column(trainer)) is not None:
             trainer.reward_weights[column] = self.section.weight
         elif self.spec.data.eval and not hasattr(self.environments.instance(0), "success"):
             message = f"`{self.section.symbol}` has neither `get_reward` nor `success` to score held-out tasks by."
             raise RuleViolation(FOLLOWS_PROTOCOL.fail(message, field="data.eval"))
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
-        """What each episode was shown and paid is in the record too, and `verify` holds that to the contract."""
+    def observe(self, trainer: GrpoTrainer) -> Mapping[str, Any]:
+        """The record also has each episode's context and shaping reward, which `verify` compares with the spec."""
         stepped, live, column = self.section.protocol == "steps", self.section, self._reward_column(trainer)
         tasks = sum(self.job.inputs.rows[field] for field in training_fields(self.spec))
         observed = {
             "protocol": "tools" if trainer.environment_factories else "steps",
-            "weight": 1.0 if column is None else _weight(trainer, column, live.weight),
+            "weight": 1.0 if column is None else observed_weight(trainer, column, live.weight),
             "max_steps": Declared(live.max_steps) if stepped else trainer.max_tool_calling_iterations,
             **{n: Declared(getattr(live, n)) for n in ("args", "prompt_profile", "history", "order", "coordinates")},
             "pool.requested": live.pool.requested and tasks,
             "pool.min_valid": live.pool.min_valid and min(live.pool.min_valid, len(trainer.train_dataset)),
         }
         observed = {f"{FIELD}.{name}": value for name, value in observed.items()}
-        if stepped and trainer.shaping:
-            weight = _weight(trainer, trainer.reward_funcs.index(episodic.shaping), trainer.shaping.weight)
+        if isinstance(trainer, episodic.EpisodeMixin) and trainer.shaping:
+            weight = observed_weight(trainer, trainer.reward_funcs.index(episodic.shaping), trainer.shaping.weight)
             observed |= {f"grpo.shaping.{name}": Declared(value) for name, value in trainer.shaping}
             observed |= {"grpo.shaping": True, "grpo.shaping.weight": weight}
         return observed
 
-    def play_held_out(self, trainer: Any, rows: list[Row]) -> list[Result]:
+    def run_held_out(self, trainer: GrpoTrainer, rows: list[Row]) -> list[Result]:
         scoring = Scoring.of(self.job.plan.contract)
         rank, ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
-        answerer = Answerer(trainer, scoring.max_tokens, scoring.settings.temperature)
-        player = self._player(trainer, scoring.max_tokens)
+        generator = HeldOutGenerator(trainer, scoring.max_tokens, scoring.settings.temperature)
+        runner = self._runner(trainer, scoring.max_tokens)
         own = [self._opened(row) for row in as_dataset(rows).select(range(rank, len(rows), ranks))]
         size = scoring.settings.batch_size or trainer.args.generation_batch_size // ranks
         with (
-            undisturbed(trainer, self.spec.seed),
-            answerer.model() as (model, in_step),
+            isolated_eval(trainer, self.spec.seed),
+            generator.model() as (model, synced),
             trainer.accelerator.autocast(),
         ):
-            results = play_share(player, model, answerer.config, own, size, synced_gpus=in_step)
+            results = run_held_out_rows(runner, model, generator.config, own, size, synced_gpus=synced)
         shares = gather_object([results])
         return [shares[index % ranks][index // ranks] for index in range(len(rows))]
 
-    def _player(self, trainer: Any, max_tokens: int) -> Player:
+    def _runner(self, trainer: GrpoTrainer, max_tokens: int) -> RolloutRunner:
         options = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
-        room = room_of(trainer.model, max_tokens)
+        max_prompt_tokens = prompt_token_limit(trainer.model, max_tokens)
         if trainer.use_vllm and (limit := trainer.args.vllm_max_model_length):
-            room = min(room or limit, limit - max_tokens)
-        return player_of(self.environments, trainer.processing_class, options, room, gather_object)
+            max_prompt_tokens = min(max_prompt_tokens or limit, limit - max_tokens)
+        return make_runner(self.environments, trainer.processing_class, options, max_prompt_tokens, gather_object)
 
     def _opened(self, row: Row) -> Row:
         """The row with a conversation for a prompt, whether it had one, a text or none."""
@@ -149,7 +149,7 @@ class Episodes(Feature):
         lacks_system = self.system is not None and row["prompt"][0]["role"] != "system"
         return with_system_prompt(row, self.system or "", "grpo") if lacks_system else row
 
-    def _reward_column(self, trainer: Any) -> int | None:
+    def _reward_column(self, trainer: GrpoTrainer) -> int | None:
         if self.section.protocol == "steps":
             return int(trainer.reward_funcs.index(episodic.environment))
         return len(trainer.reward_funcs) - 1 if hasattr(self.environments.instance(0), "get_reward") else None
@@ -167,9 +167,3 @@ def _methods(kind: type) -> Methods:
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         methods[name] = None if open_ended else frozenset(parameters)
     return methods
-
-
-def _weight(trainer: Any, column: int, asked: float) -> float:
-    """The trainer holds its weights in fp32."""
-    weight = float(trainer.reward_weights[column])
-    return asked if math.isclose(weight, asked, rel_tol=1e-6) else weight

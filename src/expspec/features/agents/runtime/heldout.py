@@ -12,46 +12,46 @@ from transformers import GenerationConfig
 from expspec.features.agents.runtime.encoding import Encoder, Prompts
 from expspec.features.agents.runtime.environments import Environments
 from expspec.features.agents.runtime.episode import Episode, fingerprint
-from expspec.features.agents.runtime.rollout import Player
-from expspec.features.agents.runtime.tools import ToolPlayer, tools_of
+from expspec.features.agents.runtime.rollout import RolloutRunner
+from expspec.features.agents.runtime.tools import ToolRolloutRunner, tools_of
 from expspec.sources.rows import Row
 
 Result = dict[str, Any]
 
 
-def player_of(
+def make_runner(
     environments: Environments,
     processor: Any,
     options: Mapping[str, Any],
-    room: int | None,
+    max_prompt_tokens: int | None,
     gather: Callable[[list[Any]], list[Any]] = list,
-) -> Player:
+) -> RolloutRunner:
     if environments.section.protocol == "steps":
-        return Player(environments, Encoder(processor, options), room, gather)
+        return RolloutRunner(environments, Encoder(processor, options), max_prompt_tokens, gather)
     tools = list(tools_of(environments.instance(0)).values())
-    return ToolPlayer(environments, Encoder(processor, {**options, "tools": tools}), room, gather)
+    return ToolRolloutRunner(environments, Encoder(processor, {**options, "tools": tools}), max_prompt_tokens, gather)
 
 
-def play_share(
-    player: Player, model: Any, config: GenerationConfig, rows: Sequence[Row], batch_size: int, **generating: Any
+def run_held_out_rows(
+    runner: RolloutRunner, model: Any, config: GenerationConfig, rows: Sequence[Row], batch_size: int, **generating: Any
 ) -> list[Result]:
     """Play this rank's rows. A row's seed comes from its content, so every evaluation meets the same episodes."""
     ends = set(np.atleast_1d(config.eos_token_id).tolist())
-    if player.encoder.sees_images:  # as in training: one in an action would stand for no image
+    if runner.encoder.sees_images:  # as in training: one in an action would stand for no image
         config = copy.deepcopy(config)
         config.suppress_tokens = [model.config.image_token_id]
 
     def sample(prompts: Prompts) -> tuple[list[list[int]], None]:
-        inputs = player.encoder.tensors(prompts, prompts.ids, "left", model.device)
+        inputs = runner.encoder.tensors(prompts, prompts.ids, "left", model.device)
         with torch.no_grad():
             output = model.generate(**inputs, generation_config=config, **generating)
         answers = output[:, inputs["input_ids"].size(1) :].tolist()
         return [ids[: next((i + 1 for i, token in enumerate(ids) if token in ends), None)] for ids in answers], None
 
     results: list[Result] = []
-    for start in range(0, max(player.gather([len(rows)])), batch_size):
+    for start in range(0, max(runner.gather([len(rows)])), batch_size):
         episodes = [Episode(row, fingerprint(_given(row))) for row in rows[start : start + batch_size]]
-        player.play(episodes, sample)
+        runner.run(episodes, sample)
         results += map(_result, episodes)
     return results
 

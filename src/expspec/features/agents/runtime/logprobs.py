@@ -12,8 +12,9 @@ from accelerate.utils import gather_object
 
 from expspec.core.errors import RuleViolation
 from expspec.features.agents.rules import SEEN_AS_TRAINED
-from expspec.features.agents.runtime.encoding import Encoder, filler, in_step
+from expspec.features.agents.runtime.encoding import Encoder, filler, synced
 from expspec.features.agents.runtime.episode import Episode, Message, Turn, images_of
+from expspec.runtime.compat.types import GrpoTrainer
 
 KEPT_BYTES = 2**30
 
@@ -22,7 +23,7 @@ Scores = tuple[torch.Tensor, ...]
 
 
 @dataclass
-class Stretch:
+class Segment:
     """Turns that one forward pass can score, because the `last` one's prompt holds the others, token for token.
 
     `positions` are those of the actions' tokens in it, and `columns` their places in the episode's `row`.
@@ -43,36 +44,36 @@ class Stretch:
         return same_images and turn.prompt[: len(ids)] == ids
 
 
-def stretches_of(episodes: Sequence[Episode]) -> list[Stretch]:
+def split_into_segments(episodes: Sequence[Episode]) -> list[Segment]:
     """A new stretch begins where the window slid, or the history was tokenized otherwise than it was sampled."""
-    stretches: list[Stretch] = []
+    segments: list[Segment] = []
     for row, episode in enumerate(episodes):
         column = 0
         for turn in episode.trained:
-            if not (column and stretches[-1].continues_in(turn)):
-                stretches.append(Stretch(row, turn))
-            stretch, length = stretches[-1], len(turn.completion)
-            stretch.last = turn
-            stretch.positions += range(len(turn.prompt), len(turn.prompt) + length)
-            stretch.columns += range(column, column + length)
+            if not (column and segments[-1].continues_in(turn)):
+                segments.append(Segment(row, turn))
+            segment, length = segments[-1], len(turn.completion)
+            segment.last = turn
+            segment.positions += range(len(turn.prompt), len(turn.prompt) + length)
+            segment.columns += range(column, column + length)
             column += length
-    return stretches
+    return segments
 
 
 @dataclass
-class Pass:
+class ForwardPass:
     """One forward pass. `conversations` are those of its stretches, and then any filler.
 
     Its inputs are kept for a second run only while they fit in `allowance` bytes, since screenshots are large.
     """
 
     encoder: Encoder
-    stretches: list[Stretch]
+    segments: list[Segment]
     conversations: list[list[Message]]
     allowance: int
     _kept: dict[str, torch.Tensor] | None = None
 
-    def score(self, trainer: Any, model: Any, shape: tuple[int, int]) -> Scores:
+    def score(self, trainer: GrpoTrainer, model: Any, shape: tuple[int, int]) -> Scores:
         """The scores are 0 wherever the stretches have no token."""
         device = trainer.accelerator.device
         inputs = {name: tensor.to(device) for name, tensor in (self._kept or self._inputs()).items()}
@@ -80,8 +81,8 @@ class Pass:
         with trainer.accelerator.autocast():
             outputs = model(**inputs, **options, fused_lm_head=True, use_cache=False)
 
-        rows = [stretch.row for stretch in self.stretches for _ in stretch.columns]
-        columns = [column for stretch in self.stretches for column in stretch.columns]
+        rows = [segment.row for segment in self.segments for _ in segment.columns]
+        columns = [column for segment in self.segments for column in segment.columns]
         places = tuple(torch.tensor(index, dtype=torch.long, device=device) for index in (rows, columns))
         scored = inputs["labels"][:, 1:] != -100
 
@@ -95,35 +96,35 @@ class Pass:
         return placed(outputs.log_probs), placed(getattr(outputs, "entropy", None)), router
 
     def _inputs(self) -> dict[str, torch.Tensor]:
-        stretches, prompts = self.stretches, self.encoder.encode(self.conversations)
-        if any(stretch.last.prompt != ids for stretch, ids in zip(stretches, prompts.ids, strict=False)):
+        segments, prompts = self.segments, self.encoder.encode(self.conversations)
+        if any(segment.last.prompt != ids for segment, ids in zip(segments, prompts.ids, strict=False)):
             raise RuleViolation(
                 SEEN_AS_TRAINED.fail("A turn's prompt came out as other tokens than it was sampled from.")
             )
-        fillers = [[*ids, self.encoder.tokenizer.eos_token_id] for ids in prompts.ids[len(stretches) :]]
-        sequences = [*(stretch.ids for stretch in stretches), *fillers]
+        fillers = [[*ids, self.encoder.tokenizer.eos_token_id] for ids in prompts.ids[len(segments) :]]
+        sequences = [*(segment.ids for segment in segments), *fillers]
         inputs = self.encoder.tensors(prompts, sequences, "right", "cpu")
         inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
         for index, ids in enumerate(sequences):
-            positions = stretches[index].positions if index < len(stretches) else [len(ids) - 1]
+            positions = segments[index].positions if index < len(segments) else [len(ids) - 1]
             inputs["labels"][index, positions] = inputs["input_ids"][index, positions]
         if sum(tensor.nbytes for tensor in inputs.values()) <= self.allowance:
             self._kept = inputs
         return inputs
 
 
-def passes_of(episodes: Sequence[Episode], encoder: Encoder, size: int) -> list[Pass]:
+def plan_passes(episodes: Sequence[Episode], encoder: Encoder, size: int) -> list[ForwardPass]:
     """At most `size` stretches a pass, of like length. All ranks get equally many passes, and at least one."""
-    stretches = sorted(stretches_of(episodes), key=lambda stretch: -len(stretch.ids))
-    number = max(1, *gather_object([-(-len(stretches) // size)]))
+    segments = sorted(split_into_segments(episodes), key=lambda segment: -len(segment.ids))
+    number = max(1, *gather_object([-(-len(segments) // size)]))
     passes = []
-    for own in (stretches[index * size : (index + 1) * size] for index in range(number)):
-        conversations = in_step([stretch.last.conversation for stretch in own], gather_object)
-        passes.append(Pass(encoder, own, conversations or [filler(with_image=False)], KEPT_BYTES // number))
+    for own in (segments[index * size : (index + 1) * size] for index in range(number)):
+        conversations = synced([segment.last.conversation for segment in own], gather_object)
+        passes.append(ForwardPass(encoder, own, conversations or [filler(with_image=False)], KEPT_BYTES // number))
     return passes
 
 
-def score_all(passes: Sequence[Pass], trainer: Any, model: Any, shape: tuple[int, int]) -> Scores:
+def score_all(passes: Sequence[ForwardPass], trainer: GrpoTrainer, model: Any, shape: tuple[int, int]) -> Scores:
     parts = [one.score(trainer, model, shape) for one in passes]
     logps, entropies, router = (torch.stack(tensors).sum(dim=0) for tensors in zip(*parts, strict=True))
     return logps, entropies, router / len(parts)

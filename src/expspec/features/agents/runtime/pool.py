@@ -36,11 +36,9 @@ def report_pool(job: Job, requested: int, invalid: dict[int, str]) -> None:
     earlier = job.record.last(TaskPool)
     if job.resume_from and earlier and [row.row for row in earlier.invalid] != [row.row for row in rows]:
         message = f"Other tasks are valid than at the first launch ({valid:,}, and {earlier.valid:,} then)."
-        job.journal.report(
-            RESUMABLE.fail(message, fix="Mend the environment, and resume again.", field=f"{FIELD}.pool")
-        )
-    job.journal.write(TaskPool(requested=requested, valid=valid, floor=floor, invalid=rows))
-    job.journal.report(_judged(requested, valid, floor, rows, accepted=grpo.environment.pool.min_valid is not None))
+        job.writer.report(RESUMABLE.fail(message, fix="Mend the environment, and resume again.", field=f"{FIELD}.pool"))
+    job.writer.write(TaskPool(requested=requested, valid=valid, floor=floor, invalid=rows))
+    job.writer.report(_judged(requested, valid, floor, rows, accepted=grpo.environment.pool.min_valid is not None))
 
 
 def _judged(requested: int, valid: int, floor: int, invalid: list[InvalidTask], accepted: bool) -> Finding:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from expspec.features.agents.runtime.encoding import Encoder, Prompts, in_step
+from expspec.features.agents.runtime.encoding import Encoder, Prompts, synced
 from expspec.features.agents.runtime.environments import Environments
 from expspec.features.agents.runtime.episode import Episode, Message, Turn, conversation_of
 
@@ -13,21 +13,21 @@ Sample = Callable[[Prompts], tuple[list[list[int]], Any]]
 
 
 @dataclass(frozen=True)
-class Player:
+class RolloutRunner:
     """`room` is the longest prompt that leaves a whole completion its positions. `gather` joins all ranks' lists."""
 
     environments: Environments
     encoder: Encoder
-    room: int | None = None
+    max_prompt_tokens: int | None = None
     gather: Callable[[list[Any]], list[Any]] = list
 
-    def play(self, episodes: Sequence[Episode], sample: Sample) -> None:
+    def run(self, episodes: Sequence[Episode], sample: Sample) -> None:
         """Play all to their end, a turn of each at a time. Every rank samples as often as the slowest."""
         self.start(dict(enumerate(episodes)))
         while True:
             running = {slot: episode for slot, episode in enumerate(episodes) if episode.ending is None}
             shown, prompts = self._prompts(running)
-            batch = in_step(list(shown.values()), self.gather)
+            batch = synced(list(shown.values()), self.gather)
             if not batch:
                 return
             if prompts is None or len(batch) > len(shown):
@@ -57,16 +57,16 @@ class Player:
             return shown, None
         prompts = self.encoder.encode(list(shown.values()))
         for slot, ids in zip(list(shown), prompts.ids, strict=True):
-            if self.room is not None and len(ids) > self.room:
+            if self.max_prompt_tokens is not None and len(ids) > self.max_prompt_tokens:
                 del shown[slot]
                 running[slot].ending = "context"
                 if not running[slot].turns:
                     running[slot].fail(
-                        f"the first prompt has {len(ids):,} tokens, and only {self.room:,} fit the model"
+                        f"the first prompt has {len(ids):,} tokens, and only {self.max_prompt_tokens:,} fit the model"
                     )
         return shown, prompts if len(shown) == len(running) else None
 
 
-def room_of(model: Any, max_tokens: int) -> int | None:
+def prompt_token_limit(model: Any, max_tokens: int) -> int | None:
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return positions and max(0, positions - max_tokens)

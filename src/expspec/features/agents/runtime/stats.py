@@ -11,19 +11,21 @@ from expspec.core.text import pluralize
 from expspec.features.agents.rules import ENVIRONMENT_WORKS, FIELD
 from expspec.features.agents.runtime.outcome import Outcome
 from expspec.record.events import Episodes, Step
+from expspec.runtime.compat.trainer import add_metric
+from expspec.runtime.compat.types import Trainer
 from expspec.runtime.job import Job
 
-MOST_TOLD = 5
+MAX_PRINTED_ERRORS = 5
 
 
-class Tally:
+class EpisodeStats:
     """A rollout's event has its `attempts`, which are episodes or tool calls, and its `errors` by their text."""
 
-    def __init__(self, job: Job, trainer: Any) -> None:
+    def __init__(self, job: Job, trainer: Trainer) -> None:
         self.job, self.trainer = job, trainer
         self.dead_since: int | None = None
         self.error = ""
-        self._told: set[str] = set()
+        self._printed: set[str] = set()
         for event in job.record.events(Episodes):
             if event.step <= job.resume_from:
                 self._see(event.step, event.attempts, Counter(event.errors))
@@ -45,11 +47,11 @@ class Tally:
 
     def _write(self, attempts: Sequence[str | None], **more: Any) -> None:
         step, errors = self.trainer.state.global_step + 1, Counter(filter(None, attempts))
-        self.job.journal.write(Episodes(step=step, attempts=len(attempts), errors=errors, **to_jsonable(more)))
+        self.job.writer.write(Episodes(step=step, attempts=len(attempts), errors=errors, **to_jsonable(more)))
         for error in errors:
-            if error not in self._told and len(self._told) < MOST_TOLD:
-                self._told.add(error)
-                self.job.journal.say(f"warning  {ENVIRONMENT_WORKS.id}: at step {step}, {error}")
+            if error not in self._printed and len(self._printed) < MAX_PRINTED_ERRORS:
+                self._printed.add(error)
+                self.job.writer.say(f"warning  {ENVIRONMENT_WORKS.id}: at step {step}, {error}")
         self._measure(environment_errors=errors.total())
         self._see(step, len(attempts), errors)
 
@@ -62,4 +64,4 @@ class Tally:
 
     def _measure(self, **values: float) -> None:
         for name, value in values.items():
-            self.trainer._metrics["train"][f"expspec/{name}"].append(value)
+            add_metric(self.trainer, name, value)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accelerate.utils import gather_object
-from trl.chat_template_utils import parse_response
 
 from expspec.features.agents.runtime.environments import described, finite, result_of
 from expspec.features.agents.runtime.episode import Episode, Message, opening_of, parts_of
-from expspec.features.agents.runtime.rollout import Player
-from expspec.runtime.wrapping import listen
+from expspec.features.agents.runtime.rollout import RolloutRunner
+from expspec.runtime.compat.grpo import on_generation, wrap_tools
+from expspec.runtime.compat.helpers import parse_tool_calls
+from expspec.runtime.compat.types import GrpoTrainer
 
 
 def tools_of(environment: Any) -> dict[str, Callable[..., Any]]:
@@ -22,18 +23,12 @@ def tools_of(environment: Any) -> dict[str, Callable[..., Any]]:
     }
 
 
-def count_calls(trainer: Any, report: Callable[[list[str | None]], None]) -> None:
+def count_calls(trainer: GrpoTrainer, report: Callable[[list[str | None]], None]) -> None:
     """After each rollout, report the calls of all ranks: None for one that returned, else what it raised.
 
     A call of no tool, or with arguments that do not fit, is the policy's fault and never reaches the environment.
     """
     calls: list[str | None] = []
-    loop = trainer._tool_call_loop
-
-    def counted_loop(*arguments: Any, **keywords: Any) -> Any:
-        for tools in (*trainer._sync_tool_dicts, *trainer._async_tool_dicts):
-            tools.update({name: _counted(tool, calls) for name, tool in tools.items()})
-        return loop(*arguments, **keywords)
 
     def on_rollout(*_: Any) -> None:
         everyone = gather_object(list(calls))
@@ -41,8 +36,8 @@ def count_calls(trainer: Any, report: Callable[[list[str | None]], None]) -> Non
         if trainer.model.training:
             report(everyone)
 
-    trainer._tool_call_loop = counted_loop
-    listen(trainer, "_generate", on_rollout)
+    wrap_tools(trainer, lambda tool: _counted(tool, calls))
+    on_generation(trainer, on_rollout)
 
 
 def _counted(tool: Callable[..., Any], calls: list[str | None]) -> Callable[..., Any]:
@@ -71,7 +66,7 @@ def _counted(tool: Callable[..., Any], calls: list[str | None]) -> Callable[...,
 
 
 @dataclass(frozen=True)
-class ToolPlayer(Player):
+class ToolRolloutRunner(RolloutRunner):
     """Plays held-out tasks: tool calls until the policy answers without one, or has had `max_steps` rounds."""
 
     messages: dict[int, list[Message]] = field(default_factory=dict)
@@ -98,7 +93,7 @@ class ToolPlayer(Player):
 
     async def _call(self, environment: Any, episode: Episode) -> None:
         tools, turn, messages = tools_of(environment), episode.turns[-1], self.messages[id(episode)]
-        answer = parse_response(self.encoder.tokenizer, turn.completion, prefix=turn.prompt, tools=list(tools.values()))
+        answer = parse_tool_calls(self.encoder.tokenizer, turn.completion, turn.prompt, list(tools.values()))
         messages.append(answer)
         if answer.get("tool_calls") and len(episode.turns) <= self.environments.section.max_steps:
             for call in (call["function"] for call in answer["tool_calls"]):

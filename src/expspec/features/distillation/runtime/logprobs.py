@@ -4,7 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from trl.trainer.utils import permute_sequence_dict, split_pixel_values_by_grid, unsplit_pixel_values_by_grid
+
+from expspec.runtime.compat.grpo import token_logprobs
+from expspec.runtime.compat.helpers import select_rows
+from expspec.runtime.compat.types import GrpoTrainer
 
 _TOKENS = ("prompt_ids", "prompt_mask", "completion_ids", "completion_mask")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -52,15 +55,14 @@ def as_sampled(model: Any, suppressed: Sequence[int]) -> Callable[..., Any]:
     return forward
 
 
-def log_probabilities(trainer: Any, model: Any, rollout: Rollout) -> torch.Tensor:
+def log_probabilities(trainer: GrpoTrainer, model: Any, rollout: Rollout) -> torch.Tensor:
     """Through the trainer's own scoring, so that every model gets the same inputs and temperature."""
     ids = torch.cat([rollout["prompt_ids"], rollout["completion_ids"]], dim=1)
     mask = torch.cat([rollout["prompt_mask"], rollout["completion_mask"]], dim=1)
     inputs = {key: rollout[key] for key in (*_TOKEN_TYPES, *_IMAGES) if key in rollout}
     length, size = rollout["completion_ids"].size(1), trainer.args.per_device_train_batch_size
     with torch.no_grad():
-        scores, *_ = trainer._get_per_token_logps_and_entropies(model, ids, mask, length, batch_size=size, **inputs)
-    return scores.float()  # type: ignore[no-any-return]
+        return token_logprobs(trainer, model, ids, mask, length, batch_size=size, **inputs).float()
 
 
 def some_rows(rollout: Rollout, rows: Sequence[int]) -> dict[str, Any]:
@@ -68,6 +70,5 @@ def some_rows(rollout: Rollout, rows: Sequence[int]) -> dict[str, Any]:
     pictured = "num_images" in rollout and any(rollout["num_images"][row] for row in rows)
     keys = (*_TOKENS, *_TOKEN_TYPES, *(_IMAGES if pictured else ()))
     inputs = {key: rollout[key] for key in keys if key in rollout}
-    if pictured and not (inputs["pixel_values"].ndim == 5 and "pixel_attention_mask" in inputs):  # else laid out by row
-        inputs = split_pixel_values_by_grid(inputs)
-    return dict(unsplit_pixel_values_by_grid(permute_sequence_dict(inputs, torch.tensor(rows))))
+    laid_out_by_row = pictured and inputs["pixel_values"].ndim == 5 and "pixel_attention_mask" in inputs
+    return select_rows(inputs, rows, split_images=pictured and not laid_out_by_row)

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.utils import gather_object
@@ -13,9 +13,10 @@ from accelerate.utils import gather_object
 from expspec.core.errors import ExpspecError
 from expspec.core.secrets import redact_error, redact_text
 from expspec.features.evaluation.heldout import label_of, normalised, question_and_answer, text_of
-from expspec.features.evaluation.runtime.generation import Answerer, Losses, row_kinds, undisturbed
+from expspec.features.evaluation.runtime.generation import HeldOutGenerator, Losses, isolated_eval, row_kinds
 from expspec.features.evaluation.scores import Evaluation, Item, as_score
 from expspec.features.evaluation.settings import MATCHERS, Scoring
+from expspec.runtime.compat.types import SftTrainer, Trainer
 from expspec.runtime.failures import UserCodeError
 from expspec.runtime.job import Build, Job
 from expspec.runtime.setup.data import as_dataset, load_rows
@@ -32,24 +33,24 @@ class ScorerFailed(ExpspecError):
 
 
 class Evaluator:
-    def __init__(self, job: Job, trainer: Any) -> None:
+    def __init__(self, job: Job, trainer: Trainer) -> None:
         self.job, self.trainer = job, trainer
         self.scoring = Scoring.of(job.plan.contract)
         self.settings = self.scoring.settings
         self.batch_size = self.settings.batch_size or job.plan.batch.micro
         self.rows = load_rows(job, "data.eval")
         self._measure: Callable[[], dict[int, Result]] = self._played
-        with undisturbed(trainer, job.spec.seed):  # importing a scorer may seed a generator, or draw from one
+        with isolated_eval(trainer, job.spec.seed):  # importing a scorer may seed a generator, or draw from one
             if self.scoring.kind == "loss":
-                self.losses, self._measure = Losses(trainer, self.rows), self._losses
+                self.losses, self._measure = Losses(cast(SftTrainer, trainer), self.rows), self._losses
             elif self.scoring.generates:
-                self.answerer = Answerer(trainer, self.scoring.max_tokens, self.settings.temperature)
+                self.generator = HeldOutGenerator(trainer, self.scoring.max_tokens, self.settings.temperature)
                 self.questions = as_dataset([_as_question(row) for row in self.rows])
                 self.functions, self._measure = self._functions(), self._answered
 
     def evaluate(self, step: int) -> Evaluation:
         """Every rank calls this, and gets the same result."""
-        with undisturbed(self.trainer, self.job.spec.seed):
+        with isolated_eval(self.trainer, self.job.spec.seed):
             results = self._measure()
         items = [self._item(number, results.get(number, {})) for number in range(len(self.rows))]
         device = self.trainer.accelerator.device
@@ -72,13 +73,14 @@ class Evaluator:
         )
 
     def _played(self) -> dict[int, Result]:
-        return dict(enumerate(self.trainer.play_held_out(self.rows)))
+        assert self.job.held_out_scorer is not None, "the environment has set it"
+        return dict(enumerate(self.job.held_out_scorer(self.rows)))
 
     def _losses(self) -> dict[int, Result]:
         return {number: {"score": loss} for number, loss in gather_object(list(self.losses.measure().items()))}
 
     def _answered(self) -> dict[int, Result]:
-        answers = self.answerer.answer(self.questions, row_kinds(self.rows), self.batch_size)
+        answers = self.generator.answer(self.questions, row_kinds(self.rows), self.batch_size)
         numbers, own, failure = sorted(answers), dict[int, Result](), None
         try:
             for start in range(0, len(numbers), self.batch_size):
@@ -103,7 +105,7 @@ class Evaluator:
             return [(bound(function, scorer.args, scorer.symbol, as_text=as_text, field="eval.scorer"), 1.0)]
         assert job.spec.grpo is not None
         rewards = Rewards(job)
-        rewards.configure(Build(object, object, {}))
+        rewards.configure(Build({}))
         return list(zip(rewards.functions, (reward.weight for reward in job.spec.grpo.rewards), strict=True))
 
     def _rows_are_text(self) -> bool:
@@ -112,7 +114,7 @@ class Evaluator:
 
     def _judged(self, answers: dict[int, list[int]]) -> dict[int, Result]:
         rows = [self.questions[number] for number in answers]
-        texts = [self.answerer.text(tokens) for tokens in answers.values()]
+        texts = [self.generator.text(tokens) for tokens in answers.values()]
         is_text = isinstance(rows[0]["prompt"], str)
         extra: dict[str, list[Any]] = {}
         keywords = {name: [row[name] for row in rows] for name in rows[0] if name != "prompt"} | {

@@ -13,24 +13,23 @@ from expspec.features.evaluation.settings import EVALUATED, Scoring, scored_in_j
 from expspec.features.evaluation.summaries import estimate
 from expspec.plan.expectations import FINITE
 from expspec.record.events import Evaluated
+from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.job import Declared, Feature, Job
 
 
-class HeldOut(Feature):
-    order = 90
-
+class HeldOut(Feature[Trainer]):
     def applies(self) -> bool:
         return self.spec.eval is not None or self.spec.data.eval is not None
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         self.scoring = Scoring.of(self.job.plan.contract)
         self.evaluator = None
         if scored_in_job(self.scoring, self.job.record):
             self.evaluator = Evaluator(self.job, trainer)
             trainer.add_callback(_Schedule(self.job, self.evaluator))
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
-        """The columns, the judge and the hardware label each score, and `verify` holds the scores to them."""
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
+        """The columns, the judge and the hardware label each score, and `verify` checks those labels."""
         if self.spec.eval is None:
             return {}
         settings = self.evaluator.settings if self.evaluator else self.scoring.settings
@@ -39,7 +38,7 @@ class HeldOut(Feature):
         if settings.scorer:
             observed["eval.scorer.args"] = Declared(settings.scorer.args)
         if self.evaluator and self.scoring.generates:
-            decoding = self.evaluator.answerer.config
+            decoding = self.evaluator.generator.config
             observed["eval.temperature"] = decoding.temperature if decoding.do_sample else 0.0
             observed["eval.max_completion_tokens"] = settings.max_completion_tokens and decoding.max_new_tokens
         return observed
@@ -54,21 +53,21 @@ class _Schedule(TrainerCallback):
         if not job.resume_from:
             self.done.clear()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         self._evaluate_if_due(state)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         if not control.should_save:
             self.on_save(args, state, control)
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        stopped = self.evaluator.trainer.expspec_recorder.stopped
+    def on_save(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
+        stopped = self.job.recorder.stopped
         pausing = control.should_training_stop and not stopped and state.global_step < state.max_steps
         if not pausing and not (stopped and stopped.rule == FINITE.id):
             self._evaluate_if_due(state)
 
-    def _evaluate_if_due(self, state: Any) -> None:
-        step, journal = state.global_step, self.job.journal
+    def _evaluate_if_due(self, state: State) -> None:
+        step, writer = state.global_step, self.job.writer
         if step in self.done or not self.evaluator.scoring.is_due(step, state.max_steps):
             return
         self.done.add(step)
@@ -77,9 +76,9 @@ class _Schedule(TrainerCallback):
         except ScorerFailed as error:
             if step == 0:  # nothing is lost yet; later, the weights matter more than one score
                 raise RuleViolation(EVALUATED.fail(str(error), fix=error.fix, field="eval.scorer")) from None
-            journal.report(EVALUATED.warn(f"At step {step}: {error}", field="eval.scorer"))
+            writer.report(EVALUATED.warn(f"At step {step}: {error}", field="eval.scorer"))
             return
-        if journal.is_main:
+        if writer.is_main:
             pooled, path = estimate(evaluation.items), write_evaluation(self.job.run_dir, evaluation)
-            journal.write(Evaluated(step=step, sha256=sha256_file(path), scorer=evaluation.scorer, **vars(pooled)))
-            journal.say(f"step {step}/{state.max_steps}  held-out {evaluation.scorer} {pooled.text()}")
+            writer.write(Evaluated(step=step, sha256=sha256_file(path), scorer=evaluation.scorer, **vars(pooled)))
+            writer.say(f"step {step}/{state.max_steps}  held-out {evaluation.scorer} {pooled.text()}")

@@ -14,9 +14,11 @@ import numpy as np
 import torch
 import torch.distributed.fsdp
 from transformers import GenerationConfig, set_seed
-from trl.data_utils import prepare_multimodal_messages
-from trl.models import unwrap_model_for_generation
 
+from expspec.runtime.compat.helpers import unwrapped_for_generation, with_images
+from expspec.runtime.compat.sft import has_image_rows, summed_loss, tokenize_eval_rows
+from expspec.runtime.compat.trainer import prepare_inputs
+from expspec.runtime.compat.types import SftTrainer, Trainer
 from expspec.runtime.setup.data import as_dataset
 from expspec.sources.rows import Row
 
@@ -27,7 +29,7 @@ _PLAIN_SAMPLING = {"do_sample": True, "top_k": 0, "top_p": 1.0, "typical_p": 1.0
 
 
 @contextlib.contextmanager
-def undisturbed(trainer: Any, seed: int) -> Iterator[None]:
+def isolated_eval(trainer: Trainer, seed: int) -> Iterator[None]:
     """Evaluation mode and random numbers of its own, and afterwards every mode and generator as it was."""
     modules = list(trainer.model_wrapped.modules())
     modes = [module.training for module in modules]
@@ -50,7 +52,7 @@ def undisturbed(trainer: Any, seed: int) -> Iterator[None]:
             module.rope_deltas = offset
 
 
-def own_batches(trainer: Any, kinds: Sequence[Any], size: int) -> Iterator[tuple[list[int], int]]:
+def own_batches(trainer: Trainer, kinds: Sequence[Any], size: int) -> Iterator[tuple[list[int], int]]:
     """This rank's row numbers, batch by batch, with how many of them count: a rank with none left repeats a row.
 
     At any moment all ranks hold rows of one kind, so that all of them run the vision tower or none does.
@@ -71,10 +73,10 @@ def row_kinds(rows: Sequence[Row]) -> list[bool]:
     return [bool(images_of(row)) for row in rows]
 
 
-class Answerer:
+class HeldOutGenerator:
     """Generates with transformers, whatever samples the rollouts, so that all runs are scored alike."""
 
-    def __init__(self, trainer: Any, max_tokens: int, temperature: float) -> None:
+    def __init__(self, trainer: Trainer, max_tokens: int, temperature: float) -> None:
         self.trainer = trainer
         self.processor = copy.deepcopy(trainer.processing_class)  # padding leaves a mark on a tokenizer that is saved
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
@@ -94,10 +96,10 @@ class Answerer:
     def answer(self, dataset: Any, kinds: Sequence[Any], size: int) -> dict[int, list[int]]:
         """The tokens of the answer to each of this rank's rows."""
         trainer, answers = self.trainer, dict[int, list[int]]()
-        with self.model() as (model, in_step), trainer.accelerator.autocast():
+        with self.model() as (model, synced), trainer.accelerator.autocast():
             for numbers, counted in own_batches(trainer, kinds, size):
                 inputs = self._encoded([dataset[number] for number in numbers]).to(trainer.accelerator.device)
-                output = model.generate(**inputs, generation_config=self.config, synced_gpus=in_step)
+                output = model.generate(**inputs, generation_config=self.config, synced_gpus=synced)
                 new = output[:counted, inputs["input_ids"].shape[1] :].tolist()
                 answers |= {number: self._cut(tokens) for number, tokens in zip(numbers, new, strict=False)}
         return answers
@@ -113,8 +115,7 @@ class Answerer:
             yield trainer.model, bool(trainer.is_fsdp_enabled) and trainer.accelerator.num_processes > 1
             return
         gather = getattr(args, "ds3_gather_for_generation", True)
-        kept = {"gather_deepspeed3_params": gather, "gradient_checkpointing_kwargs": args.gradient_checkpointing_kwargs}
-        with unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator, **kept) as model:
+        with unwrapped_for_generation(trainer, gather) as model:
             yield model, not gather
 
     def _encoded(self, rows: list[Row]) -> Any:
@@ -130,13 +131,13 @@ class Answerer:
     def _rendered(self, row: Row, images: list[Any]) -> str:
         messages = row["prompt"]
         if self.processor is not self.tokenizer:
-            messages = prepare_multimodal_messages(messages, images=images)
+            messages = with_images(messages, images)
         options = {**getattr(self.trainer, "chat_template_kwargs", {}), **(row.get("chat_template_kwargs") or {})}
         tools = row.get("tools")
         return self.processor.apply_chat_template(
             messages,
             tools=(json.loads(tools) if isinstance(tools, str) else tools) or None,
-            chat_template=self.trainer.chat_template,
+            chat_template=getattr(self.trainer, "chat_template", None),
             add_generation_prompt=True,
             tokenize=False,
             **options,
@@ -149,17 +150,15 @@ class Answerer:
 class Losses:
     """Each row's mean cross-entropy over its supervised tokens, tokenized and cut as the training rows are."""
 
-    def __init__(self, trainer: Any, rows: list[Row]) -> None:
+    def __init__(self, trainer: SftTrainer, rows: list[Row]) -> None:
         self.trainer = trainer
         unused = () if rows[0].get("completion") is not None else ("prompt",)  # TRL takes it for half of a pair
         rows = [{name: row[name] for name in row if name not in unused} | {_INDEX: i} for i, row in enumerate(rows)]
-        if trainer._is_vision_dataset:
+        if has_image_rows(trainer):
             rows = [{"images": [], **row} for row in rows]
         self.dataset, self.kinds = as_dataset(rows), row_kinds(rows)
-        if not trainer._skip_prepare_dataset:
-            processor = trainer.processing_class
-            self.dataset = trainer._prepare_dataset(self.dataset, processor, trainer.args, False, None, "eval")
-            self.kinds = [False] * len(self.dataset)
+        if (tokenized := tokenize_eval_rows(trainer, self.dataset)) is not None:
+            self.dataset, self.kinds = tokenized, [False] * len(tokenized)
 
     def measure(self) -> dict[int, float]:
         """For this rank's rows, but for those with no supervised token."""
@@ -169,8 +168,7 @@ class Losses:
             row = self.dataset[position]
             number = row.pop(_INDEX)
             with trainer.accelerator.autocast():
-                inputs = trainer._prepare_inputs(trainer.data_collator([row]))
-                output = model(**{**inputs, "use_cache": False}, fused_lm_head=True)
-            if counted and (tokens := int(output.label_mask.sum())):
-                losses[number] = -float(output.log_probs.double().sum()) / tokens
+                loss, tokens = summed_loss(model, prepare_inputs(trainer, trainer.data_collator([row])))
+            if counted and tokens:
+                losses[number] = loss / tokens
         return losses

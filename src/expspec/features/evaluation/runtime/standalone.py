@@ -30,20 +30,21 @@ from expspec.plan.context import ValidationContext
 from expspec.plan.plan import contract_at, make_plan, read_plan
 from expspec.record.names import BUNDLE
 from expspec.record.reader import Record, Segment
-from expspec.runtime.job import Job, features_of
-from expspec.runtime.journal import Journal
+from expspec.runtime.assembly import build_trainer
+from expspec.runtime.job import Feature, Job
 from expspec.runtime.prepare import describe_inputs
 from expspec.runtime.provenance import start_event
 from expspec.runtime.recorder import Recorder
-from expspec.runtime.training import build_trainer
+from expspec.runtime.writer import RankWriter
 from expspec.sources.inputs import resolve
-from expspec.spec.grpo import Reward
+from expspec.spec.grpo import Grpo, Reward
 from expspec.spec.loader import Contract
 from expspec.spec.target import Target
 from expspec.spec.train import Logging
 from expspec.spec.trl_keys import EXECUTION_KEYS
 
-_ONLY_TO_TRAIN: dict[str, Any] = {"kl_beta": 0.0, "teachers": {}, "routing": None, "dynamic_sampling": None}
+_NEEDED_TO_SCORE = ("group_size", "prompts_per_rollout", "max_completion_tokens", "rewards", "environment", "shaping")
+"""The other `grpo` fields affect only training. They get their defaults, so that no teacher or reference is loaded."""
 
 
 def score(source: Path, step: int, weights: Path | None, scratch: Path) -> Evaluation:
@@ -56,9 +57,9 @@ def score(source: Path, step: int, weights: Path | None, scratch: Path) -> Evalu
     job = _job(_on_one_device(original, with_lora=is_adapter or weights is None), source, scratch)
     if weights and not is_adapter:
         job.inputs.paths["model"] = str(weights)
-    features = features_of(job)
+    features: list[Feature[Any]] = []
     trainer = build_trainer(job, features)
-    trainer.expspec_recorder = Recorder(trainer, job.journal, job.spec.expect)
+    job.recorder = Recorder(trainer, job.writer, job.spec.expect)
     trainer.state.global_step = step
     for feature in features:
         feature.attach(trainer)
@@ -78,7 +79,7 @@ def main(arguments: list[str]) -> int:
         content = {"findings": [finding.to_json() for finding in error.findings]}
     except Exception as error:
         message = f"Scoring ended with {redact_error(error)}"
-        content = {"findings": [EVALUATED.fail(message, fix="Mend the cause, and try again.").to_json()]}
+        content = {"findings": [EVALUATED.fail(message, fix="Fix this error, and run `expspec eval` again.").to_json()]}
     Path(result).write_text(dumps(content))
     return 0
 
@@ -100,7 +101,7 @@ def _on_one_device(contract: Contract, with_lora: bool) -> Contract:
         "trl": {key: value for key, value in spec.trl.items() if key not in unused},
     }
     if spec.grpo:
-        grpo = spec.grpo.model_copy(update=_ONLY_TO_TRAIN)
+        grpo = Grpo.model_construct(**{name: getattr(spec.grpo, name) for name in _NEEDED_TO_SCORE})
         if not grpo.rewards and grpo.environment is None:  # TRL builds no trainer without one; it is never called
             grpo = grpo.model_copy(update={"rewards": (Reward.model_construct(builtin="think_format_reward"),)})
         changes["grpo"] = grpo
@@ -118,7 +119,7 @@ def _job(contract: Contract, source: Path, scratch: Path) -> Job:
         raise RuleViolation(*contract.located(faults))
     inputs = describe_inputs(contract, context.inputs, bundle, bundle)
     record = Record(scratch, [Segment(start_event())], [])
-    return Job(scratch, make_plan(context, Carried()), inputs, record, 0, Journal(scratch, is_main=False))
+    return Job(scratch, make_plan(context, Carried()), inputs, record, 0, RankWriter(scratch, is_main=False))
 
 
 def _load_adapter(model: Any, folder: Path) -> None:

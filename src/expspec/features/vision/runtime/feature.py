@@ -6,27 +6,27 @@ from typing import Any
 
 from expspec.core.errors import RuleViolation
 from expspec.plan.vision import PARTS_AS_ASKED, PIXELS_APPLY, asked_of, field_of, frozen_pattern, part_of
+from expspec.runtime.compat.grpo import is_grpo
+from expspec.runtime.compat.types import Trainer
 from expspec.runtime.images import limits_by_area, pixels_seen, resized, set_limits
 from expspec.runtime.job import Build, Feature
 
 
-class PixelLimits(Feature):
-    order = 15
-
+class PixelLimits(Feature[Trainer]):
     def applies(self) -> bool:
         return self.spec.vision is not None
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         vision = self.spec.vision
         if vision is None or not (vision.min_pixels or vision.max_pixels):
             return
         processor = trainer.processing_class.image_processor
         own = processor.size
         set_limits(processor, vision)
-        if getattr(trainer, "use_vllm", False):
+        if is_grpo(trainer) and trainer.use_vllm:
             resize_for_vllm(trainer.vllm_generation, processor, own)
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         """A limit is as asked if the live processor brings an image from beyond it to within it."""
         assert self.spec.vision is not None
         least, most = self.spec.vision.min_pixels, self.spec.vision.max_pixels
@@ -59,9 +59,7 @@ def resize_for_vllm(sampler: Any, processor: Any, own_limits: Any) -> None:
     sampler.generate = generate_resized
 
 
-class Towers(Feature):
-    order = 15
-
+class VisionModules(Feature[Trainer]):
     def applies(self) -> bool:
         return self.spec.vision is not None
 
@@ -69,7 +67,7 @@ class Towers(Feature):
         if adapter := build.keywords.get("peft_config"):
             adapter.exclude_modules = frozen_pattern(self.spec.vision)
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         vision, asked = self.spec.vision, asked_of(self.spec.vision)
         for name, parameter in trainer.model.named_parameters():
             if (part := part_of(name)) and asked.get(part) == "frozen" and self.spec.lora is None:
@@ -80,7 +78,7 @@ class Towers(Feature):
                 message = f"No module of this model is known by its name as a vision {part}."
                 raise RuleViolation(PARTS_AS_ASKED.fail(message, fix="Remove the field.", field=f"vision.{part}"))
 
-    def observe(self, trainer: Any) -> Mapping[str, Any]:
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         vision, asked = self.spec.vision, asked_of(self.spec.vision)
         observed: dict[str, Any] = {"vision.tower": None, "vision.projector": None}
         for part, learns in _learning(trainer.model).items():

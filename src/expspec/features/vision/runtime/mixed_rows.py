@@ -2,41 +2,36 @@
 
 from typing import Any
 
+from expspec.runtime.compat.grpo import Generation, before_logprobs, on_generation, on_rollout
+from expspec.runtime.compat.types import Batch, GrpoTrainer
 from expspec.runtime.job import Feature
-from expspec.runtime.wrapping import listen
 
 _IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 
 
-class RowsWithoutImages(Feature):
+class RowsWithoutImages(Feature[GrpoTrainer]):
     def applies(self) -> bool:
         return self.spec.grpo is not None
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: GrpoTrainer) -> None:
         if "images" not in trainer.train_dataset.column_names:
             return
-        listen(trainer, "_generate", _empty_lists)
-        listen(trainer, "_generate_and_score_completions", _count_by_row)
-        log_probabilities = trainer._get_per_token_logps_and_entropies
-
-        def by_row(*arguments: Any, **keywords: Any) -> Any:
-            _count_by_row(keywords)
-            return log_probabilities(*arguments, **keywords)
-
-        trainer._get_per_token_logps_and_entropies = by_row
+        on_generation(trainer, _empty_lists)
+        on_rollout(trainer, _count_by_row)
+        before_logprobs(trainer, _count_by_row)
         for model in filter(None, (trainer.model, trainer.ref_model)):
             for module in model.modules():
                 if hasattr(type(module), "get_image_features"):
                     module.register_forward_pre_hook(_without_unused_pixels, with_kwargs=True)
 
 
-def _empty_lists(generated: tuple[Any, ...], *_: Any) -> None:
+def _empty_lists(generation: Generation) -> None:
     """TRL would hand the processor None for a row without images."""
-    if images := generated[-2]:
+    if images := generation.images:
         images[:] = [row or [] for row in images]
 
 
-def _count_by_row(batch: dict[str, Any], *_: Any) -> None:
+def _count_by_row(batch: Batch) -> None:
     """Idefics3's pixels are laid out by row. Given as many images as rows, TRL would deal them out by image."""
     if batch.get("pixel_attention_mask") is not None and batch["pixel_values"].ndim == 5:
         batch["num_images"] = [1] * len(batch["pixel_values"])

@@ -11,7 +11,7 @@ from expspec.record.events import Event, Noted, StoredFinding
 from expspec.record.writer import RecordWriter
 
 
-class Journal:
+class RankWriter:
     """Every rank may call every method; only the first rank's calls reach the file."""
 
     def __init__(self, run_dir: Path, is_main: bool | None = None) -> None:

@@ -1,0 +1,28 @@
+"""Which TRL release a job will run on, and refusing what needs a later one."""
+
+from collections.abc import Iterator
+
+from expspec.core.findings import Finding
+from expspec.plan.requirements import installed
+from expspec.plan.rules.settings import STACK_SUPPORTED
+from expspec.plan.stack import NEWEST, minor_release
+from expspec.spec.model import Spec
+
+GENERATION_HOOKS = (1, 17)
+"""The first release with the generation internals that environments, teachers, images and resampling rely on."""
+
+
+def trl_in_use(spec: Spec) -> str:
+    """The version under `stack`, else the installed one, else the newest tested. A bundle asks for the same."""
+    version = spec.stack.get("trl") or installed(["trl"])["trl"]
+    return version if version and minor_release(version) >= (1, 0) else NEWEST["trl"]
+
+
+def require_trl(spec: Spec, first: tuple[int, int], field: str, what: str | None = None) -> Iterator[Finding]:
+    """An error at `field` if the TRL in use is older than the `first` release that supports it."""
+    if minor_release(version := trl_in_use(spec)) < first:
+        is_pinned = "trl" in spec.stack
+        found = f"`stack.trl` is {version}" if is_pinned else f"{version} is installed"
+        message = f"{what or f'`{field}`'} needs TRL {first[0]}.{first[1]} or later, and {found}."
+        fix = "Raise `stack.trl`." if is_pinned else f"Run `pip install trl=={NEWEST['trl']}`."
+        yield STACK_SUPPORTED.fail(message, fix=fix, field=field, observed=version)

@@ -1,0 +1,68 @@
+"""Building the trainer of a job from its features."""
+
+from typing import Any
+
+import trl
+
+from expspec.features import import_used, used_features
+from expspec.plan.methods import method_of
+from expspec.runtime.compat import check
+from expspec.runtime.compat.releases import changed_defaults
+from expspec.runtime.compat.trainer import compose
+from expspec.runtime.compat.types import Trainer
+from expspec.runtime.job import Build, Feature, Job
+
+# Every feature, in the order in which it configures the trainer and attaches to it. A mixin that a feature adds wraps
+# the mixins above it, so this is also the order of the trainer's base classes, from the innermost.
+FEATURE_ORDER = (
+    "runtime.setup.hardware:Hardware",  # refuses the wrong machine before a model is loaded
+    "runtime.setup.pins:WatchedFiles",  # before the user's code is imported
+    "runtime.setup.model:Model",
+    "features.vision.runtime.feature:PixelLimits",
+    "features.vision.runtime.feature:VisionModules",
+    "runtime.setup.tokens:ImageTokens",
+    "runtime.setup.data:Data",
+    "features.mixture.runtime:MixtureCounter",
+    "runtime.setup.rewards:Rewards",
+    "runtime.setup.tokens:SftTokens",  # TokenCheckMixin
+    "features.dapo.runtime.feature:OverlongPenalty",  # adds a reward
+    "features.agents.runtime.feature:Episodes",  # EpisodeMixin, TaskPoolMixin; adds rewards
+    "features.distillation.runtime.feature:Teachers",  # DistillationMixin
+    "features.task_sampling.runtime:TaskSampling",  # TaskSamplingMixin: chooses the rows that the above get
+    "features.dapo.runtime.feature:DynamicSampling",  # DynamicSamplingMixin: teachers score only the kept groups
+    "features.vision.runtime.mixed_rows:RowsWithoutImages",
+    "runtime.setup.settings:OptimizerSettings",
+    "runtime.setup.settings:SftSettings",
+    "runtime.setup.settings:GrpoSettings",
+    "runtime.setup.settings:Passthrough",
+    "runtime.setup.settings:Trackers",
+    "runtime.setup.tokens:PromptTokens",
+    "runtime.setup.vllm:VllmSampler",
+    "runtime.setup.target:Sharding",  # UlyssesMixin
+    "runtime.setup.target:Fsdp2Settings",
+    "runtime.setup.target:DeepSpeedSettings",
+    "features.evaluation.runtime.feature:HeldOut",
+    "runtime.setup.target:Distribution",  # OneDeviceMixin; last, so that the engine's values are the observed ones
+)
+
+
+def build_trainer(job: Job, features: list[Feature[Any]]) -> Trainer:
+    """Build the trainer, and append the features that took part to `features`."""
+    method = method_of(job.spec)
+    check.require(["recorder", "job", method.name])
+    arguments = {key: dict(value) if isinstance(value, dict) else value for key, value in job.plan.trainer.items()}
+    # The trainer would upload the whole run folder, before any verdict. `expspec push` uploads in its place.
+    build = Build(arguments | {"output_dir": str(job.run_dir), "push_to_hub": False})
+    config_class, trainer_class = getattr(trl, method.config_class), getattr(trl, method.trainer_class)
+    check.require_arguments(config_class, build.arguments)
+    with build.patches:
+        for entry in FEATURE_ORDER:
+            name, _, class_name = entry.partition(":")
+            for module in import_used([name], used_features(job.spec, images=build.has_images)):
+                feature = getattr(module, class_name)(job)
+                if feature.applies():
+                    check.require(feature.needs)
+                    feature.configure(build)
+                    features.append(feature)
+        config = config_class(**build.arguments | changed_defaults(config_class, build.arguments, job.path("model")))
+        return compose(trainer_class, build.mixins)(args=config, **build.keywords)
