@@ -7,7 +7,7 @@ import trl
 from expspec.features import import_used, used_features
 from expspec.plan.methods import method_of
 from expspec.runtime.compat import check
-from expspec.runtime.compat.releases import changed_defaults
+from expspec.runtime.compat.releases import changed_defaults, seed_model_init
 from expspec.runtime.compat.trainer import compose
 from expspec.runtime.compat.types import Trainer
 from expspec.runtime.job import Build, Feature, Job
@@ -65,4 +65,5 @@ def build_trainer(job: Job, features: list[Feature[Any]]) -> Trainer:
                     feature.configure(build)
                     features.append(feature)
         config = config_class(**build.arguments | changed_defaults(config_class, build.arguments, job.path("model")))
+        seed_model_init(config.seed)
         return compose(trainer_class, build.mixins)(args=config, **build.keywords)

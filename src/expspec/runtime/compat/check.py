@@ -128,7 +128,10 @@ def _problem(owner: Any, need: str) -> str | None:
 
 
 def _assigns(owner: type, attribute: str) -> bool:
-    """Whether any method or property of the class names the attribute. It reads bytecode, so no source files are needed."""
+    """Whether any method or property of the class names the attribute.
+
+    It reads bytecode, so no source files are needed.
+    """
     members = (getattr(member, "fget", member) for base in owner.__mro__ for member in vars(base).values())
     functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
     return any(attribute in function.__code__.co_names for function in functions if inspect.isfunction(function))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import trl
+from transformers import set_seed
 
 from expspec.core.findings import Finding
 from expspec.plan.rules.settings import STACK_SUPPORTED
@@ -32,6 +33,12 @@ def changed_defaults(config_class: type, arguments: dict[str, Any], model: Path)
     if TRL < (1, 10) and "use_bias_correction_kl" in fields and "use_bias_correction_kl" not in arguments:
         added["use_bias_correction_kl"] = True
     return added
+
+
+def seed_model_init(seed: int) -> None:
+    """Call just before the trainer is built. Before 1.15, TRL initialised LoRA weights before it set the seed."""
+    if TRL < (1, 15):
+        set_seed(seed)
 
 
 def remaining_differences(trainer: GrpoTrainer) -> Iterator[Finding]:
