@@ -29,7 +29,6 @@ def validate(project, training, held, changes=None):
         ([chat("hi", "hello", "q1", "a")], chat("hi", "hello", "q2", "a"), False),
         ([chat("q", "a", system="Be brief.")], chat("q", "a"), True),
         ([chat("go", "a", system="Task 1")], chat("go", "a", system="Task 2"), False),
-        ([chat("Write a poem", "one"), chat("Write a poem", "two")], chat("Write a poem", "three"), False),
         ([chat("Write a poem", text) for text in "abc"], chat("Write a poem", "C"), True),
         ([{"text": "Some text."}], {"text": "some  text."}, True),
         ([{"text": "Some text."}], {"text": "Other text."}, False),
@@ -40,6 +39,12 @@ def test_overlap_is_found_by_normalised_content(project, training, held, leaks):
     (finding,) = result.findings(rule="held-out-disjoint")
     assert finding["status"] == ("fail" if leaks else "pass")
     assert not leaks or (finding["file"].endswith("b.jsonl") and "a.jsonl:" in finding["message"])
+
+
+def test_a_question_with_several_other_answers_in_training_only_warns(project):
+    training = [chat("Write a poem", "one"), chat("Write a poem", "two")]
+    (finding,) = validate(project, training, [chat("Write a poem", "three")]).findings(rule="held-out-disjoint")
+    assert finding["status"] == "warn" and "same question with other answers" in finding["message"]
 
 
 @pytest.mark.parametrize(("content", "status"), [(b"first", "fail"), (b"second", "pass")])

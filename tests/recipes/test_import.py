@@ -200,7 +200,7 @@ def test_a_mixtures_weights_are_shares_of_rows(more):
 def test_a_parent_is_folded_in_and_an_absent_one_is_refused():
     child = {"extends": "base.yaml", "grpo": {"learning_rate": 2e-6}, "rewards": [{"name": "right", "weight": 2}]}
     result = run(child)
-    assert (result.code, "extends base.yaml, which is absent" in result.err) == (2, True)
+    assert (result.code, "extends base.yaml, which is missing" in result.err) == (2, True)
     write("base.yaml", SFT | {"learning_rate": 1, "grpo": {"learning_rate": 1, "num_generations": 4}})
     spec, reasons, _ = imported(child)
     assert (spec.train.learning_rate, spec.grpo.group_size, spec.grpo.rewards[0].weight) == (2e-6, 4, 2)
