@@ -90,7 +90,7 @@ def test_a_module_on_the_python_path_is_imported_and_named(project, tmp_path, mo
     file.touch()
     before = f"import sys; sys.path.append({str(tmp_path / 'path')!r})"
     run = rewarded(project, f"importlib.import_module({module!r})", "import importlib, lab", before=before)
-    assert warnings_of(run) == [f"The experiment's code imported the local module {file}, which no pin covers."]
+    assert warnings_of(run) == [f"The experiment's code imported the local module {file}, which is not pinned."]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_a_file_that_the_code_reads_without_a_pin_is_named_once(project, stateme
     run = rewarded(
         project, statement.format(path=str(path)), more={"target.devices_per_node": 1 + ("RANK" in statement)}
     )
-    assert warnings_of(run) == [f"The experiment's code read {path}, which no pin covers."]
+    assert warnings_of(run) == [f"The experiment's code read {path}, which is not pinned."]
 
 
 def test_libraries_settings_pinned_inputs_and_own_output_are_no_alarm(project):

@@ -2,7 +2,9 @@
 
 import pytest
 
-from expspec.plan.stack import NEWEST, TRL_KEYS_SINCE, TRL_REWARDS_SINCE, minor_release
+from expspec import api
+from expspec.plan.stack import NEWEST, TRL_KEYS_SINCE, TRL_REWARDS_SINCE
+from expspec.spec.trl_keys import minor_release
 from support.cli import expspec
 from support.releases import run_all, run_all_on
 from support.runs import train
@@ -82,3 +84,10 @@ def test_a_job_runs_on_a_newer_release_and_warns(project, monkeypatch):
     monkeypatch.syspath_prepend(project / "later")
     (warning,) = train(project.spec("sft")).verified().findings("warn", "stack-supported")
     assert warning["message"].startswith("TRL 1.99.0 is newer than")
+
+
+def test_a_key_of_a_newer_release_is_left_for_the_job_to_check(project):
+    spec = project.spec("sft", {"stack.trl": "1.99.0", "trl.later_option": 3})
+    assert api.load(spec).spec.trl == {"later_option": 3} and expspec("validate", spec).code == 0
+    spec.write_text(spec.read_text().replace("1.99.0", NEWEST["trl"]))
+    assert expspec("validate", spec, "--json").rules("fail") == {"key-known"}

@@ -27,7 +27,7 @@ def test_rows_that_are_dropped_or_cut_warn_and_shorten_the_epoch(project):
     run = train(project.spec("sft", {"train.steps": ..., "train.epochs": 1, "sft.max_tokens": 8}))
     assert warnings(run) == [
         ("rows-fit", "3 of 9 rows were dropped: no supervised token was left within 8 tokens."),
-        ("rows-fit", "2 of 9 rows were cut to 8 tokens."),
+        ("rows-fit", "2 of 9 rows were truncated to 8 tokens."),
     ]
     assert len(run.record.steps) == 1
 
@@ -38,7 +38,7 @@ def test_a_run_with_no_supervised_token_never_starts(project, packing):
     run = train(project.spec("sft", {"sft": {"max_tokens": 8, "packing": packing}}))
     assert run.record.steps == []
     (finding,) = run.verify().findings("fail", "tokens-supervised")
-    assert "each was cut to 8 tokens before its answer began" in finding["message"]
+    assert "each was truncated to 8 tokens before its answer began" in finding["message"]
 
 
 def test_an_end_of_turn_token_outside_the_generation_marks_warns(project):

@@ -59,7 +59,7 @@ def test_all_errors_come_in_one_go_in_the_order_of_the_file(specs):
         ("expspec: 1", "expspec: 2", "needs a newer expspec"),
         ("name: clean\n", "", "`name` is required."),
         ("", "temperature: 0.7\n", "It belongs at `grpo.temperature`."),
-        ("", "max_prompt_length: 7\n", "TRL no longer cuts prompts."),
+        ("", "max_prompt_length: 7\n", "TRL no longer truncates prompts."),
         ("", "prompt: system.txt\n", "Write `{path: system.txt}`"),
         ("repo: org/model", "repo: org/model\n  path: base", "exactly one of `repo`, `git` and `path`"),
         ("repo: org/model", "repo: org/model\n  file: ../up", "must be a path inside the repository"),

@@ -67,5 +67,5 @@ def test_vllm_gets_images_that_its_own_processor_cuts_into_the_trainers_grid(qwe
     assert [list(output["image_grid_thw"][0]) for output in grids] == [[1, 40, 18]] * 2
 
     images.set_limits(qwen, Vision(min_pixels=1024))
-    with pytest.raises(RuleViolation, match="vLLM sizes images by the model's own limits"):
+    with pytest.raises(RuleViolation, match="vLLM resizes images to the model's own limits"):
         resize_for_vllm(sampler, qwen, untouched.size)

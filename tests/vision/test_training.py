@@ -129,8 +129,8 @@ def test_an_answer_that_is_only_shortened_warns_as_does_a_loss_on_image_tokens(p
     project.rows("pairs.jsonl", rows)
     warnings = train(project.spec("sft", SMALL | {"sft.max_tokens": 33})).verified().findings("warn")
     assert [finding["message"] for finding in warnings] == [
-        "1 of 2 rows were cut to 33 tokens.",
-        "25% of the supervised tokens only stand for images.",
+        "1 of 2 rows were truncated to 33 tokens.",
+        "25% of the tokens in the loss are image placeholders.",
     ]
 
 

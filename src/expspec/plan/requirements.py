@@ -63,10 +63,10 @@ def needed(spec: Spec, inputs: Inputs) -> Versions:
 
 
 def for_bundle(spec: Spec, inputs: Inputs, earlier: Requirements | None = None) -> Requirements:
-    """All that the job imports, at the versions installed here. `spec.stack` has the last word.
+    """Everything that the job imports, at the versions installed here, unless `spec.stack` pins others.
 
-    The training stack is taken from here only if it is a supported one. `earlier` is a bundle's that is being
-    compared, whose versions then stand in for those of this machine.
+    The installed training stack is used only if it is supported. `earlier` are the requirements of a bundle that is
+    being compared, whose versions then replace this machine's.
     """
     tested = _where_unsure(spec, inputs) | needed(spec, inputs)
     asked = {canonical_name(name): version for name, version in spec.stack.items()}
@@ -123,7 +123,7 @@ def _can_find(module: str) -> bool:
 
 
 def _where_unsure(spec: Spec, inputs: Inputs) -> Versions:
-    """What the job may need, and is not refused without."""
+    """Packages that the job may need. It is not refused if they are missing."""
     model, packages = inputs.models.get("model"), Versions()
     if model is None and spec.vision:
         packages["torchvision"] = None
@@ -135,7 +135,7 @@ def _where_unsure(spec: Spec, inputs: Inputs) -> Versions:
 
 
 def _used_if_installed(inputs: Inputs) -> list[str]:
-    """transformers resizes images with torchvision, and runs linear attention with fla, where it finds them."""
+    """Optional packages that transformers uses if installed: torchvision for images, fla for linear attention."""
     config = model.config if (model := inputs.models.get("model")) else {}
     packages = ["torchvision"] if config.get("vision_config") else []
     return packages + (["flash-linear-attention", "fla-core"] if "linear_num_key_heads" in json.dumps(config) else [])
@@ -149,12 +149,12 @@ def _is_supported(spec: Spec, here: Versions) -> bool:
 
 
 def _release(version: str) -> str:
-    """Without a local part such as `+cpu`, which names one machine's build."""
+    """The version without a local part such as `+cpu`, which is specific to one machine."""
     return version.partition("+")[0]
 
 
 def _code_packages(inputs: Inputs) -> dict[str, tuple[Any, Need]]:
-    """The installed packages that the pinned code imports. One that was installed from a folder is in no index."""
+    """The installed packages that the pinned code imports, except those installed from a folder, which no index has."""
     from importlib import metadata
 
     packages: dict[str, tuple[Any, Need]] = {}

@@ -2,6 +2,8 @@
 
 import re
 
+from expspec.spec.trl_keys import minor_release
+
 NEWEST = {
     "accelerate": "1.16.0",
     "datasets": "5.2.0",
@@ -34,7 +36,7 @@ TRL_KEYS_SINCE = {
     "vllm_importance_sampling_clip_min": (1, 6),
 }
 TRL_REWARDS_SINCE = {"get_cosine_scaled_reward": (1, 7), "get_repetition_penalty_reward": (1, 7)}
-# vLLM is built for one torch, and trails transformers. TRL's client for its server needs the last two.
+# vLLM is built for one torch version, and lags behind transformers. TRL's vLLM client needs aiohttp and requests.
 WITH_VLLM = {
     "vllm": "0.35.0",
     "trl": "1.20.0",
@@ -44,7 +46,7 @@ WITH_VLLM = {
     "requests": None,
 }
 VLLM_ACCEPTS = {"vllm": "==0.35.0", "trl": ">=1.20", "torch": "==2.14.0", "transformers": "<5.26"}
-# Built against the installed torch, so no requirements file can bring them: each one's module, and how to get it.
+# Compiled against the installed torch, so a requirements file cannot install them. Each has its module and a fix.
 ATTENTION_BUILDS = {
     "flash_attention_2": ("flash_attn", "Run `pip install --no-build-isolation flash-attn` after install.sh."),
     "flash_attention_3": ("flash_attn_interface", "Build the `hopper` folder of Dao-AILab/flash-attention."),
@@ -54,19 +56,13 @@ KERNELS = "0.19.3"
 """transformers accepts only one minor release of it."""
 
 
-def minor_release(version: str) -> tuple[int, int]:
-    """(1, 20) for `1.20.0`; (0, 0) for text that is no version."""
-    found = re.match(r"v?(\d+)(?:\.(\d+))?", version)
-    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
-
-
 def undeclared_by(trl: str | None) -> list[str]:
     """The packages that a TRL release imports without requiring them."""
     return ["requests"] if trl and minor_release(trl) < (1, 14) else []
 
 
 def same_version(wanted: str, found: str) -> bool:
-    """`2.13.0` is met by `2.13.0+cpu`."""
+    """Whether a version satisfies a pin. `2.13.0+cpu` satisfies `2.13.0`."""
     from packaging.specifiers import InvalidSpecifier, Specifier
 
     try:

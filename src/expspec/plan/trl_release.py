@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from expspec.core.findings import Finding
 from expspec.plan.requirements import installed
 from expspec.plan.rules.settings import STACK_SUPPORTED
-from expspec.plan.stack import NEWEST, minor_release
+from expspec.plan.stack import NEWEST
 from expspec.spec.model import Spec
+from expspec.spec.trl_keys import minor_release
 
 GENERATION_HOOKS = (1, 17)
 """The first release with the generation internals that environments, teachers, images and resampling rely on."""

@@ -1,4 +1,4 @@
-"""What runs inside the job. Only this package imports torch and TRL, and `prepare` manages without them."""
+"""The code that runs inside the job. `prepare` and `node` do not import torch; the rest does."""
 
 from typing import TYPE_CHECKING, Any
 

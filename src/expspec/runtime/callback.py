@@ -1,4 +1,4 @@
-"""The recorder and the early stop, for a training script of the user's own."""
+"""The recorder and early stopping, as a callback for the user's own training script."""
 
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ class ExpspecCallback(Recorder):
         super().on_train_begin(args, state, control)
 
     def _starting_adapter(self, resumed: bool) -> dict[str, Path]:
-        """An adapter that was loaded already trained is kept, since only a change from it shows this run's work."""
+        """Save the starting adapter if it is already trained, since this run's changes are measured against it."""
         folder, model = self.writer.run_dir.resolve() / STARTING_ADAPTER, self.trainer.model
         if resumed:
             return {"adapter": folder} if folder.is_dir() else {}

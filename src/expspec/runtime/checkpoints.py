@@ -30,7 +30,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class StopRequest:
-    """SIGTERM or SIGUSR1 to any rank, or a file in the run folder, which reaches the ranks of every node."""
+    """A request to save and stop: SIGTERM or SIGUSR1 to any rank, or a file in the run folder that every node sees."""
 
     def __init__(self, job: Job) -> None:
         self._file = job.run_dir / STOP_REQUEST
@@ -51,12 +51,12 @@ class StopRequest:
         return any(gather_object([self._signalled or self._file.exists()]))
 
     def answer(self, step: int) -> None:
-        """A Slurm job requeues itself only if the file is no longer empty."""
+        """Write the saved step into the request file. A Slurm job requeues itself only if the file is not empty."""
         self._file.write_text(f"saved step {step}\n")
 
 
 def _end_with_launcher() -> None:
-    """torchrun's workers have sessions of their own, and would outlive a SIGKILL that ends the rest of the job."""
+    """Exit when the launcher does. torchrun starts each worker in its own session, where a SIGKILL would miss it."""
     launcher, supervisor = os.getppid(), int(os.environ.get(SUPERVISOR, os.getpid()))
     with contextlib.suppress(ProcessLookupError):
         while os.getppid() == launcher:
@@ -66,9 +66,9 @@ def _end_with_launcher() -> None:
 
 
 def name_the_base(folder: Path, base: ModelSource) -> None:
-    """Have an adapter name a Hub base by repository and revision, and not by this machine's cache.
+    """Make an adapter name its Hub base by repository and revision, not by a path in this machine's cache.
 
-    It is done after the save, since PEFT would ask the Hub about a repository's name at every one.
+    This is done after saving, since PEFT would otherwise query the Hub at every save.
     """
     path = folder / ADAPTER_CONFIG
     if base.repo and path.is_file():
@@ -77,7 +77,7 @@ def name_the_base(folder: Path, base: ModelSource) -> None:
 
 
 class Checkpoints(TrainerCallback):
-    """A checkpoint counts once its event is in the record, and older ones are removed only after that."""
+    """Records each checkpoint once it is complete, and only then deletes older ones."""
 
     def __init__(self, job: Job, trainer: Trainer, request: StopRequest) -> None:
         self.job, self.trainer, self.request = job, trainer, request
@@ -87,11 +87,11 @@ class Checkpoints(TrainerCallback):
         self._rollout = method_of(job.spec).steps_per_rollout(job.plan.batch)
 
     def on_step_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
-        """A checkpoint does not hold the rollout in progress, so a pause waits for the end of it."""
+        """Stop if asked to, but only at the end of a rollout, since a checkpoint does not contain the current rollout."""
         if self.request.made() and not control.should_training_stop and state.global_step % self._rollout == 0:
             self.paused = control.should_save = control.should_training_stop = True
         if control.should_save:
-            if self.job.writer.is_main:  # what a killed launch left of this checkpoint
+            if self.job.writer.is_main:  # remove a partial checkpoint that a killed launch left
                 shutil.rmtree(self.job.run_dir / checkpoint_name(state.global_step), ignore_errors=True)
             self.trainer.accelerator.wait_for_everyone()
 

@@ -1,4 +1,4 @@
-"""The order of the data across a resume."""
+"""Keeping the order of the data the same across a resume."""
 
 from typing import Any
 
@@ -20,14 +20,14 @@ def live_sampler(trainer: Trainer) -> Any:
 
 
 def skip_epochs(sampler: Any, epochs: int) -> None:
-    """GRPO's sampler has no `set_epoch`: left alone, a resume would take the first epoch's order again."""
+    """Advance GRPO's sampler by this many epochs. It has no `set_epoch`, so a resume would repeat the first order."""
     if shuffles_with_own_generator(sampler):
         for _ in range(epochs):
             torch.randperm(sampler.num_samples, generator=sampler.generator)
 
 
 def coming_orders(sampler: Any, first: int, last: int) -> dict[int, str]:
-    """A fingerprint of the order in which the sampler, as it stands, will give each of these epochs."""
+    """A fingerprint of the order that the sampler will produce in each epoch from `first` to `last`."""
     generator, orders = torch.Generator(), {}
     repeats = shuffles_with_own_generator(sampler)
     if repeats:

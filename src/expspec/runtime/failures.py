@@ -1,4 +1,4 @@
-"""Turning whatever ended a rank into one recorded cause."""
+"""Recording the exception that ended a rank as one finding."""
 
 import contextlib
 import errno
@@ -32,7 +32,7 @@ _LOST_PEER = re.compile(r"Connection (reset|closed) by peer|remote process exite
 
 
 class UserCodeError(Exception):
-    """A reward raised, or returned what the trainer cannot use. Its cause, if any, is what the reward raised."""
+    """A reward raised an exception (the `__cause__`), or returned something that the trainer cannot use."""
 
     def __init__(self, message: str, fix: str | None = None, field: str | None = None) -> None:
         super().__init__(message)
@@ -40,13 +40,13 @@ class UserCodeError(Exception):
 
 
 def record_failure(job: Job, error: BaseException) -> None:
-    """Any rank may fail alone, so any rank writes this.
+    """Write the failure to the record. Any rank may fail on its own, so every rank does this.
 
-    The verdict tells the cause, so it is printed only if it is lost.
+    The verdict reports the cause later, so it is printed here only if it cannot be written.
     """
     record = read_record(job.run_dir)
     if record and record.segments[-1].last(Stop) and _LOST_PEER.search(str(error)):
-        return  # this rank only lost the one that failed first
+        return  # another rank failed first, and has recorded why
     violation = next((cause for cause in _chain(error) if isinstance(cause, ExpspecError)), None)
     findings = violation.findings if violation else [_crash(job, error)]
     try:
@@ -97,7 +97,7 @@ def _is_disk_full(error: BaseException) -> bool:
 
 
 def _remove_unfinished_saves(run_dir: Path) -> None:
-    """Nothing can use them, and their space lets the cause be recorded."""
+    """Delete partial saves. They are unusable, and deleting them frees space to record the failure."""
     record = read_record(run_dir)
     saved = {checkpoint_name(event.step) for event in record.events(Checkpoint)} if record else set()
     last = record.steps[-1].step if record and record.steps else 0

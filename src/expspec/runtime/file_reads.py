@@ -1,6 +1,6 @@
-"""Watching which files the job opens: a pinned one must still be the pinned one, and an unpinned one is warned of.
+"""Watching the files that the job opens. A pinned file must match its pin, and an unpinned one gets a warning.
 
-This is an audit hook, so it sees what Python opens, and not what a C library or a child process does.
+This is a Python audit hook, so it does not see what a C library or a child process opens.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def is_library(path: str) -> bool:
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    """A folder on PYTHONPATH with package metadata in it is an installation too, as a cluster's modules make them."""
+    """Whether a folder holds installed packages, as the folders that a cluster's modules put on PYTHONPATH do."""
     modules = (sys.modules.get(name) for name in ("os", *STACK_MODULES))
     folders = [os.path.dirname(module.__file__) for module in modules if module and module.__file__]
     folders += [entry for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
@@ -54,7 +54,7 @@ def _as_prefixes(folders: Iterable[str | Path]) -> tuple[str, ...]:
 
 
 class FileReads:
-    """`code` has the SHA-256 of each file of the pinned code, both of the bundle's copy and of its original."""
+    """Collects findings about opened files. `code` has the SHA-256 of each pinned code file, bundled and original."""
 
     def __init__(self, pinned: PinnedInputs, code: Mapping[str, str], project: Path, run_dir: Path) -> None:
         self.pinned, self.project = pinned, os.path.realpath(project)
@@ -74,7 +74,7 @@ class FileReads:
         sys.addaudithook(self._on_event)
 
     def take(self) -> list[Finding]:
-        """What was found since the last call. A failure is here too, in case the user's code caught it."""
+        """The findings since the last call. Failures are included, in case the user's code caught the exception."""
         findings, self._findings = self._findings, []
         return findings
 
@@ -130,7 +130,7 @@ class FileReads:
         self._checked[path] = stamp
 
     def _is_input(self, path: str, real: str) -> bool:
-        """Not settings and caches in hidden folders, system files, or what was written to a temporary folder since."""
+        """Whether a file could be an input: not in a hidden folder, not a system file, and not a new temporary file."""
         if f"{path}/".startswith(self._covered) or f"{real}/".startswith(self._covered) or is_library(real):
             return False
         in_project = real.startswith(self.project + os.sep)
@@ -144,10 +144,10 @@ class FileReads:
         self._warnings += 1
         if path.endswith(".py"):
             self._own_code.add(path)
-            message = f"The experiment's code imported the local module {display_path(path)}, which no pin covers."
+            message = f"The experiment's code imported the local module {display_path(path)}, which is not pinned."
             fix = "Move it into the project and import it by a plain `import`, so that `expspec pin` finds it."
         else:
-            message, fix = f"The experiment's code read {display_path(path)}, which no pin covers.", CODE_PINNED.fix
+            message, fix = f"The experiment's code read {display_path(path)}, which is not pinned.", CODE_PINNED.fix
         if self._warnings == MOST_WARNINGS:
             message += " Further files are not listed."
         if self._warnings <= MOST_WARNINGS:

@@ -11,7 +11,7 @@ from expspec.runtime.compat.types import GrpoTrainer, Trainer
 from expspec.runtime.wrapping import listen
 
 SIGNAL = "expspec_signal"
-"""The key, in a GRPO rollout, of a flag for each row that has signal. A trainer with other sources sets it itself."""
+"""The key in a GRPO rollout of a flag per row: whether it has signal. A mixin that adds other signal sets it itself."""
 
 ROUNDING = 4 * torch.finfo(torch.float32).eps
 NEGLIGIBLE = 1e-7
@@ -19,7 +19,7 @@ NEGLIGIBLE = 1e-7
 
 @dataclass
 class StepStats:
-    """One rank's share of one step. `cause` says why there was no signal, should there be none."""
+    """One rank's counts for one step. `cause` explains a step without signal."""
 
     signal: int = 0
     tokens: int = 0
@@ -30,7 +30,7 @@ class StepStats:
 
 
 class StepHooks:
-    """For SFT: every supervised token is signal."""
+    """Hooks for SFT, where every supervised token counts as signal."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
@@ -63,7 +63,7 @@ class StepHooks:
 
 
 class GrpoStepHooks(StepHooks):
-    """For GRPO: a token is signal if it is unmasked and its group's raw rewards differ by more than rounding."""
+    """Hooks for GRPO, where a token is signal if it is unmasked and its group's raw rewards differ beyond rounding."""
 
     trainer: GrpoTrainer
 
@@ -151,7 +151,7 @@ def _no_signal(totals: torch.Tensor, any_spread: bool) -> str:
 
 
 def _stable(value: Any) -> Any:
-    """A row without the objects, such as images, whose printed form holds an address."""
+    """A row without objects such as images, whose `repr` contains a memory address."""
     if isinstance(value, dict):
         return {key: _stable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

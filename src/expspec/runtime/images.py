@@ -22,7 +22,7 @@ PLACE = "expspec_place"
 
 
 def require_readable(rows: Iterable[tuple[Path, int, Row]]) -> None:
-    """Raises Refusal at the first image that is damaged, or is none."""
+    """Raise RuleViolation at the first image that cannot be read."""
     seen: set[Image] = set()
     for file, line, row in rows:
         for number, image in enumerate(row["images"], 1):
@@ -36,7 +36,10 @@ def require_readable(rows: Iterable[tuple[Path, int, Row]]) -> None:
 
 
 def _fault(image: Image) -> str | None:
-    """A PNG's checksums, and a JPEG decoded at an eighth of its size, show damage at a small part of the cost."""
+    """Why an image cannot be read, or None.
+
+    For speed, a PNG is only verified, and a JPEG decoded at 1/8 of its size.
+    """
     try:
         with PIL.Image.open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
             if opened.format == "PNG":
@@ -45,7 +48,7 @@ def _fault(image: Image) -> str | None:
                 opened.draft(None, (1, 1))
                 opened.load()
     except PIL.UnidentifiedImageError:
-        return "it is in no format that Pillow knows"
+        return "Pillow does not recognise its format"
     except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
         return str(error).rstrip(".")
     return None
@@ -59,13 +62,19 @@ def size_of(stored: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def limits_by_area(processor: Any) -> bool:
-    """Qwen-VL's processors keep the least and the greatest area under the names of edges."""
+    """Whether the processor limits the area.
+
+    Qwen-VL's store `min_pixels` and `max_pixels` as shortest and longest edge.
+    """
     size = getattr(processor, "size", None)
     return hasattr(processor, "merge_size") and bool(size and size.get("shortest_edge") and size.get("longest_edge"))
 
 
 def set_limits(processor: Any, vision: Vision) -> None:
-    """Make an image processor keep to the spec's limits. It is saved with the model, so they hold in serving too."""
+    """Apply the spec's pixel limits to an image processor.
+
+    It is saved with the model, so they also apply in serving.
+    """
     least, most = vision.min_pixels, vision.max_pixels
     name, field = type(processor).__name__, "vision.min_pixels" if least else "vision.max_pixels"
     if limits_by_area(processor):
@@ -92,7 +101,7 @@ def pixels_seen(processor: Any, side: int) -> int:
 
 
 def resized(processor: Any, image: PIL.Image.Image) -> PIL.Image.Image:
-    """The image at the size that a processor with limits by area would give it."""
+    """Resize an image as a processor that limits the area would."""
     limits = processor.size["shortest_edge"], processor.size["longest_edge"]
     height, width = qwen_image_size(image.height, image.width, processor.patch_size * processor.merge_size, *limits)
     return image.convert("RGB").resize((width, height), PIL.Image.Resampling.BICUBIC)

@@ -1,4 +1,4 @@
-"""One launch of a plan, and the features that it is assembled from."""
+"""One launch of a plan, and the interface of the features that set up its trainer."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -54,7 +54,7 @@ class Job:
         return self.plan.spec
 
     def path(self, name: str) -> Path:
-        """The checked local copy of the source or function at this field."""
+        """The verified local copy of the source or function at this field."""
         return Path(self.inputs.paths[name])
 
     @cached_property
@@ -66,7 +66,7 @@ class Job:
         return PinnedCode(self.inputs.code, self.inputs.roots)
 
     def function(self, name: str) -> Any:
-        """The function or class at this field of the spec, from the copy that was checked."""
+        """The function or class at this field of the spec, imported from the verified copy."""
         section = self.plan.contract.pinned[name]
         assert isinstance(section, Function)
         return getattr(self.code.load(name, self.path(name), Path(self.inputs.tops[name])), section.symbol)
@@ -74,7 +74,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Declared:
-    """What `observe` returns for a field that no live object shows, so that the report does not call it observed."""
+    """A value that `observe` copies from the spec because no live object shows it. Reports label it "declared"."""
 
     value: Any
 

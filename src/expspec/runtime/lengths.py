@@ -1,4 +1,4 @@
-"""The tokens of rows with images, without processing each image: how many one adds depends only on its size."""
+"""Token counts of rows with images. An image's token count depends only on its size, so each size is processed once."""
 
 import functools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _ONE_IMAGE = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "
 
 
 def row_lengths(dataset: Dataset, processor: Any, *, prompts_only: bool = False) -> Iterator[int]:
-    """Each row's length before any truncation; with `prompts_only`, that of its prompt as it is sampled from."""
+    """Each row's length before truncation. With `prompts_only`, the length of its generation prompt."""
     tokenizer = processor.tokenizer
 
     def length(text: str) -> int:

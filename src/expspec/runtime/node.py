@@ -1,8 +1,8 @@
-"""The job's second act on one node, without torch: meet the other nodes, start vLLM's server, and run the ranks.
+"""The supervisor of one node: rendezvous with the other nodes, start the vLLM server, and run the ranks. No torch.
 
     python -m expspec.runtime.node RUN_DIR COMMAND...
 
-In COMMAND the word NODE_RANK stands for this node's rank. Whatever this starts ends with it.
+In COMMAND, NODE_RANK is replaced by this node's rank. Every process that it starts ends with it.
 """
 
 import contextlib
@@ -66,7 +66,7 @@ class Node:
             except _Leave as leave:
                 return leave.code
             except ExpspecError as error:
-                if self.rank or not self._begun:  # the first node's log ends with the verdict, which tells the cause
+                if self.rank or not self._begun:  # node 0's log ends with the verdict, which gives the cause
                     say(*error.findings)
                 if self._begun:
                     self._record(Stop.of(error.findings[0]))
@@ -74,14 +74,14 @@ class Node:
 
     def _work(self, command: list[str]) -> int:
         if self.rank:
-            print(f"Node {self.rank} waits for the first, {os.environ['EXPSPEC_MAIN_HOST']}.", file=sys.stderr)
+            print(f"Node {self.rank} is waiting for node 0 at {os.environ['EXPSPEC_MAIN_HOST']}.", file=sys.stderr)
             self.links = {0: rendezvous.join(self.rank, self._await_first)}
             self._begun = True
         spec = read_plan(self.run_dir / BUNDLE).spec
         if self.rank == 0:
             try:
                 self._cleanup.enter_context(launching(self.run_dir))
-            except ExpspecError as error:  # the record is the other launch's
+            except ExpspecError as error:  # the record belongs to another launch
                 say(*error.findings)
                 return 2
             if (nodes := allocation(spec).nodes) > 1:
@@ -99,10 +99,10 @@ class Node:
         return code
 
     def _sampler(self, spec: Spec) -> dict[str, str]:
-        """Start or await the server, where this node has a part in that. Gives the variables for its trainers."""
+        """Start the vLLM server or wait for it, depending on this node's role. Returns variables for its trainers."""
         apart, last = server_has_own_node(spec), spec.target.nodes
         link = self.links.get(0 if self.rank else last if apart else 1)
-        # Left to itself, vLLM finds its address by a route to the internet, which a compute node may not have.
+        # By default vLLM finds its address through a route to the internet, which a compute node may not have.
         address = link.own_address if link and (apart or not server_devices(spec)) else LOOPBACK
         environment = {"VLLM_HOST_IP": os.environ.get("VLLM_HOST_IP", address)}
         if not server_devices(spec):
@@ -125,12 +125,14 @@ class Node:
         if self.rank == 0:
             for other in self.links.values():
                 other.say(ready=True)
-        while 0 < self.rank < last and "ready" not in (self.links[0].said or {}):  # torch would not wait so long
+        while 0 < self.rank < last and "ready" not in (
+            self.links[0].said or {}
+        ):  # torch's own timeout is too short for this
             self._await_server()
         return environment
 
     def _push(self) -> None:
-        """It verifies first. The verdict that follows tells how the upload went."""
+        """Run `expspec push`, which verifies the run first. The final verdict reports the upload."""
         with open(os.devnull, "wb") as nowhere:
             command = [sys.executable, "-P", "-m", "expspec", "push", str(self.run_dir)]
             print("Verifying the run, to upload its model.", file=sys.stderr)
@@ -153,7 +155,7 @@ class Node:
         return 0 if ranks.code == 0 else 1
 
     def _tick(self) -> None:
-        """A moment's wait. The job ends at once with the script, or with the `expspec run`, that started it."""
+        """Wait briefly. The job ends immediately if the script or the `expspec run` that started it has ended."""
         if select.select(self._lifeline, [], [], TICK_SECONDS)[0] or self._quitting or os.getppid() != self._parent:
             raise _Leave(1)
         if self._stopping and self._begun:
@@ -185,7 +187,7 @@ class Node:
         raise RuleViolation(SERVER_RUNS.fail("A node was lost while the vLLM server was starting."))
 
     def _pause_if_asked(self) -> None:
-        """Before the ranks have started there is nothing to save."""
+        """Pause if asked to. Before the ranks have started, there is nothing to save."""
         if self.rank == 0 and (self.run_dir / STOP_REQUEST).exists():
             self._record(Pause(step=self._read().segments[-1].start.resume_from))
             raise _Leave(3)  # srun then ends the nodes that are still waiting
@@ -194,7 +196,9 @@ class Node:
         if time.monotonic() - self._since > RENDEZVOUS_SECONDS:
             fix = "Check that every node started, and reaches EXPSPEC_MAIN_HOST on EXPSPEC_MAIN_PORT and the next port."
             raise RuleViolation(
-                JOB_RUNS.fail(f"The nodes did not all meet within {RENDEZVOUS_SECONDS // 3600} hours.", fix=fix)
+                JOB_RUNS.fail(
+                    f"The rendezvous of the nodes timed out after {RENDEZVOUS_SECONDS // 3600} hours.", fix=fix
+                )
             )
 
     def _all_linked(self) -> bool:

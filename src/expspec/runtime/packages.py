@@ -15,18 +15,10 @@ from expspec.plan.plan import Plan
 from expspec.plan.requirements import canonical_name, installed, missing_modules, needed
 from expspec.plan.rules.requirements import untested_trl
 from expspec.plan.rules.settings import STACK_SUPPORTED
-from expspec.plan.stack import (
-    ATTENTION_BUILDS,
-    EXTRAS,
-    NEWEST,
-    SUPPORTED,
-    minor_release,
-    same_version,
-    torchvision_for,
-    undeclared_by,
-)
+from expspec.plan.stack import ATTENTION_BUILDS, EXTRAS, NEWEST, SUPPORTED, same_version, torchvision_for, undeclared_by
 from expspec.sources.imports import Need
 from expspec.sources.inputs import Inputs
+from expspec.spec.trl_keys import is_newer_than_table
 
 _REINSTALL = "Run the bundle's install.sh."
 
@@ -51,7 +43,7 @@ def check_packages(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
         elif wanted and not same_version(wanted, version):
             message = f"The bundle was compiled for {package} {wanted}, and {version} is installed."
             yield STACK_SUPPORTED.warn(message, fix=_REINSTALL, expected=wanted, observed=version)
-    if "trl" not in asked and minor_release(trl := found["trl"] or "") > minor_release(NEWEST["trl"]):
+    if "trl" not in asked and is_newer_than_table(trl := found["trl"] or ""):
         yield untested_trl(trl)
     if plan.version != __version__:
         message = f"The bundle was compiled by expspec {plan.version}, and {__version__} is installed."

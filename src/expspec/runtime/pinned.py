@@ -1,6 +1,6 @@
-"""Reading the pinned inputs inside the job, each checked against its pin as it is really read.
+"""Reading the pinned inputs inside the job, and checking each against its pin as it is read.
 
-`prepare` checked them before the ranks started. A file can change in between, or while the job runs.
+`prepare` checked them before the ranks started, but a file can change in between, or while the job runs.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ def changed_since_check(path: Path | str, field: str | None = None) -> RuleViola
 
 
 class PinnedInputs:
-    """`inputs` is the event in which `prepare` said where each source lies, and what its hash was."""
+    """The job's view of its inputs. `inputs` says where `prepare` found each source, and what its hash was."""
 
     def __init__(self, contract: Contract, inputs: InputsFound) -> None:
         self.contract, self.inputs = contract, inputs
@@ -46,7 +46,7 @@ class PinnedInputs:
         return Path(self.inputs.paths[field])
 
     def text(self, field: str) -> str:
-        """A prompt or template. It is read once, and those very bytes are hashed."""
+        """A prompt or template. It is read once, and the bytes that were read are hashed."""
         if field not in self._texts:
             content = self.path(field).read_bytes()
             if hashlib.sha256(content).hexdigest() != self.inputs.hashes[field]:
@@ -79,7 +79,7 @@ class PinnedInputs:
         return self._first_rows[field]
 
     def require_unchanged(self, file: str) -> None:
-        """For one of `owners`, as it is opened again. An image is opened only when its batch comes up."""
+        """Check a file in `owners` when it is opened again. An image is opened only when its batch is loaded."""
         now = stamps([Path(file)])
         if now.get(Path(file)) != self._stamps[Path(file)]:
             self._stamps |= now  # first, since hashing opens the file too
@@ -91,7 +91,10 @@ class PinnedInputs:
 
     @contextlib.contextmanager
     def loading_models(self) -> Iterator[None]:
-        """Hashing every weight again in each rank would take minutes, so only a model whose files were touched is."""
+        """Check the models that are loaded inside the block.
+
+        Hashing takes minutes, so only touched files are hashed again.
+        """
         fields = [field for field, source in self.contract.pinned.items() if isinstance(source, ModelSource)]
         before = {field: stamps([self.path(field)]) for field in fields}
         for field, files in before.items():

@@ -1,8 +1,8 @@
-"""The job's first act, once per launch and without torch: check every pin, claim the run folder, open the record.
+"""The first step of a launch: check every pin, claim the run folder, and open the record. No torch.
 
     python -m expspec.runtime.prepare BUNDLE RUN_DIR [--resume]
 
-A launch that is refused here leaves the folder as it was.
+A launch that is refused here leaves the folder unchanged.
 """
 
 import contextlib
@@ -68,7 +68,7 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
         if _launches(resuming.earlier_launches(run_dir, resume)) != _launches(record):
             raise ExpspecError(f"Another launch has just taken {display_path(run_dir)}.", fix="Choose another folder.")
         if record is None:
-            (run_dir / RECORD).unlink(missing_ok=True)  # a kill tore its first line
+            (run_dir / RECORD).unlink(missing_ok=True)  # a kill left only a partial first line
         (run_dir / STOP_REQUEST).unlink(missing_ok=True)
         shutil.rmtree(run_dir / STACKS, ignore_errors=True)
         keep_bundle(bundle, run_dir / BUNDLE, plan.contract.root)
@@ -110,7 +110,10 @@ def main(arguments: list[str]) -> int:
 
 
 def refused(error: ExpspecError) -> int:
-    """Say why, and give the exit code. `expspec run` asks for the findings in a file, to report them itself."""
+    """Report the error and return the exit code.
+
+    `expspec run` asks for the findings in a file, to report them itself.
+    """
     code = 1 if isinstance(error, RuleViolation) else 2
     if wanted := os.environ.get(resuming.REFUSAL_VARIABLE):
         with contextlib.suppress(OSError):
@@ -122,7 +125,7 @@ def refused(error: ExpspecError) -> int:
 
 
 def _with_advice(plan: Plan, finding: Finding) -> Finding:
-    """A source that is not here has other causes inside a job than where the spec was written."""
+    """Give a missing source a fix that applies inside a job."""
     source = plan.contract.pinned.get(finding.field or "")
     if finding.rule != AVAILABLE.id or not isinstance(source, Source):
         return finding
@@ -134,7 +137,7 @@ def _with_advice(plan: Plan, finding: Finding) -> Finding:
 
 
 def describe_inputs(contract: Contract, inputs: Inputs, bundle: Path, copy: Path) -> InputsFound:
-    """Where each input is, and what it was found to be."""
+    """The event that records each input's location and hash."""
 
     def kept(path: Path) -> str:
         return str(copy / path.relative_to(bundle) if path.is_relative_to(bundle) else path)

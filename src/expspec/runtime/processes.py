@@ -1,4 +1,4 @@
-"""Child processes that a signal to the job does not cut short, and that never outlive it."""
+"""Child processes that are not interrupted by a signal to the job, and never outlive it."""
 
 import contextlib
 import os
@@ -16,10 +16,11 @@ _GUARD = "trap '' TERM INT HUP; read -r _; kill -s KILL -- \"-$1\" 2>/dev/null"
 
 
 class Child:
-    """A command in a session of its own.
+    """A command in its own session.
 
-    With `deaf` it starts with the stop signals blocked, since a scheduler sends them to every process. torchrun, which
-    would kill its workers in the middle of their save, stays deaf; each worker unblocks them once it can save.
+    With `block_signals` it starts with the stop signals blocked, since a scheduler sends them to every process.
+    torchrun keeps them blocked, because it would kill its workers in the middle of a save. Each worker unblocks them
+    once it can save.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Child:
             self.process.wait(seconds)
 
     def end(self, grace: float = 0) -> None:
-        """Ask it to end, if `grace` gives it time to, and then kill all that is left of its process group."""
+        """Send SIGTERM and wait `grace` seconds, if any, then kill the whole process group."""
         if grace:
             self.process.terminate()
             self.wait(grace)

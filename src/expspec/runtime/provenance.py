@@ -1,4 +1,4 @@
-"""The facts that open each segment of a record: when, and with which software."""
+"""The `start` event of a launch: its time and software versions."""
 
 import json
 import platform
@@ -17,7 +17,7 @@ _ALWAYS = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "to
 
 
 def start_event(packages: Iterable[str] = (), **launch: Any) -> Start:
-    """`launch` has the plan and the step to resume from, for a launch from a spec."""
+    """The event. For a launch from a spec, `launch` has the plan and the step to resume from."""
     return Start(
         format=FORMAT,
         time=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -36,7 +36,7 @@ def _source_hash() -> str:
 
 
 def _commit() -> str | None:
-    """Known where pip installed expspec from a git URL."""
+    """expspec's own commit, if pip installed it from a git URL."""
     try:
         origin = json.loads(metadata.distribution("expspec").read_text("direct_url.json") or "{}")
     except (metadata.PackageNotFoundError, ValueError):

@@ -24,10 +24,10 @@ _KEPT_METRICS += ("completions/mean_length", "completions/clipped_ratio", "entro
 
 
 class Recorder(TrainerCallback):
-    """All ranks reach the same counts, and so stop together.
+    """Records every step. All ranks compute the same counts, and so stop together.
 
-    `listeners` see each step after it is written; one that returns a finding stops the run, as `stopped` then says.
-    A trainer's own metrics are kept with the step where their names start with `expspec/`.
+    `listeners` are called with each step after it is written. One that returns a finding stops the run, and the finding
+    is kept in `stopped`. Trainer metrics named `expspec/...` are recorded with the step.
     """
 
     def __init__(self, trainer: Trainer, writer: RankWriter, expect: Expect, earlier: Sequence[Step] = ()) -> None:
@@ -71,7 +71,7 @@ class Recorder(TrainerCallback):
             self.stopped = stopped
             self.writer.write(Stop.of(stopped, step=step.step))
             control.should_training_stop, control.should_evaluate = True, False
-            # Finite weights are saved as evidence. Lost ones must not push out the last good checkpoint.
+            # Finite weights are saved for inspection. Non-finite ones must not replace the last good checkpoint.
             control.should_save = all(finite)
 
     def _step(self, number: int, rank_stats: Sequence[StepStats], applied: bool, moved: bool) -> Step:
@@ -101,7 +101,7 @@ class Recorder(TrainerCallback):
         )
 
     def _trainer_metrics(self) -> dict[str, float]:
-        """Means of what the trainer has gathered since it last logged, which a bundle has it do at every step."""
+        """The means of the metrics that the trainer has collected since it last logged. A bundle logs at every step."""
         gathered = pending_metrics(self.trainer)
         return {
             name.removeprefix("expspec/"): float(sum(values) / len(values))

@@ -1,7 +1,7 @@
-"""How the nodes of a job meet. Each keeps a connection to the first, and so learns at once when the other end is gone.
+"""The rendezvous of a job's nodes. Each keeps a connection to node 0, and so notices at once if the other end is gone.
 
-The first node listens only once the run is prepared, on the port after torch's. A connection therefore tells the
-others that they may start, which no file could: one left by a killed launch looks the same.
+Node 0 listens on the port after torch's, and only once the run is prepared. So a connection tells the other nodes that
+they may start. A file could not do that, since a killed launch may have left one.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ Patience = Callable[[], None]
 
 @dataclass
 class Link:
-    """A connection between the first node and another. `said` is the last that came over it."""
+    """A connection between node 0 and another node. `said` is the last message received."""
 
     connection: socket.socket
     said: dict[str, Any] | None = None
@@ -36,7 +36,10 @@ class Link:
             self.connection.sendall(json.dumps(values).encode() + b"\n")
 
     def is_open(self) -> bool:
-        """Also takes in what has arrived. Whoever sends anything but a short line of JSON is no node of the job."""
+        """Whether the connection is alive.
+
+        It also reads new messages, and rejects a peer that sends anything but JSON.
+        """
         try:
             while select.select([self.connection], [], [], 0)[0]:
                 if not (received := self.connection.recv(4096)):
@@ -49,7 +52,7 @@ class Link:
 
 
 def gather(nodes: int, patience: Patience) -> dict[int, Link]:
-    """On the first node: a link to each of the others, by rank."""
+    """On node 0: wait for the other nodes, and return a link to each, by rank."""
     links: dict[int, Link] = {}
     strangers: list[Link] = []
     both = socket.has_dualstack_ipv6()
@@ -58,7 +61,7 @@ def gather(nodes: int, patience: Patience) -> dict[int, Link]:
             ("", _port()), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both, backlog=nodes
         )
     except OSError as error:
-        message = f"Port {_port()}, on which the nodes meet, cannot be opened: {os.strerror(error.errno or 0)}."
+        message = f"Cannot bind rendezvous port {_port()}: {os.strerror(error.errno or 0)}."
         raise ExpspecError(message, fix="Set EXPSPEC_MAIN_PORT to the first of two free ports.") from None
     with listener:
         while len(links) < nodes - 1:
@@ -75,7 +78,7 @@ def gather(nodes: int, patience: Patience) -> dict[int, Link]:
 
 
 def join(rank: int, patience: Patience) -> Link:
-    """On any other node: the link to the first, once all nodes are there."""
+    """On any other node: connect to node 0, and return the link once all nodes have joined."""
     while True:
         with contextlib.suppress(OSError):
             link = Link(socket.create_connection((os.environ["EXPSPEC_MAIN_HOST"], _port()), timeout=5))

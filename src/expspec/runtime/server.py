@@ -21,7 +21,7 @@ STOP_SECONDS = 20
 
 
 def split_devices(spec: Spec) -> tuple[str, str]:
-    """CUDA_VISIBLE_DEVICES for the trainers and for the server, out of what the server's node was given."""
+    """Split this node's CUDA_VISIBLE_DEVICES between the trainers and the server."""
     training = 0 if server_has_own_node(spec) else spec.target.devices_per_node
     needed = training + server_devices(spec)
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -37,7 +37,7 @@ def split_devices(spec: Spec) -> tuple[str, str]:
 
 
 class Server:
-    """It listens on `host` alone, since whoever reaches it can replace its weights."""
+    """A running server. It listens only on `host`, since anyone who can reach it can replace its weights."""
 
     def __init__(self, spec: Spec, run_dir: Path, model: str, host: str) -> None:
         self.host, self.port, self.log = host, free_port(host), run_dir / LOG
@@ -56,7 +56,7 @@ class Server:
             self._child = Child(command, environment, log)
 
     def is_ready(self) -> bool:
-        """Raises Refusal once it has ended, or has had its time."""
+        """Whether the server answers. Raises RuleViolation if it has exited or timed out."""
         self.require_alive()
         connection = http.client.HTTPConnection(self.host, self.port, timeout=5)
         try:

@@ -31,7 +31,7 @@ GIVE_UP_AFTER_STOP_SECONDS = 60
 
 
 def dump_stacks_on_request() -> None:
-    """In a rank: the file's name tells the supervisor whom to signal."""
+    """Make this rank dump its stack on a signal. The dump file's name gives the supervisor the rank and pid."""
     if folder := os.environ.pop(DUMPS_VARIABLE, None):
         path = Path(folder, f"{os.environ.get('RANK', 0)}-{os.getpid()}")
         faulthandler.register(
@@ -41,7 +41,7 @@ def dump_stacks_on_request() -> None:
 
 
 class StallWatch:
-    """Progress is any new line in the record. `limit` is `expect.max_step_seconds`."""
+    """Watches for progress, which is any new line in the record. `limit` is `expect.max_step_seconds`."""
 
     def __init__(self, run_dir: Path, dumps: Path, limit: float | None) -> None:
         self.run_dir, self.dumps, self.limit = run_dir, dumps, limit
@@ -52,7 +52,7 @@ class StallWatch:
         self._told_after_stop = False
 
     def look(self) -> None:
-        """Raises Refusal where the job should be ended."""
+        """Check for a stall. Raises RuleViolation if the job should be ended."""
         if (now := time.monotonic()) < self._next_look:
             return
         self._next_look = now + 0.5
@@ -96,7 +96,7 @@ class StallWatch:
             self._progressed, self._told_after = now, 0.0
 
     def _describe(self, waited: float) -> tuple[str, bool]:
-        """What is taking so long, and whether a rank is inside the user's code."""
+        """A message about the stall, and whether a rank is inside the user's code."""
         record = read_record(self.run_dir)
         assert record is not None, "the run is prepared"
         segment, code = record.segments[-1], record.inputs.code

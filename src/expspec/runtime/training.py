@@ -1,4 +1,4 @@
-"""One rank's work: build the trainer from the plan, prove that it is what was asked, train, and export."""
+"""One rank's work: build the trainer from the plan, check that it matches the spec, train, and export."""
 
 import shutil
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ from expspec.runtime.stalls import dump_stacks_on_request
 
 
 def main(run_dir: Path) -> int:
-    """0 where the record has the whole story, even that of a stopped run; `verify` gives the verdict."""
+    """Run one rank. Returns 0 unless it crashed, also after early stopping; `verify` gives the verdict."""
     run_dir = run_dir.resolve()
     try:
         job = Job.open(run_dir)
@@ -85,7 +85,7 @@ def train(job: Job) -> None:
 
 
 class _TrainBegin(transformers.TrainerCallback):
-    """Records what took effect once the optimizer exists, and refuses to train anything but the contract."""
+    """Records the live settings once the optimizer exists, and stops the job if they differ from the spec."""
 
     def __init__(
         self, job: Job, trainer: Trainer, features: Sequence[Feature], recorder: Recorder, checkpoints: Checkpoints
@@ -132,7 +132,7 @@ class _TrainBegin(transformers.TrainerCallback):
 
 
 def _export(job: Job, trainer: Trainer) -> None:
-    """`model/` appears only once it is whole, and counts only once the record has its hashes."""
+    """Write `model/`. It is renamed into place once complete, and then its hashes are recorded."""
     partial, final = job.run_dir / PARTIAL_MODEL, job.run_dir / MODEL
     for leftover in (partial, partial.with_name(f".{partial.name}")) if job.writer.is_main else ():
         shutil.rmtree(leftover, ignore_errors=True)
@@ -141,7 +141,7 @@ def _export(job: Job, trainer: Trainer) -> None:
     trainer.accelerator.wait_for_everyone()
     if job.writer.is_main:
         (partial / "training_args.bin").unlink(missing_ok=True)  # a pickle, which may hold a token
-        (partial / "README.md").unlink(missing_ok=True)  # PEFT's blank form; the name is left to `expspec card`
+        (partial / "README.md").unlink(missing_ok=True)  # PEFT's empty template; `expspec card` writes the real one
         trainer.state.save_to_json(str(partial / "trainer_state.json"))
         name_the_base(partial, job.spec.model)
         make_readable(partial)

@@ -1,4 +1,4 @@
-"""Importing the functions that a spec pins, from the checked copies and from nowhere else."""
+"""Importing the functions that a spec pins, only from the verified copies."""
 
 import builtins
 import hashlib
@@ -64,13 +64,13 @@ class PinnedCode:
         if spec is not None and spec.submodule_search_locations is not None and first in self._root_of:
             own = self._root_of[first].joinpath(*name.split("."))
             elsewhere = (Path(entry, *name.split(".")) for entry in sys.path)
-            # The rest of a package that is pinned in part is still found on PYTHONPATH, and is then warned of.
+            # The unpinned rest of a partly pinned package is still found on PYTHONPATH, with a warning.
             folders = [own, *map(Path, spec.submodule_search_locations), *elsewhere]
             spec.submodule_search_locations = [str(folder) for folder in dict.fromkeys(folders) if folder.is_dir()]
         return spec
 
     def builtins_for(self, source: str) -> dict[str, Any] | None:
-        """Where another folder's module has taken one of this file's names, an `__import__` that finds its own."""
+        """An `__import__` for a file whose local modules have the same names as another folder's, so that it gets its own."""
         names = self._names_for.get(source, {})
         if not any(self._private_prefix(name, names) for name in names):
             return None
@@ -116,7 +116,7 @@ class PinnedCode:
 
 
 class _CheckingLoader(SourceFileLoader):
-    """It never reads cached bytecode, which no pin covers."""
+    """Loads a module from verified source. It never reads cached bytecode, which is not pinned."""
 
     def __init__(self, name: str, path: str, code: PinnedCode) -> None:
         super().__init__(name, path)
@@ -138,7 +138,7 @@ _PRIVATE = "expspec_code_"
 
 
 def _private_package(folder: Path) -> str:
-    """A package for a folder, below one for each folder above it, so that relative imports can climb."""
+    """Create a package for a folder and for each folder above it, so that relative imports work."""
     parent = _private_package(folder.parent) + "." if folder != folder.parent else _PRIVATE
     name = parent + (folder.name.replace(".", "_") or "root")
     if name not in sys.modules:
@@ -148,6 +148,6 @@ def _private_package(folder: Path) -> str:
 
 
 def _is_installed(name: str) -> bool:
-    """A folder without `__init__.py` gives way to a real package of its name."""
+    """Whether a folder without `__init__.py` is shadowed by a real package of the same name."""
     spec = PathFinder.find_spec(name)
     return spec is not None and spec.origin is not None and is_library(spec.origin)

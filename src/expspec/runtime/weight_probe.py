@@ -1,4 +1,4 @@
-"""Whether a step moved any trainable weight, without a second copy of them."""
+"""Detecting whether a step changed any trainable weight, without keeping a second copy of the weights."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,8 +14,8 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class WeightProbe:
     """Compares a small sample of the weights before and after each step.
 
-    In bf16 at a low rate so few weights move that a sample misses them. So unless the last step moved plenty of the
-    sample, all weights are compared too, through a checksum of the bits of each block of 1,024.
+    In bf16 at a low learning rate, so few weights change that a sample can miss them. So unless the last step changed
+    much of the sample, all weights are also compared, by a checksum of each block of 1,024.
     """
 
     def __init__(self, weights: Callable[[], Sequence[torch.Tensor]]) -> None:
@@ -43,7 +43,7 @@ class WeightProbe:
 
     def _take_sample(self) -> torch.Tensor:
         tensors = self._flat()
-        # Odd strides, so as to meet both halves of LoRA's A, B, A, B, … and more than one column of a matrix.
+        # Odd strides cover both matrices in LoRA's A, B, A, B, ... order, and more than one column of a matrix.
         chosen = tensors[:: len(tensors) // SAMPLED_TENSORS | 1]
         parts = [flat[:: flat.numel() // SAMPLED_ELEMENTS | 1].float().to(chosen[0].device) for flat in chosen]
         return torch.cat(parts).cpu() if parts else torch.zeros(0)

@@ -1,4 +1,4 @@
-"""Watching and changing live objects without subclassing them, so that it works on a user's own trainer too."""
+"""Patching live objects without subclassing, which also works on a trainer that the user built."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ def listen(owner: Any, method: str, listener: Callable[..., None], *, with_keywo
 
 @contextmanager
 def overridden(owner: Any, **values: Any) -> Iterator[None]:
-    """Set attributes of an object, and put back what it had; None where it had none."""
+    """Set attributes of an object temporarily. An attribute that it did not have is None afterwards."""
     before = {name: getattr(owner, name, None) for name in values}
     vars(owner).update(values)
     try:

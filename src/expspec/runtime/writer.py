@@ -1,4 +1,4 @@
-"""The record, as one rank of a job writes to it."""
+"""Writing to the record from the ranks of a job."""
 
 import os
 import sys
@@ -12,7 +12,7 @@ from expspec.record.writer import RecordWriter
 
 
 class RankWriter:
-    """Every rank may call every method; only the first rank's calls reach the file."""
+    """A record writer that every rank may call. Only rank 0 writes to the file."""
 
     def __init__(self, run_dir: Path, is_main: bool | None = None) -> None:
         self.run_dir = run_dir
@@ -28,7 +28,7 @@ class RankWriter:
             self._writer.write(event)
 
     def report(self, *findings: Finding) -> None:
-        """Keep findings for `verify`. A failure ends the job, so all ranks must report it alike."""
+        """Record findings for `verify`. A failure raises and ends the job, so all ranks must report the same ones."""
         if failures := [finding for finding in findings if finding.status == "fail"]:
             raise RuleViolation(*failures)
         for finding in findings:

@@ -114,6 +114,11 @@ def section_faults(root: Node, data: dict[str, Any]) -> Iterator[Finding]:
             yield FIELD_PRESENT.fail("`train` does not say how long to train.", fix=fix, **at(root, ["train", "steps"]))
 
 
+def _pinned_trl(root: Node) -> str:
+    version = (stack := root.child("stack")) and stack.child("trl")
+    return str(version.plain()) if version else ""
+
+
 def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
     """Convert the values of the `trl:` section to their types. Also returns the errors."""
     known = trl_keys.table()[method]
@@ -127,6 +132,8 @@ def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[s
             faults.append(TRL_KEY_FREE.fail(f"`trl.{key}` cannot be set.", fix=trl_keys.RESERVED[key], **here))
         elif ours := field_for(key, method):
             faults.append(_shadow(f"trl.{key}", ours, here))
+        elif key not in known and trl_keys.is_newer_than_table(_pinned_trl(root)):
+            result[key] = trl_keys.as_trl_reads(value)  # the job checks it against the installed config class
         elif key not in known:
             match = closest(key, known)
             hint = match and f"Did you mean `{field_for(match, method) or match}`?"

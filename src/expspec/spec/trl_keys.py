@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ RESERVED = {
     "output_dir": "The run folder is chosen at launch, with `expspec run --run-dir`.",
     "resume_from_checkpoint": "Use `expspec run --resume`.",
     "hub_token": "A spec never holds a secret. Set HF_TOKEN in the job's environment.",
-    "auto_find_batch_size": "It would change the batch that the contract fixes. Set `target.micro_batch_size`.",
+    "auto_find_batch_size": "It would change the global batch size that the spec pins. Set `target.micro_batch_size`.",
     "load_best_model_at_end": "The export is always the final step. Pick a checkpoint afterwards.",
     "ignore_data_skip": "A resume must continue with the data where it stopped.",
     "logging_nan_inf_filter": "It stays off, since it logs a NaN loss as 0.",
@@ -43,7 +44,7 @@ RESERVED = {
 }
 
 REMOVED = {
-    "max_prompt_length": "TRL no longer cuts prompts. Filter long ones out of the data.",
+    "max_prompt_length": "TRL no longer truncates prompts. Filter long ones out of the data.",
     "overwrite_output_dir": "A run never overwrites another. Choose a new `--run-dir`.",
     "evaluation_strategy": "It is now `eval_strategy`.",
     "model_revision": "Use `model.revision`.",
@@ -80,10 +81,21 @@ def table() -> dict[str, Any]:
     return dict(json.loads(Path(__file__).with_name("trl_table.json").read_text()))
 
 
-def typed(entry: dict[str, Any], value: Any, *, numbers: bool = False) -> Any:
-    """`value` as one of the entry's types. Raises ValueError, which says what was expected.
+def minor_release(version: str) -> tuple[int, int]:
+    """(1, 20) for `1.20.0`; (0, 0) for text that is no version."""
+    found = re.match(r"v?(\d{1,9})(?:\.(\d{1,9}))?", version)
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)
 
-    `numbers` is for a mapping in which whatever looks like a number is one, quoted or not.
+
+def is_newer_than_table(version: str) -> bool:
+    """Whether a TRL version is a later minor release than the one that the table describes and the tests use."""
+    return minor_release(version) > minor_release(table()["versions"]["trl"])
+
+
+def typed(entry: dict[str, Any], value: Any, *, numbers: bool = False) -> Any:
+    """Convert `value` to one of the entry's types. Raises ValueError, which says what was expected.
+
+    With `numbers`, every value in a mapping that looks like a number becomes one, even if it is quoted.
     """
     types, choices = entry["types"], entry.get("choices")
     if value is None or isinstance(value, dict | list):
@@ -104,7 +116,7 @@ def typed(entry: dict[str, Any], value: Any, *, numbers: bool = False) -> Any:
 
 
 def as_trl_reads(value: Any, numbers: bool = False) -> Any:
-    """Type a value that no field describes as TRL's own files would: in YAML 1.1 a bare `no` or `off` is false."""
+    """Convert a value that no field describes as TRL's YAML files would: in YAML 1.1 a bare `no` or `off` is false."""
     if isinstance(value, dict):
         return {str(key): as_trl_reads(item, numbers) for key, item in value.items()}
     if isinstance(value, list):

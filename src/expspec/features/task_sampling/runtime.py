@@ -1,4 +1,4 @@
-"""`data.sampling`: each rollout gets drawn tasks in place of the rows that the loader brought."""
+"""`data.sampling`: each rollout uses sampled tasks instead of the data loader's rows."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -25,10 +25,10 @@ class TaskSamplingMixin(GrpoMixin):
 
 
 class TaskSampling(Feature[TaskSamplingMixin]):
-    """The loader runs ahead of training, so tasks are drawn only as a rollout begins, when earlier rewards are known.
+    """Samples tasks at the start of each rollout, when earlier rewards are known. The data loader runs too far ahead.
 
-    Every rank makes the same draws and takes its own slice. The record holds each draw's outcome, and a resume makes
-    all draws again from those.
+    Every rank makes the same draws and takes its own slice. The record holds each draw's outcome, from which a resume
+    replays all draws.
     """
 
     def applies(self) -> bool:
@@ -83,6 +83,6 @@ class TaskSampling(Feature[TaskSamplingMixin]):
         return rollout
 
     def observe(self, trainer: TaskSamplingMixin) -> Mapping[str, Any]:
-        """`verify` tests what the sampler drew against these."""
+        """The sampler's settings. `verify` tests the recorded draws against them."""
         settings = self.sampler.settings.model_dump(mode="json")
         return {"data.sampling": True} | {f"data.sampling.{name}": Declared(value) for name, value in settings.items()}

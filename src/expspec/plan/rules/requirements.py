@@ -8,13 +8,14 @@ from expspec.plan.context import ValidationContext, check
 from expspec.plan.methods import method_of
 from expspec.plan.requirements import canonical_name, missing_modules, needed
 from expspec.plan.rules.settings import STACK_SUPPORTED
-from expspec.plan.stack import NEWEST, TRL_KEYS_SINCE, TRL_REWARDS_SINCE, minor_release
+from expspec.plan.stack import NEWEST, TRL_KEYS_SINCE, TRL_REWARDS_SINCE
 from expspec.plan.trl_release import require_trl
+from expspec.spec.trl_keys import is_newer_than_table
 
 IMPORTS_AVAILABLE = Rule(
     "imports-available",
     reason="A bundle lists the packages that the pinned code imports by finding them installed where it is compiled. "
-    "It never guesses a package from a module's name, since that name may be anyone's.",
+    "It never guesses a package from a module's name, since anyone could own that name on PyPI.",
     fix="Install its package here, or name it under `stack`, as in `stack: {math-verify: 0.8.0}`.",
 )
 
@@ -33,7 +34,7 @@ def imports_available(context: ValidationContext) -> Iterator[Finding]:
 @check
 def trl_release_suffices(context: ValidationContext) -> Iterator[Finding]:
     spec, model = context.spec, context.inputs.models.get("model")
-    if minor_release(version := spec.stack.get("trl", "")) > minor_release(NEWEST["trl"]):
+    if (version := spec.stack.get("trl")) and is_newer_than_table(version):
         yield untested_trl(version)
     for key in spec.trl:
         if key in TRL_KEYS_SINCE:

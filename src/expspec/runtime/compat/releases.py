@@ -11,8 +11,8 @@ from transformers import set_seed
 
 from expspec.core.findings import Finding
 from expspec.plan.rules.settings import STACK_SUPPORTED
-from expspec.plan.stack import minor_release
 from expspec.runtime.compat.types import GrpoTrainer
+from expspec.spec.trl_keys import minor_release
 
 TRL = minor_release(trl.__version__)
 """The installed TRL's major and minor version."""

@@ -1,4 +1,4 @@
-"""The plain engine, from which the sharded ones differ."""
+"""The unsharded engine, and the base class of the sharded ones."""
 
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ class Engine:
         return "ddp" if joined or self.trainer.accelerator.num_processes == 1 else "ranks that share no gradients"
 
     def settings(self) -> dict[str, Any]:
-        """The contract's fields that the engine carries out in the trainer's place, as it has them."""
+        """The live values of the spec fields that the engine applies instead of the trainer."""
         return {}
 
     def weights(self) -> list[torch.Tensor]:
@@ -48,7 +48,7 @@ class Engine:
         self.grad_norm, self._stepped = None, False
 
     def applied(self) -> bool:
-        """A loss scaler skips an overflowing step inside a fused optimizer, whose hooks fire all the same."""
+        """Whether the optimizer stepped. A fused optimizer's hooks fire even when the loss scaler skips an overflow."""
         overflowed = self.grad_norm is not None and self.grad_norm - self.grad_norm != 0
         return self._stepped and not (overflowed and self.trainer.accelerator.scaler is not None)
 

@@ -1,6 +1,6 @@
-"""Running the real FSDP2 and DeepSpeed on CPU ranks, so that a sharded contract can be tested without a GPU.
+"""Running the real FSDP2 and DeepSpeed on CPU ranks, so that a sharded spec can be tested without a GPU.
 
-Both work over gloo. It is accelerate that offers them to GPUs only, and on CPUs trains with DDP instead, silently.
+Both work over gloo, but accelerate enables them only on GPUs, and silently falls back to DDP on CPUs.
 """
 
 import os
@@ -13,7 +13,10 @@ from expspec.runtime.compat.types import Arguments
 
 
 def allow_on_cpu(args: Arguments) -> None:
-    """Call between making the trainer's config, which joins the ranks, and making the trainer."""
+    """Enable the sharded engine.
+
+    Call it after building the config, which starts the process group, and before the trainer.
+    """
     if args.deepspeed:
         _start_deepspeed()
         args.distributed_state.distributed_type = DistributedType.DEEPSPEED

@@ -1,4 +1,4 @@
-"""FSDP2 and DeepSpeed ZeRO, under which no rank holds all that the optimizer updates."""
+"""FSDP2 and DeepSpeed ZeRO, where each rank holds only a shard of what the optimizer updates."""
 
 import json
 import math
@@ -16,16 +16,19 @@ from expspec.runtime.compat.types import Accelerator, Trainer
 from expspec.runtime.engine.base import Engine
 
 PIECES = 16
-"""DeepSpeed keeps a rank's weights in a few flat tensors. In pieces, they are sampled as closely as the others."""
+"""DeepSpeed keeps a rank's weights in a few flat tensors. They are split so that the weight probe samples enough."""
 
 
 class Sharded(Engine):
     def whole(self, parameter: torch.Tensor) -> torch.Tensor:
-        """A parameter put together from all ranks, in the precision in which the optimizer updates it."""
+        """Gather a parameter from all ranks, in the precision in which the optimizer updates it."""
         raise NotImplementedError
 
     def export(self, folder: Path) -> None:
-        """One tensor at a time goes to the first rank's memory. An adapter's frozen base stays where it is."""
+        """Gather the tensors to rank 0's host memory one at a time, and save.
+
+        An adapter's frozen base is not gathered.
+        """
         model, saves = self.trainer.model, self.trainer.args.should_save
         is_adapter = hasattr(model, "peft_config")
         gathered: dict[int, torch.Tensor] = {}
@@ -46,7 +49,7 @@ class Sharded(Engine):
 
 
 class Fsdp2(Sharded):
-    """Each parameter is a DTensor, of which a rank holds some rows. A torch optimizer steps those."""
+    """FSDP2: each parameter is a DTensor, and a torch optimizer updates this rank's shard of it."""
 
     def __init__(self, trainer: Trainer) -> None:
         _reshard(trainer.model)
@@ -79,7 +82,7 @@ class Fsdp2(Sharded):
 
 
 class Zero(Sharded):
-    """DeepSpeed steps inside `backward`, over flat copies of the weights, and clips and skips by its own settings."""
+    """DeepSpeed ZeRO: it steps inside `backward` on flat copies of the weights, and does its own clipping and skipping."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.deepspeed = trainer.model_wrapped
@@ -109,7 +112,7 @@ class Zero(Sharded):
         return settings
 
     def weights(self) -> list[torch.Tensor]:
-        """The 16-bit weights that the model computes with stand still for many steps at a low rate; these do not."""
+        """The fp32 master weights. At a low learning rate the 16-bit copies can stay unchanged for many steps."""
         if self.stage == 3:
             masters = self.zero.fp32_partitioned_groups_flat
         else:
@@ -132,7 +135,7 @@ class Zero(Sharded):
         return next((getattr(self.zero, name) for name in names if hasattr(self.zero, name)), None) or super()._groups()
 
     def _keep_norm(self, norm: Any, *_: Any) -> None:
-        """After an overflow ZeRO-3 still reports the norm of the step before, and -1 stands for one that is NaN."""
+        """Record the norm. After an overflow ZeRO-3 still reports the previous step's, and it reports NaN as -1."""
         super()._keep_norm(norm)
         if getattr(self.zero, "overflow", False) or (self.grad_norm or 0) < 0:
             self.grad_norm = math.inf
@@ -142,7 +145,7 @@ class Zero(Sharded):
 
 
 def shard_layers(model: Any, accelerator: Accelerator) -> None:
-    """Make each layer of a model that is not trained a unit of FSDP2, so that a pass never gathers all of it."""
+    """Shard each layer of a frozen model separately, so that a forward pass never gathers the whole model."""
     policy = accelerator.state.fsdp_plugin.mixed_precision_policy or MixedPrecisionPolicy()
     for module in reversed(list(model.modules())):
         if type(module).__name__ in layer_class_names(model):
@@ -150,14 +153,17 @@ def shard_layers(model: Any, accelerator: Accelerator) -> None:
 
 
 def _reshard(model: Any) -> None:
-    """After a pass without a backward, as in sampling or evaluation, some modules still hold gathered 16-bit copies."""
+    """Free gathered weights, which some modules keep after a forward pass without a backward pass, as in sampling."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
 
 
 def _declare_fp32(path: Path) -> None:
-    """transformers writes the type that the model computes in, and a loader that believed it would round the update."""
+    """Set the saved config's dtype to fp32.
+
+    transformers writes the compute dtype, and loading in it would round the update.
+    """
     config = json.loads(path.read_text())
     for section in (config, *config.values()):
         if isinstance(section, dict) and "dtype" in section:

@@ -1,8 +1,8 @@
-"""Feeding DeepSpeed's Ulysses attention so that an update is the one that DDP would make from the same rows.
+"""Data loading for DeepSpeed's Ulysses sequence parallelism, such that each update equals DDP's on the same rows.
 
-DeepSpeed's own data adapter cannot be resumed or reshuffled, and fails on a short last batch. The trainer's loss under
-it is a mean of the passes' means, where every other engine has the mean over the update's tokens. So here the ranks
-of a group load the same rows, each keeps its part of them, and each pass is weighted by its tokens.
+DeepSpeed's own data adapter cannot be resumed or reshuffled, and fails on a short last batch. With it, the loss is the
+mean of the micro-batch means, not the mean over the update's tokens. So here the ranks of a group load the same rows,
+each keeps its slice of the sequence, and each micro-batch is weighted by its tokens.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def parallelism(size: int, replicas: int, attention: str) -> ParallelismConfig:
 
 @dataclass
 class PartOfEachRow:
-    """A collator that pads a batch to `rows` rows and a length that splits, and keeps one part of that length."""
+    """A collator that pads a batch to `rows` rows and to a length divisible by `parts`, and keeps one slice of it."""
 
     collate: Callable[[list[Any]], dict[str, torch.Tensor]]
     rows: int
@@ -61,7 +61,7 @@ class UlyssesMixin(Trainer):
             return super().get_train_dataloader()
 
     def set_initial_training_values(self, args: Arguments, dataloader: Any) -> Any:
-        """The trainer would multiply the loader's length by the size of a group."""
+        """Count steps without sequence parallelism, since the trainer would multiply the loader's length by its size."""
         batch = self.get_total_train_batch_size(args)
         with overridden(self, get_sp_size=lambda: 1, get_total_train_batch_size=lambda _: batch):
             return super().set_initial_training_values(args, dataloader)

@@ -1,4 +1,4 @@
-"""The rows: reading the pinned files, their images, the system prompt, and the mixture of several sources."""
+"""Building the dataset: the pinned rows, their images, the system prompt, and the mixture of several sources."""
 
 import json
 from collections import Counter
@@ -29,7 +29,7 @@ _IMAGE_ROWS_AT_ONCE = 256
 def load_rows(job: Job, field: str) -> list[Row]:
     """All rows of the data source at this field, as the trainer gets them.
 
-    Where any has an image, each has a list of paths or bytes in `images`; `as_dataset` makes images of those.
+    If any row has an image, every row has a list of paths or bytes in `images`, which `as_dataset` decodes.
     """
     return [row for _, _, row in _prepared(job, job.pinned.rows(field))]
 
@@ -38,7 +38,7 @@ def _prepared(job: Job, rows: list[_Located]) -> list[_Located]:
     if any(row.get("image") or row.get("images") for _, _, row in rows):
         rows = [(file, line, placed(row, file, line)) for file, line, row in rows]
         require_readable(rows)
-    else:  # TRL takes a dataset for one of images by the names of its columns alone
+    else:  # TRL treats any dataset with one of these columns as a vision dataset
         rows = [(file, line, _without(row, "image", "images")) for file, line, row in rows]
     if job.spec.prompt is None:
         return rows
@@ -47,9 +47,9 @@ def _prepared(job: Job, rows: list[_Located]) -> list[_Located]:
 
 
 def with_system_prompt(row: Row, prompt: str, method: str) -> Row:
-    """A row of plain text becomes a conversation, since only that has a place for a system prompt."""
+    """Put the system prompt first. A plain-text row is converted to a conversation for that."""
     row = dict(row)
-    if method == "grpo" and row.get("prompt") is None:  # a task of an environment needs none
+    if method == "grpo" and row.get("prompt") is None:  # with an environment, the prompt is optional
         row["prompt"] = ""
     for column, role in {"prompt": "user", **({"completion": "assistant"} if method == "sft" else {})}.items():
         if isinstance(row.get(column), str):
@@ -61,14 +61,17 @@ def with_system_prompt(row: Row, prompt: str, method: str) -> Row:
 
 
 def as_dataset(rows: list[Row]) -> Dataset:
-    """By columns, since `from_list` would drop a column that the first row lacks. Images are decoded when read."""
+    """Build a dataset column by column, since `from_list` drops columns that the first row lacks.
+
+    Images decode lazily.
+    """
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [_column(name, [row.get(name) for row in rows]) for name in names]
     return concatenate_datasets(columns, axis=1) if columns else Dataset.from_dict({})
 
 
 def _column(name: str, values: list[Any]) -> Dataset:
-    """Left to itself, `datasets` adds missing keys to mappings, and in a column of mixed types reads "42" as 42."""
+    """One column with its values unchanged. By default `datasets` adds missing keys, and may read "42" as 42."""
     if name == "images":
         stored = [[str(image) if isinstance(image, Path) else image for image in images or ()] for images in values]
         pieces = (stored[start:][:_IMAGE_ROWS_AT_ONCE] for start in range(0, len(stored), _IMAGE_ROWS_AT_ONCE))
@@ -118,7 +121,7 @@ class Data(Feature[Trainer]):
             return rows
         if "images" in rows[0]:
             rows = [row | {PLACE: f"{display_path(file)}:{line}"} for file, line, row in located]
-        if rows[0].get("completion") is None:  # TRL takes any `prompt` for half of a pair
+        if rows[0].get("completion") is None:  # TRL treats any row with a `prompt` as prompt-completion
             return [_without(row, "prompt") for row in rows]
         if "images" in rows[0] and sft.loss_on == "assistant":  # with images, TRL finds the turns only in `messages`
             return [_without(r, "prompt", "completion") | {"messages": r["prompt"] + r["completion"]} for r in rows]
@@ -141,7 +144,7 @@ class Data(Feature[Trainer]):
         return observed
 
     def _mixture(self) -> dict[str, Any]:
-        """From the rows that the trainer was given: as asked where their number is the planned one."""
+        """The observed `fraction` and `weight` of each dataset: the spec's values if the row counts are as planned."""
         observed: dict[str, Any] = {}
         parts = self.spec.data.train
         planned = epoch_counts(parts, self._sizes)

@@ -1,4 +1,4 @@
-"""The devices: which are there, which attention kernels they may use, and how much of their memory the run took."""
+"""Checking the devices, setting their attention backends, and recording their peak memory."""
 
 import os
 import resource
@@ -23,7 +23,7 @@ def visible_gpus() -> list[Found]:
 
 
 class Hardware(Feature[Trainer]):
-    """First of all, so that the wrong machine is refused before any model is loaded."""
+    """Refuses the wrong GPUs, and applies `target.cudnn_attention`."""
 
     def configure(self, build: Build) -> None:
         if gpu := gpu_of(self.spec):
@@ -40,7 +40,7 @@ class Hardware(Feature[Trainer]):
     def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         accelerator = trainer.accelerator
         enabled = torch.tensor([int(torch.backends.cuda.cudnn_sdp_enabled())], device=accelerator.device)
-        # `true` leaves the choice to torch and to the user's code, so only `false` can be broken.
+        # `true` leaves the choice to torch and the user's code, so only `false` can be violated.
         is_enabled = bool(accelerator.gather(enabled).any())
         cudnn = Declared(True) if self.spec.target.cudnn_attention and not is_enabled else is_enabled
         return {"target.cudnn_attention": cudnn, **self._device(accelerator.device)}
@@ -54,7 +54,7 @@ class Hardware(Feature[Trainer]):
             return {"target.device": found.name}
         observed: dict[str, Any] = {"target.device": target.device}
         if facts := target.gpu:
-            # The name and the memory need only match, which `configure` has seen to.
+            # `configure` has already checked that the name and the memory match.
             observed |= {"target.gpu": True, "target.gpu.reports_as": Declared(facts.reports_as)}
             observed["target.gpu.memory_gib"] = Declared(facts.memory_gib)
             observed["target.gpu.compute_capability"] = float("{}.{}".format(*found.capability))
@@ -62,7 +62,7 @@ class Hardware(Feature[Trainer]):
 
 
 class _PeakMemory(TrainerCallback):
-    """Records the largest peak of any rank: at each save, since the job may then be killed, and at the end."""
+    """Records the highest peak memory of any rank, at the end and at each save, after which the job may be killed."""
 
     def __init__(self, writer: RankWriter) -> None:
         self.writer = writer

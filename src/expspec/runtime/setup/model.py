@@ -37,7 +37,10 @@ def load_processor(folder: Path, *, for_generation: bool, trust_remote_code: boo
 
 
 def attention_for(spec: Spec, folder: Path) -> str | None:
-    """None leaves the choice between `sdpa` and `eager` to transformers, for a model that expspec does not know."""
+    """The attention kernel.
+
+    None, for a model that expspec does not know, lets transformers choose `sdpa` or `eager`.
+    """
     config = read_config(folder / "config.json")
     return attention_kernel(spec, config) if is_known(config) or spec.target.chooses_attention else None
 
@@ -58,11 +61,11 @@ class Model(Feature[Trainer]):
         if spec.lora and spec.lora.quantize:
             build.keywords["quantization_config"] = self._quantization(spec.lora)
         build.arguments["model_init_kwargs"]["attn_implementation"] = attention_for(spec, folder)
-        # TRL's default would spread the model of a lone process over every GPU that it can see.
+        # TRL's default would spread a single process's model over every visible GPU.
         build.arguments["model_init_kwargs"]["device_map"] = None
 
     def _quantization(self, lora: Lora) -> BitsAndBytesConfig:
-        """An engine can shard the packed weights only if they are stored as the type of those around them."""
+        """The 4-bit config. For sharding, the packed weights must be stored in the same dtype as the other weights."""
         dtype = load_dtype(self.spec)
         trained_whole = [rf"(.*\.)?{re.escape(name)}\b" for name in lora.train_fully]
         return BitsAndBytesConfig(
@@ -75,7 +78,10 @@ class Model(Feature[Trainer]):
         )
 
     def attach(self, trainer: Trainer) -> None:
-        """PEFT leaves whole trained modules in 16 bits, and TRL puts a quantised model's adapter into bf16."""
+        """Set the dtype of trainable weights.
+
+        PEFT leaves `modules_to_save` in 16 bits, and TRL casts a QLoRA adapter to bf16.
+        """
         wanted = torch.bfloat16 if self.spec.train.precision == "bf16" else torch.float32
         for parameter in trainer.model.parameters():
             if parameter.requires_grad and parameter.dtype != wanted and not trainer.is_deepspeed_enabled:
@@ -83,7 +89,7 @@ class Model(Feature[Trainer]):
         if self.spec.lora:  # on a resume, PEFT would put the adapter into fp32 whatever the precision
             trainer.model.load_adapter = functools.partial(trainer.model.load_adapter, autocast_adapter_dtype=False)
         if method_of(self.spec).samples_rollouts and self.spec.lora and self.spec.lora.train_fully:
-            # PEFT samples around the autocast of the trainer, and these modules are now fp32 among 16-bit ones.
+            # PEFT's `generate` bypasses the trainer's autocast, and these modules are now fp32 among 16-bit ones.
             trainer.model.generate = trainer.accelerator.autocast()(trainer.model.generate)
         _make_savable(getattr(trainer.model, "generation_config", None))
 
@@ -125,19 +131,22 @@ class Model(Feature[Trainer]):
         }
 
     def _target_list(self, live: Any) -> list[str]:
-        """PEFT shortens a long list to common endings, and turns fused experts into `target_parameters`."""
+        """The observed targets.
+
+        PEFT shortens a long list to common suffixes, and moves fused experts to `target_parameters`.
+        """
         asked = list(self.spec.lora.targets) if self.spec.lora else []
         return asked if all(any(name.endswith(end) for name in asked) for end in live) else sorted(live)
 
 
 def _projections_in(layer: Any, adapter: Any) -> int:
-    """For a tensor that fuses several projections, as the experts' gate and up, PEFT multiplies rank and alpha."""
+    """How many projections a tensor fuses, such as the experts' gate and up. PEFT multiplies rank and alpha by this."""
     name = f"experts.{getattr(layer, 'parameter_name', '')}"
     return next((rank // adapter.r for pattern, rank in adapter.rank_pattern.items() if re.fullmatch(pattern, name)), 1)
 
 
 def _recomputes(model: Any) -> bool:
-    """transformers renamed the flag between supported releases; FSDP wraps layers instead of setting it."""
+    """Whether activation checkpointing is on. The flag has two names, and FSDP wraps layers instead of setting it."""
     flags = ("activation_checkpointing", "gradient_checkpointing")
     return any(
         type(module).__name__ == "CheckpointWrapper" or any(vars(module).get(flag) for flag in flags)
@@ -146,7 +155,7 @@ def _recomputes(model: Any) -> bool:
 
 
 def _make_savable(config: GenerationConfig | None) -> None:
-    """A base that sets a temperature without `do_sample` loads, trains, and then raises at its first save."""
+    """Repair a generation config that sets a temperature without `do_sample`. It would raise at the first save."""
     if config is None:
         return
     try:

@@ -1,4 +1,4 @@
-"""Reporting the files that the job opened without a pin, or against one."""
+"""Reporting files that the job opened which are unpinned, or differ from their pin."""
 
 import os
 from pathlib import Path
@@ -15,7 +15,7 @@ from expspec.spec.pins import Function, clone_top, is_url, locate
 
 
 class WatchedFiles(Feature[Trainer]):
-    """Before any feature imports the user's code."""
+    """Starts watching opened files, before any other feature imports the user's code."""
 
     def configure(self, build: Build) -> None:
         job = self.job
@@ -29,7 +29,7 @@ class WatchedFiles(Feature[Trainer]):
 
 
 def _originals(job: Job) -> dict[str, str]:
-    """The hash of each pinned file, by its path in the working tree, where the code may open it instead."""
+    """The hash of each pinned file by its path in the working tree, which the code may open instead of the bundled copy."""
     contract, code, carried = job.plan.contract, job.spec.code, job.plan.carried
     is_remote = code is not None and is_url(code.git)
     places: dict[str, tuple[str, Path]] = {}
@@ -47,7 +47,7 @@ def _originals(job: Job) -> dict[str, str]:
 
 
 class _Reports(TrainerCallback):
-    """Any rank may be the only one that reads a file, so all report together."""
+    """Reports the findings of all ranks together, since only one rank may have read a file."""
 
     def __init__(self, job: Job, reads: FileReads) -> None:
         self.writer, self.reads = job.writer, reads

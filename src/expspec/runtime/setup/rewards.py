@@ -1,4 +1,4 @@
-"""Reward functions: the user's, from the checked copy, and TRL's own."""
+"""Reward functions: the user's, imported from the verified copy, and TRL's built-in ones."""
 
 import asyncio
 import contextlib
@@ -23,10 +23,10 @@ from expspec.spec import trl_keys
 def bound(
     target: Any, args: Mapping[str, Any], name: str, *, as_text: bool = False, field: str | None = None
 ) -> Callable[..., Any]:
-    """A reward with its `args` applied, which names itself when it raises or returns what is not a list of scores.
+    """Bind a reward to its `args`. Errors name the reward if it raises, or does not return a list of scores.
 
-    A class, or a function that could not take TRL's keywords, is called with `args` to make the reward.
-    `as_text` gives it plain strings where only the pinned system prompt made conversations of the rows.
+    A class, or a function that does not accept TRL's keywords, is a factory and is called with `args`. With `as_text`
+    the reward gets plain strings, for rows that became conversations only through the system prompt.
     """
     parameters = inspect.signature(target).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -66,7 +66,7 @@ def _blamed(name: str, field: str | None) -> Iterator[None]:
 
 
 def _checked(scores: Any, completions: int, name: str, field: str | None) -> Any:
-    """The scores as they are, if TRL can make one number of each. A held-out scorer may also write them as text."""
+    """Return the scores if each is a number or None, and raise otherwise. A held-out scorer may also return text."""
     fix = "Return a list with one number, or None, for each completion."
     is_scorer = field == "eval.scorer"
     if inspect.iscoroutine(scores) and is_scorer:

@@ -111,7 +111,7 @@ class Trackers(Feature[Trainer]):
 
 
 def _as_asked(asked: Any, live: Any) -> Any:
-    """The live value. Config classes fill in mappings and resolve `null` and `auto`, which is no difference."""
+    """The live value, or `asked` if they differ only in what config classes fill in, such as `null` and `auto`."""
     if dataclasses.is_dataclass(live) and not isinstance(live, type):
         live = dataclasses.asdict(live)
     live = getattr(live, "value", live)

@@ -73,7 +73,10 @@ class Sharding(Feature[Trainer]):
             build.mixins.append(UlyssesMixin)
 
     def attach(self, trainer: Trainer) -> None:
-        """The trainer would save DeepSpeed's 16-bit copies, and gather all of an adapter's base under FSDP2."""
+        """Save through the engine.
+
+        The trainer would save DeepSpeed's 16-bit copies, and gather an adapter's base under FSDP2.
+        """
         replace_save(trainer, lambda folder: engine_of(trainer).export(folder))
 
 
@@ -92,7 +95,7 @@ class Fsdp2Settings(Feature[Trainer]):
     def attach(self, trainer: Trainer) -> None:
         accelerator = trainer.accelerator
         os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"  # any model that is loaded later is needed on all ranks
-        # Otherwise each rank holds the whole gradient, unsharded, until an update's last pass.
+        # Otherwise each rank holds the unsharded gradient throughout gradient accumulation.
         accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         if self.spec.train.precision == "bf16":
             shard_without_fp32_copy(accelerator)
@@ -103,9 +106,9 @@ class DeepSpeedSettings(Feature[Trainer]):
         return self.spec.target.strategy in ZERO_STAGES
 
     def configure(self, build: Build) -> None:
-        """torch would warn of DeepSpeed's calls on every one of them, hundreds of times a step."""
+        """Silence torch's deprecation warning, which DeepSpeed triggers hundreds of times per step."""
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
 
     def attach(self, trainer: Trainer) -> None:
-        """accelerate takes this over from DeepSpeed in any case, and would warn of a mismatch."""
+        """Set gradient accumulation to DeepSpeed's value, which accelerate would adopt anyway, with a warning."""
         trainer.accelerator.gradient_accumulation_steps = trainer.args.gradient_accumulation_steps

@@ -1,4 +1,4 @@
-"""The data after tokenizing: rows dropped or cut, supervised tokens, and the end-of-turn token."""
+"""Checks on the tokenized data: dropped and truncated rows, supervised tokens, and the end-of-turn token."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -24,7 +24,10 @@ SAMPLED_ROWS = 16
 
 @dataclass
 class TokenCounts:
-    """`rows` went in, and `kept` came out, in `sequences`; `ended` of them have a supervised end-of-turn token."""
+    """Counts after tokenizing `rows` rows.
+
+    `kept` remain, in `sequences`; `ended` have a supervised end-of-turn token.
+    """
 
     rows: int
     kept: int = 0
@@ -57,16 +60,16 @@ class SftTokens(Feature[SftTrainer]):
     def check(self, rows: int, dataset: Any, processor: Any, args: SftArguments) -> None:
         limit = args.max_length
         counts = count_tokens(rows, dataset, _end_tokens(processor), limit)
-        if args.packing and args.packing_strategy != "bfd":  # a long row goes on in the next sequence
+        if args.packing and args.packing_strategy != "bfd":  # a long row continues in the next sequence
             counts = replace(counts, kept=rows, truncated=0)
         self.job.writer.write(Tokens(**asdict(counts)))
         self.job.writer.report(*token_findings(counts, limit))
 
 
 class ImageTokens(Feature[SftTrainer]):
-    """TRL tokenizes rows with images batch by batch, so it would meet one that does not fit in the middle of the run.
+    """Checks the lengths of SFT rows with images up front. TRL tokenizes them per batch, and would fail mid-run.
 
-    Every row's length is worked out. Those that are too long, and a sample of the rest, go through the real collator.
+    Every row's length is computed. Rows that are too long, and a sample of the rest, go through the real collator.
     """
 
     def applies(self) -> bool:
@@ -101,7 +104,7 @@ class ImageTokens(Feature[SftTrainer]):
         writer.write(Tokens(**asdict(counts), looked_at=looked_at, longest=max(lengths)))
         writer.report(*token_findings(counts, limit, looked_at))
         if taught_images:
-            message = f"{taught_images / counts.supervised:.0%} of the supervised tokens only stand for images."
+            message = f"{taught_images / counts.supervised:.0%} of the tokens in the loss are image placeholders."
             fix = "Set `sft.loss_on` to `assistant`, or to `completion` for prompt-completion rows."
             writer.report(SUPERVISED.warn(message, fix=fix, field="sft.loss_on"))
 
@@ -115,7 +118,8 @@ def _lost(is_image: np.ndarray, taught: np.ndarray, limit: int) -> str | None:
 def _too_long(loss: str, place: str, too_long: int, lengths: list[int], limit: int) -> Finding:
     file, _, line = place.rpartition(":")
     message = (
-        f"Cutting this row to {limit:,} tokens would {loss}. {too_long:,} of {pluralize(len(lengths), 'row')} exceed "
+        f"Truncating this row to {limit:,} tokens would {loss}. {too_long:,} of {pluralize(len(lengths), 'row')} "
+        "exceed "
         "it."
     )
     fix = f"Raise `sft.max_tokens` to {max(lengths)}, the longest row's length, or lower `vision.max_pixels`."
@@ -127,11 +131,11 @@ class PromptTokens(Feature[GrpoTrainer]):
         return self.spec.grpo is not None
 
     def attach(self, trainer: GrpoTrainer) -> None:
-        """TRL cuts no prompt, so one that overruns the model's positions would give noise, or a crash."""
+        """Warn if a prompt plus its completion exceeds the context length. TRL does not truncate prompts."""
         dataset = trainer.train_dataset
         positions = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
         prompts = dataset["prompt"][:] if "prompt" in dataset.column_names else [None]
-        if not all(prompts):  # an environment writes them
+        if not all(prompts):  # an environment supplies the prompts
             return
         if "images" in dataset.column_names:
             longest = max(row_lengths(dataset, trainer.processing_class, prompts_only=True))
@@ -141,7 +145,7 @@ class PromptTokens(Feature[GrpoTrainer]):
         if positions and longest + trainer.max_completion_length > positions:
             message = (
                 f"The longest prompt has {longest:,} tokens; with a completion of {trainer.max_completion_length:,} "
-                f"it passes the model's {positions:,} positions."
+                f"it exceeds the model's context length of {positions:,}."
             )
             fix = "Filter out long prompts, or lower `grpo.max_completion_tokens`."
             self.job.writer.report(TOKENS_KEPT.warn(message, fix=fix, field="grpo.max_completion_tokens"))
@@ -180,10 +184,10 @@ def count_tokens(rows: int, dataset: Any, end_tokens: list[int], limit: int | No
 
 
 def token_findings(counts: TokenCounts, limit: int | None, looked_at: int | None = None) -> Iterator[Finding]:
-    """`looked_at` is the number of rows whose tokens were counted, where that is not all."""
+    """Findings on the counts. `looked_at` is the number of rows that were counted, if not all were."""
     field, rows = "sft.max_tokens", pluralize(counts.rows, "row")
     if not counts.supervised:
-        cause = f": each was cut to {limit} tokens before its answer began" if limit else ""
+        cause = f": each was truncated to {limit} tokens before its answer began" if limit else ""
         yield SUPERVISED.fail(f"None of the {rows} has a supervised token{cause}.", field=field, observed=0)
         return
     among = f" in {looked_at} of the {rows}" if looked_at and looked_at < counts.rows else ""
@@ -194,7 +198,7 @@ def token_findings(counts: TokenCounts, limit: int | None, looked_at: int | None
         message = f"{dropped:,} of {rows} were dropped: no supervised token was left within {limit} tokens."
         yield TOKENS_KEPT.warn(message, field=field, expected=counts.rows, observed=counts.kept)
     if counts.truncated:
-        yield TOKENS_KEPT.warn(f"{counts.truncated:,} of {rows} were cut to {limit} tokens.", field=field)
+        yield TOKENS_KEPT.warn(f"{counts.truncated:,} of {rows} were truncated to {limit} tokens.", field=field)
     if not counts.ended and counts.truncated < counts.kept:
         yield TURN_ENDS.warn("No row has an end-of-turn token among its supervised tokens.", field="sft.loss_on")
 

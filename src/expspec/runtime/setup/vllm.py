@@ -1,4 +1,4 @@
-"""vLLM as the sampler: where its server is, what it really loaded, and whether it keeps up with the trainer."""
+"""Sampling with vLLM: the server's address, what it really loaded, and whether its weights follow the trainer's."""
 
 import os
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class VllmSampler(Feature[GrpoTrainer]):
         return self.spec.target.vllm is not None
 
     def configure(self, build: Build) -> None:
-        """Only the first node is told of the server, since only the first rank speaks to it."""
+        """Pass the server's address. Only node 0 has it, since only rank 0 talks to the server."""
         if url := os.environ.get(SERVER_URL):
             build.arguments["vllm_server_base_url"] = url
             build.arguments.setdefault("vllm_group_port", free_port(""))
@@ -53,7 +53,7 @@ class VllmSampler(Feature[GrpoTrainer]):
 
 
 def _live(generation: Any) -> dict[str, Any]:
-    """What the engine itself says, not what TRL asked of it."""
+    """The settings that the vLLM engine itself reports, not those that TRL requested."""
     if generation.mode == "server":
         info = generation.vllm_client.get_server_info()
         return {

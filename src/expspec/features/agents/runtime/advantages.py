@@ -26,7 +26,7 @@ def shaping_terms(potentials: Sequence[float], shaping: Shaping) -> list[float]:
 
 
 def returns_to_go(rewards: Sequence[float], gamma: float, length: int) -> list[float]:
-    """From each step onwards, discounted to that step, and 0 after the episode's end up to `length`."""
+    """The discounted return from each step on, padded with 0 to `length`."""
     returns = [0.0] * (length + 1)
     for step in reversed(range(len(rewards))):
         returns[step] = rewards[step] + gamma * returns[step + 1]
@@ -36,11 +36,11 @@ def returns_to_go(rewards: Sequence[float], gamma: float, length: int) -> list[f
 def step_advantages(
     rewards: Sequence[Sequence[float]], whole: Sequence[float], gamma: float, group_size: int, scale: str
 ) -> torch.Tensor:
-    """One row for each episode, one column for each step.
+    """Advantages with one row per episode and one column per step.
 
-    A step's return is compared with those of its group at the same step, as GRPO compares whole episodes; so the
-    first column is GRPO's own advantage. `whole` is what each episode earned as a whole, which counts at every
-    step, and NaN for one that is left out. Returns that differ only by rounding give exactly 0.
+    A step's return is compared with its group's returns at the same step, as GRPO compares whole episodes, so the first
+    column is GRPO's own advantage. `whole` is each episode's episode-level reward, which counts at every step, or NaN
+    to exclude the episode. Returns that differ only by rounding give exactly 0.
     """
     length = max(1, *map(len, rewards))
     returns = torch.tensor([returns_to_go(row, gamma, length) for row in rewards], dtype=torch.float64)

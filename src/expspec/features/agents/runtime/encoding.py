@@ -1,4 +1,4 @@
-"""Conversations as a model's inputs."""
+"""Encoding conversations as model inputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
 
 @dataclass(frozen=True)
 class Prompts:
-    """Unpadded tokens, each one's images, and what else the processor made of them, as TRL's sampler takes these."""
+    """Tokenized prompts as TRL's sampler takes them: unpadded ids, each prompt's images, and other processor outputs."""
 
     ids: list[list[int]]
     images: list[Any] | None
@@ -24,7 +24,7 @@ class Prompts:
 
 @dataclass(frozen=True)
 class Encoder:
-    """`options` are keywords of the chat template."""
+    """Applies the chat template, with `options` as its keywords."""
 
     processor: Any
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -76,7 +76,7 @@ class Encoder:
         return {**message, "content": parts}
 
     def _inert(self, text: str) -> str:
-        """A screen or an action may spell out the image token, which the processor would take for a lost image."""
+        """Escape image tokens in text from an observation or action, which the processor would take for a missing image."""
         for name in ("image_token", "video_token"):
             if token := str(getattr(self.processor, name, None) or ""):
                 text = text.replace(token, f"{token[0]} {token[1:]}")
@@ -84,7 +84,7 @@ class Encoder:
 
 
 def filler(with_image: bool) -> list[Message]:
-    """A conversation for a rank that has none, or none with an image, while another rank has.
+    """A dummy conversation for a rank that has none, or none with an image, while another rank has one.
 
     A sharded model gathers each layer that it runs, so all ranks must run the same layers equally often.
     """
@@ -96,7 +96,7 @@ def filler(with_image: bool) -> list[Message]:
 
 
 def synced(conversations: Sequence[list[Message]], gather: Any) -> list[list[Message]]:
-    """The conversations, with a filler after them where this rank needs one. Empty once every rank's are."""
+    """The conversations, plus a dummy one if this rank needs it to stay in sync. Empty once no rank has any."""
     own = (bool(conversations), any(images_of(messages) for messages in conversations))
     anything, any_image = map(any, zip(*gather([own]), strict=True))
     return [*conversations, filler(any_image)] if own != (anything, any_image) else list(conversations)

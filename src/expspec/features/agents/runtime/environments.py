@@ -1,4 +1,4 @@
-"""The user's environment: making instances, calling them, and turning whatever they raise into a counted error."""
+"""Creating and calling instances of the user's environment, and recording their exceptions as episode errors."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ Factory = Callable[[], Any]
 
 
 class ProtocolError(Exception):
-    """The environment returned something that the protocol has no place for."""
+    """The environment returned something that the protocol does not allow."""
 
 
 def factory_of(target: Any, section: Environment, data: Mapping[str, list[Row]] | None = None) -> Factory:
@@ -44,7 +44,10 @@ def described(error: BaseException) -> str:
 
 
 def to_pixels(x: float, y: float, size: tuple[int, int] | None, top: int | None) -> tuple[int, int]:
-    """0 is an image's first pixel and `top` its last. A point beyond them stays outside the image."""
+    """Convert normalised coordinates to pixels: 0 is the first pixel and `top` the last.
+
+    Points outside stay outside.
+    """
     if top is None:
         return round(x), round(y)
     if size is None:
@@ -53,9 +56,9 @@ def to_pixels(x: float, y: float, size: tuple[int, int] | None, top: int | None)
 
 
 class Environments:
-    """One instance for each episode in play, kept for the next. One that raised is closed and made anew.
+    """A pool with one instance per running episode. Instances are reused; one that raised is closed and replaced.
 
-    Any method may be a coroutine; those of different instances then run at the same time.
+    Any method may be a coroutine. Those of different instances then run concurrently.
     """
 
     def __init__(self, factory: Factory, section: Environment, *, sees_images: bool) -> None:
@@ -76,7 +79,7 @@ class Environments:
         self.run(self._reset, episodes)
 
     def step(self, episodes: Mapping[int, Episode]) -> None:
-        """Carry out each episode's last action."""
+        """Apply each episode's last action."""
         self.run(self._step, episodes)
 
     def run(self, act: Callable[[Any, Episode], Any], episodes: Mapping[int, Episode]) -> None:
@@ -106,7 +109,7 @@ class Environments:
 
     def _is_asynchronous(self) -> bool:
         if not self.instances:
-            with contextlib.suppress(Exception):  # the episode that needs the instance meets the error again
+            with contextlib.suppress(Exception):  # the episode that needs this instance will raise the error again
                 self.instance(0)
         kinds = {type(instance) for instance in self.instances.values()}
         return any(inspect.getmembers(kind, inspect.iscoroutinefunction) for kind in kinds)
@@ -119,7 +122,7 @@ class Environments:
 
     async def _discard(self, slot: int) -> None:
         instance = self.instances.pop(slot, None)
-        if self.section.protocol == "steps" and hasattr(instance, "close"):  # to TRL, a `close` is one more tool
+        if self.section.protocol == "steps" and hasattr(instance, "close"):  # TRL would treat `close` as a tool
             with contextlib.suppress(Exception):  # what broke the instance is already counted
                 await result_of(instance.close())
 
@@ -192,7 +195,7 @@ def observation_of(value: Any) -> Observation:
 
 
 def _image(value: Any) -> Any:
-    """A copy, since an environment may draw its next screen over this one."""
+    """Copy an image, since an environment may draw its next screen into the same buffer."""
     from PIL import Image
 
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):

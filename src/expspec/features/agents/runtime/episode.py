@@ -1,4 +1,4 @@
-"""An episode as it is played, and the conversation that the policy sees at each of its turns."""
+"""The state of an episode, and the conversation that the policy sees at each turn."""
 
 import hashlib
 import json
@@ -52,21 +52,21 @@ class Episode:
 
     @property
     def success(self) -> bool:
-        """The environment's word for it, or else a natural end with a reward above 0."""
+        """The environment's `success` flag, or else whether the episode terminated with a reward above 0."""
         if self.error:
             return False
         return bool(self.info.get("success", self.ending == "terminated" and self.rewards[-1] > 0))
 
     @property
     def trained(self) -> list[Turn]:
-        """An episode that an error cut short says nothing of the policy."""
+        """End the episode with an error. It is left out of training and scoring."""
         return [] if self.error else self.turns
 
     def fail(self, error: str) -> None:
         self.ending, self.error = "error", error
 
     def transcript(self) -> list[Message]:
-        """The actions and the text between them, as a reward function gets a completion."""
+        """The actions and the observations between them, as the completion that reward functions get."""
         messages: list[Message] = []
         for turn, seen in zip(self.turns, self.observations, strict=False):
             messages += [{"role": "user", "content": seen.text}, {"role": "assistant", "content": turn.action}]
@@ -74,16 +74,17 @@ class Episode:
 
 
 def opening_of(task: Row) -> list[Message]:
-    """The task's own messages, which end with one of the user. A task needs none."""
+    """The task's own messages, ending with a user message. A task may have none."""
     prompt = task.get("prompt") or ""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     return messages if messages[-1]["role"] == "user" else [*messages, {"role": "user", "content": ""}]
 
 
 def conversation_of(episode: Episode, history: int | None, order: str) -> list[Message]:
-    """The opening, the last `history` turns and the present observation.
+    """The task's messages, the last `history` turns and the current observation.
 
-    The goal never slides out: it heads the oldest observation in view, so that the roles still alternate.
+    The goal is prepended to the oldest observation in the context, so that it is never dropped and the roles still
+    alternate.
     """
     now = len(episode.turns)
     first = 0 if history is None else max(0, now - history)
@@ -125,7 +126,7 @@ def _content(text: str, images: list[Any], order: str) -> str | list[dict[str, A
 
 
 def _with_images(messages: list[Message], task: Row) -> list[Message]:
-    """A task's own pictures join its messages. Other values in those columns are for the environment alone."""
+    """Add a task's images to its messages. Other values in the image columns are only for the environment."""
     given = task.get("images") or [task.get("image")]
     images = [image for image in given if hasattr(image, "convert")]
     return with_images(messages, images) if images else messages

@@ -58,7 +58,7 @@ class Episodes(Feature[GrpoTrainer]):
         else:  # a function that makes instances
             methods = {**_methods(type(self.environments.instance(0))), "__init__": None}
         job.writer.report(*protocol_findings(grpo, methods))
-        self.environments.instance(0)  # one that cannot be made ends the job here, with its traceback
+        self.environments.instance(0)  # if it cannot be created, fail now, with its traceback
 
         if self.section.protocol == "tools":
             build.keywords["environment_factory"] = self.factory
@@ -98,7 +98,7 @@ class Episodes(Feature[GrpoTrainer]):
         if (column := self._reward_column(trainer)) is not None:
             trainer.reward_weights[column] = self.section.weight
         elif self.spec.data.eval and not hasattr(self.environments.instance(0), "success"):
-            message = f"`{self.section.symbol}` has neither `get_reward` nor `success` to score held-out tasks by."
+            message = f"`{self.section.symbol}` has neither `get_reward` nor `success` for scoring held-out tasks."
             raise RuleViolation(FOLLOWS_PROTOCOL.fail(message, field="data.eval"))
 
     def observe(self, trainer: GrpoTrainer) -> Mapping[str, Any]:
@@ -144,7 +144,7 @@ class Episodes(Feature[GrpoTrainer]):
         return make_runner(self.environments, trainer.processing_class, options, max_prompt_tokens, gather_object)
 
     def _opened(self, row: Row) -> Row:
-        """The row with a conversation for a prompt, whether it had one, a text or none."""
+        """The row with its prompt as a conversation, whether it had a conversation, plain text or no prompt."""
         row = row | {"prompt": opening_of(row)}
         lacks_system = self.system is not None and row["prompt"][0]["role"] != "system"
         return with_system_prompt(row, self.system or "", "grpo") if lacks_system else row
@@ -156,7 +156,7 @@ class Episodes(Feature[GrpoTrainer]):
 
 
 def _rows(job: Job, name: str) -> list[Row]:
-    """As the file has them: these rows are the environment's, and get no system prompt."""
+    """Rows for the environment, unchanged from the file and without the system prompt."""
     return [row for _, _, row in job.pinned.rows(f"{FIELD}.data.{name}")]
 
 

@@ -1,4 +1,4 @@
-"""Playing held-out tasks."""
+"""Running held-out tasks."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -35,9 +35,9 @@ def make_runner(
 def run_held_out_rows(
     runner: RolloutRunner, model: Any, config: GenerationConfig, rows: Sequence[Row], batch_size: int, **generating: Any
 ) -> list[Result]:
-    """Play this rank's rows. A row's seed comes from its content, so every evaluation meets the same episodes."""
+    """Run this rank's rows. A row's seed comes from its content, so every evaluation starts from the same states."""
     ends = set(np.atleast_1d(config.eos_token_id).tolist())
-    if runner.encoder.sees_images:  # as in training: one in an action would stand for no image
+    if runner.encoder.sees_images:  # as in training: an action must not contain an image token
         config = copy.deepcopy(config)
         config.suppress_tokens = [model.config.image_token_id]
 
@@ -61,7 +61,7 @@ def _given(row: Row) -> Row:
 
 
 def _result(episode: Episode) -> Result:
-    """An episode that the environment broke has no score, since it says nothing of the policy."""
+    """An episode's score and metrics. One that ended in an environment error has no score."""
     actions = [turn.action for turn in episode.turns]
     if episode.error:
         completion = "\n".join([*actions, f"[environment error] {episode.error}"])

@@ -1,6 +1,6 @@
 """The log-probabilities of an episode's actions, each under exactly the prompt that it was sampled from.
 
-To TRL's loss an episode is one sequence, its actions end to end. The model never sees that sequence.
+TRL's loss treats an episode as one sequence of concatenated actions. The model never sees that sequence.
 """
 
 from collections.abc import Sequence
@@ -24,9 +24,9 @@ Scores = tuple[torch.Tensor, ...]
 
 @dataclass
 class Segment:
-    """Turns that one forward pass can score, because the `last` one's prompt holds the others, token for token.
+    """Turns that one forward pass can score, because the `last` turn's prompt contains the others token for token.
 
-    `positions` are those of the actions' tokens in it, and `columns` their places in the episode's `row`.
+    `positions` are the action tokens' indices in that sequence, and `columns` their indices in the episode's `row`.
     """
 
     row: int
@@ -45,7 +45,7 @@ class Segment:
 
 
 def split_into_segments(episodes: Sequence[Episode]) -> list[Segment]:
-    """A new stretch begins where the window slid, or the history was tokenized otherwise than it was sampled."""
+    """Split episodes into segments. A new one begins where the context window moved, or re-tokenization differs."""
     segments: list[Segment] = []
     for row, episode in enumerate(episodes):
         column = 0
@@ -62,9 +62,9 @@ def split_into_segments(episodes: Sequence[Episode]) -> list[Segment]:
 
 @dataclass
 class ForwardPass:
-    """One forward pass. `conversations` are those of its stretches, and then any filler.
+    """One forward pass. `conversations` are those of its segments, followed by any dummy conversation.
 
-    Its inputs are kept for a second run only while they fit in `allowance` bytes, since screenshots are large.
+    Its inputs are cached for a second run only if they fit in `allowance` bytes, since screenshots are large.
     """
 
     encoder: Encoder
@@ -74,7 +74,7 @@ class ForwardPass:
     _kept: dict[str, torch.Tensor] | None = None
 
     def score(self, trainer: GrpoTrainer, model: Any, shape: tuple[int, int]) -> Scores:
-        """The scores are 0 wherever the stretches have no token."""
+        """Run the pass. Scores are 0 for tokens outside its segments."""
         device = trainer.accelerator.device
         inputs = {name: tensor.to(device) for name, tensor in (self._kept or self._inputs()).items()}
         options = {"output_router_logits": True} if trainer.aux_loss_enabled else {}
@@ -99,7 +99,7 @@ class ForwardPass:
         segments, prompts = self.segments, self.encoder.encode(self.conversations)
         if any(segment.last.prompt != ids for segment, ids in zip(segments, prompts.ids, strict=False)):
             raise RuleViolation(
-                SEEN_AS_TRAINED.fail("A turn's prompt came out as other tokens than it was sampled from.")
+                SEEN_AS_TRAINED.fail("A turn's prompt was tokenized differently for training than for sampling.")
             )
         fillers = [[*ids, self.encoder.tokenizer.eos_token_id] for ids in prompts.ids[len(segments) :]]
         sequences = [*(segment.ids for segment in segments), *fillers]
@@ -114,7 +114,10 @@ class ForwardPass:
 
 
 def plan_passes(episodes: Sequence[Episode], encoder: Encoder, size: int) -> list[ForwardPass]:
-    """At most `size` stretches a pass, of like length. All ranks get equally many passes, and at least one."""
+    """Group segments of similar length, at most `size` per pass.
+
+    Every rank gets the same number of passes, at least one.
+    """
     segments = sorted(split_into_segments(episodes), key=lambda segment: -len(segment.ids))
     number = max(1, *gather_object([-(-len(segments) // size)]))
     passes = []

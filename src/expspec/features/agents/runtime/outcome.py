@@ -1,4 +1,4 @@
-"""What is kept of an episode: enough to reward it, to share between ranks, and for `verify` to check."""
+"""The summary of an episode that rewards use, ranks exchange, and `verify` checks."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -10,8 +10,10 @@ from expspec.spec.environment import Shaping
 
 @dataclass
 class Outcome:
-    """`shown` and `order` are read from the messages that were sampled from: the most earlier turns in view, and
-    what came first where a message had both text and images. `paid` is the shaping as the trainer received it.
+    """The summary of one episode.
+
+    `shown` is the largest number of earlier turns in a prompt, and `order` says whether text or images came first; both
+    are read from the messages that were sampled from. `paid` is the shaping reward that the trainer received.
     """
 
     task: int
@@ -58,7 +60,7 @@ def outcome_of(episode: Episode, shaping: Shaping | None) -> Outcome:
 
 
 def why_untrained(outcomes: list[Outcome]) -> str | None:
-    """Where no episode of a rollout reaches the loss."""
+    """Why no episode of a rollout is in the loss, or None if any is."""
     if all(outcome.error for outcome in outcomes):
         return "the environment raised an error in every episode"
     if all(outcome.error or outcome.score_only for outcome in outcomes):

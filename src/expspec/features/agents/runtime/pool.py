@@ -1,4 +1,4 @@
-"""Trying every task before training."""
+"""Validating every task before training."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from expspec.sources.rows import Row
 
 
 def invalid_tasks(environments: Environments, rows: Sequence[Row], state: Any, at_once: int) -> dict[int, str]:
-    """Why each row that fails does, by its index. The ranks share the work, and all get the whole answer."""
+    """The error of each invalid row, by index. The ranks split the work, and all get the full result."""
     own = list(range(len(rows)))[state.process_index :: state.num_processes]
     errors = []
     for start in range(0, len(own), at_once):
@@ -28,15 +28,15 @@ def invalid_tasks(environments: Environments, rows: Sequence[Row], state: Any, a
 
 
 def report_pool(job: Job, requested: int, invalid: dict[int, str]) -> None:
-    """Record the counts, and refuse a pool under its floor, or a resume with another pool."""
+    """Record the counts. Refuse a pool with too few valid tasks, or a resume whose valid tasks have changed."""
     grpo = job.spec.grpo
     assert grpo is not None and grpo.environment is not None
     valid, floor = requested - len(invalid), max(grpo.environment.pool.min_valid or 0, grpo.prompts_per_rollout or 1)
     rows = [InvalidTask(row=index + 1, error=error) for index, error in invalid.items()]
     earlier = job.record.last(TaskPool)
     if job.resume_from and earlier and [row.row for row in earlier.invalid] != [row.row for row in rows]:
-        message = f"Other tasks are valid than at the first launch ({valid:,}, and {earlier.valid:,} then)."
-        job.writer.report(RESUMABLE.fail(message, fix="Mend the environment, and resume again.", field=f"{FIELD}.pool"))
+        message = f"The set of valid tasks changed since the first launch ({valid:,} now, {earlier.valid:,} then)."
+        job.writer.report(RESUMABLE.fail(message, fix="Fix the environment, then resume.", field=f"{FIELD}.pool"))
     job.writer.write(TaskPool(requested=requested, valid=valid, floor=floor, invalid=rows))
     job.writer.report(_judged(requested, valid, floor, rows, accepted=grpo.environment.pool.min_valid is not None))
 
@@ -48,6 +48,6 @@ def _judged(requested: int, valid: int, floor: int, invalid: list[InvalidTask], 
     if valid < floor:
         return POOL_HOLDS.fail(f"Only {counts}, and the run needs {floor:,}.{first}", **details)
     if invalid and not accepted:
-        fix = "Mend the others, or say how many are enough in `grpo.environment.pool.min_valid`."
+        fix = "Fix the invalid tasks, or set the minimum in `grpo.environment.pool.min_valid`."
         return POOL_HOLDS.warn(f"{counts}.{first}", fix=fix, **details)
     return POOL_HOLDS.ok(f"{counts}.", **details)

@@ -1,4 +1,4 @@
-"""The loop of an episode: show the window, sample an action, step the environment."""
+"""The episode loop: build the prompt, sample an action, step the environment."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from expspec.features.agents.runtime.environments import Environments
 from expspec.features.agents.runtime.episode import Episode, Message, Turn, conversation_of
 
 Sample = Callable[[Prompts], tuple[list[list[int]], Any]]
-"""From prompts to each one's completion, and its log-probabilities where the sampler reports them."""
+"""Maps prompts to their completions, and to their log-probabilities if the sampler reports them."""
 
 
 @dataclass(frozen=True)
 class RolloutRunner:
-    """`room` is the longest prompt that leaves a whole completion its positions. `gather` joins all ranks' lists."""
+    """Runs episodes. `max_prompt_tokens` leaves room for a full completion; `gather` concatenates all ranks' lists."""
 
     environments: Environments
     encoder: Encoder
@@ -22,7 +22,10 @@ class RolloutRunner:
     gather: Callable[[list[Any]], list[Any]] = list
 
     def run(self, episodes: Sequence[Episode], sample: Sample) -> None:
-        """Play all to their end, a turn of each at a time. Every rank samples as often as the slowest."""
+        """Run all episodes to their end, one turn at a time.
+
+        Every rank samples as often as the rank with the most turns.
+        """
         self.start(dict(enumerate(episodes)))
         while True:
             running = {slot: episode for slot, episode in enumerate(episodes) if episode.ending is None}
@@ -51,7 +54,10 @@ class RolloutRunner:
         self.environments.step(episodes)
 
     def _prompts(self, running: dict[int, Episode]) -> tuple[dict[int, list[Message]], Prompts | None]:
-        """What each episode shows next. One that has outgrown the model ends; the rest must then be encoded again."""
+        """Each episode's next prompt.
+
+        An episode that exceeds the context length ends, and the rest are encoded again.
+        """
         shown = {slot: self.view(episode) for slot, episode in running.items()}
         if not shown:
             return shown, None

@@ -1,4 +1,4 @@
-"""Writing each rollout to the record, and giving up on an environment that only raises."""
+"""Recording each rollout's episodes, and stopping a run whose environment only raises errors."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ MAX_PRINTED_ERRORS = 5
 
 
 class EpisodeStats:
-    """A rollout's event has its `attempts`, which are episodes or tool calls, and its `errors` by their text."""
+    """Writes one event per rollout, with its `attempts` (episodes or tool calls) and its `errors` by message."""
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         self.job, self.trainer = job, trainer
@@ -56,7 +56,7 @@ class EpisodeStats:
         self._see(step, len(attempts), errors)
 
     def _see(self, step: int, attempts: int, errors: Counter[str]) -> None:
-        """A rollout in which the policy called no tool says nothing either way."""
+        """Track how long every attempt has failed. A rollout without tool calls does not count either way."""
         if errors.total() < attempts:
             self.dead_since = None
         elif errors:

@@ -1,4 +1,4 @@
-"""TRL's own environments, whose methods are tools. TRL trains on them unchanged; this counts what they raise."""
+"""TRL's tool environments, whose methods are the tools. TRL trains on them unchanged; this counts their errors."""
 
 import functools
 import inspect
@@ -24,9 +24,9 @@ def tools_of(environment: Any) -> dict[str, Callable[..., Any]]:
 
 
 def count_calls(trainer: GrpoTrainer, report: Callable[[list[str | None]], None]) -> None:
-    """After each rollout, report the calls of all ranks: None for one that returned, else what it raised.
+    """After each rollout, report the tool calls of all ranks: None for a success, else the error.
 
-    A call of no tool, or with arguments that do not fit, is the policy's fault and never reaches the environment.
+    A call of an unknown tool, or with wrong arguments, is the policy's mistake and is not counted.
     """
     calls: list[str | None] = []
 
@@ -67,7 +67,7 @@ def _counted(tool: Callable[..., Any], calls: list[str | None]) -> Callable[...,
 
 @dataclass(frozen=True)
 class ToolRolloutRunner(RolloutRunner):
-    """Plays held-out tasks: tool calls until the policy answers without one, or has had `max_steps` rounds."""
+    """Runs held-out tasks: tool calls until the policy answers without one, or for at most `max_steps` rounds."""
 
     messages: dict[int, list[Message]] = field(default_factory=dict)
 
@@ -108,7 +108,7 @@ class ToolRolloutRunner(RolloutRunner):
 
 
 async def _result(tools: dict[str, Callable[..., Any]], call: dict[str, Any], episode: Episode) -> Any:
-    """As in training, the policy reads an exception as the tool's answer."""
+    """Call a tool. As in training, an exception becomes the tool's response."""
     episode.info.setdefault("tool_errors", 0)
     try:
         if call["name"] not in tools:

@@ -1,4 +1,4 @@
-"""TRL's GRPO trainer, over episodes. Rewards, advantages of whole episodes and the loss stay TRL's own."""
+"""GRPO on multi-turn episodes. TRL still computes the rewards, the episode-level advantages and the loss."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -46,7 +46,7 @@ class EpisodeMixin(GrpoMixin):
         own = [outcome_of(episode, self.shaping) for episode in episodes]
         self._outcomes = gather_object(own)
         self.no_signal_cause = why_untrained(self._outcomes)
-        # TRL writes into the rows, and would put their images before a prompt that the model never sees.
+        # TRL modifies the rows, and would add their images to a prompt that the model never sees.
         rows = [{key: value for key, value in row.items() if key not in ("image", "images")} for row in inputs]
         masks_truncated = self.mask_truncated_completions
         sequences = self._sequences(episodes, masks_truncated) | {"outcomes": own}
@@ -59,7 +59,7 @@ class EpisodeMixin(GrpoMixin):
         return {**rollout, EPISODES: episodes}
 
     def _run_episodes(self, rows: list[Row]) -> list[Episode]:
-        """The episodes of a group share a seed, and so start from one state."""
+        """Run one episode per row. The episodes of a group share a seed, so they start from the same state."""
         first = self.accelerator.process_index * len(rows)
         groups = ((first + index) // self.num_generations for index in range(len(rows)))
         seeds = [fingerprint([self.args.seed, self.state.global_step, group]) for group in groups]
@@ -69,7 +69,7 @@ class EpisodeMixin(GrpoMixin):
         return episodes
 
     def _sequences(self, episodes: list[Episode], masks_truncated: bool) -> dict[str, Any]:
-        """Each episode's actions end to end, as the result of a TRL `rollout_func`."""
+        """Each episode's concatenated actions, in the format that TRL expects from a `rollout_func`."""
         blank = [tokenizer_of(self).pad_token_id]
         completions, masks, logprobs = [], [], []
         for episode in episodes:
@@ -120,7 +120,7 @@ class EpisodeMixin(GrpoMixin):
     def compute_logprobs(
         self, model: Any, input_ids: torch.Tensor, attention_mask: Any, logits_to_keep: int, *_: Any, **__: Any
     ) -> passes.Scores:
-        """Within the loss, the scores that `compute_loss` made; else those of the rollout, without a gradient."""
+        """The scores that `compute_loss` prepared, or else those of the current rollout, without gradients."""
         if self._scores is not None:
             return self._scores
         return passes.score_all(self._passes(self._episodes), self, model, (len(input_ids), logits_to_keep))
@@ -129,10 +129,10 @@ class EpisodeMixin(GrpoMixin):
         return passes.plan_passes(episodes, self.runner.encoder, self.args.per_device_train_batch_size)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], *arguments: Any, **keywords: Any) -> torch.Tensor:
-        """Holds the activations of one pass at a time, however many turns the episodes have.
+        """Compute the loss with the activations of only one forward pass in memory, however many turns there are.
 
-        With several passes, the loss is taken on scores without a graph. Its gradient by those scores is then
-        sent back through each pass in turn, which by the chain rule gives the gradient of the whole.
+        With several passes, the loss is computed on detached scores. Its gradient with respect to those scores is then
+        backpropagated through each pass in turn, which by the chain rule gives the full gradient.
         """
         shape = inputs["completion_ids"].shape
         for key in ("advantages", SIGNAL):  # TRL trims its own columns to the micro-batch's longest
@@ -165,7 +165,7 @@ class EpisodeMixin(GrpoMixin):
 
     @contextlib.contextmanager
     def _accumulating(self, model: Any) -> Iterator[None]:
-        """DeepSpeed would step inside the backward pass, and DDP would exchange gradients that are not final."""
+        """Accumulate gradients only. Otherwise DeepSpeed would step, and DDP would all-reduce unfinished gradients."""
         sharded = self.accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.FSDP)
         no_sync = contextlib.nullcontext() if sharded else self.accelerator.no_sync(model)
         with not_last_backward(self.accelerator), no_sync:

@@ -20,7 +20,10 @@ from expspec.sources.rows import Row
 
 @dataclass(frozen=True)
 class Sample:
-    """A completion and its rewards. `row` is its prompt's place in the data set, or None for the loader's own row."""
+    """A completion and its rewards.
+
+    `row` is its prompt's index in the dataset, or None for the data loader's own row.
+    """
 
     row: int | None
     ids: list[int]
@@ -32,7 +35,10 @@ class Sample:
 
 
 def retry_rows(seed: int, step: int, rows: int, wanted: int) -> list[int]:
-    """Rows for a step's retries, without repeats while the data lasts. No state is kept, so a resume draws the same."""
+    """Rows for a step's retries, without repeats until the data runs out.
+
+    It is stateless, so a resume draws the same.
+    """
     generator, drawn = random.Random(f"{seed} {step}"), list[int]()
     while len(drawn) < wanted:
         drawn += generator.sample(range(rows), min(rows, wanted - len(drawn)))
@@ -126,7 +132,7 @@ def _rewards(samples: Sequence[Sample]) -> torch.Tensor:
 
 
 def _prompts(rows: list[Row]) -> list[Any]:
-    """With their images in place, as TRL gives them to its sampler and to rewards."""
+    """The rows' prompts with their images in place, as TRL gives them to its sampler and to rewards."""
     images = [row.get("images") or ([row["image"]] if row.get("image") is not None else []) for row in rows]
     if not any(images):
         return [row["prompt"] for row in rows]

@@ -24,12 +24,12 @@ from expspec.runtime.setup.model import attention_for
 
 
 def no_reward(completions: list[Any], **_: Any) -> list[float]:
-    """TRL wants a reward function. This one gives every completion the advantage 0."""
+    """A placeholder, since TRL requires a reward function. It gives every completion the advantage 0."""
     return [0.0] * len(completions)
 
 
 def _mark_whole(head: Any) -> None:
-    """Under ZeRO-3, TRL's fused head asks every weight whether it must be gathered, a teacher's too."""
+    """Mark a teacher's head as not sharded. Under ZeRO-3, TRL's fused head checks this flag on every weight."""
     from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 
     for parameter in head.parameters():
@@ -45,7 +45,7 @@ class Teachers(Feature[DistillationMixin]):
         return self.spec.grpo is not None and bool(self.spec.grpo.teachers)
 
     def configure(self, build: Build) -> None:
-        """Teachers are loaded before the config exists, since ZeRO-3 would then shard every model that is loaded."""
+        """Load the teachers before the config is built. After that, ZeRO-3 would shard every model that is loaded."""
         assert self.spec.grpo is not None
         self.grpo, self.trusted = self.spec.grpo, bool(self.spec.trl.get("trust_remote_code"))
         self.teachers = {}

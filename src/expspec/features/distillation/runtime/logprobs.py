@@ -1,4 +1,4 @@
-"""A model's log-probabilities of a rollout's tokens, and the teacher term that comes of two models'."""
+"""Log-probabilities of a rollout's tokens, and the teacher's term in the advantage."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,9 +18,9 @@ Rollout = Mapping[str, Any]
 
 
 def rounding(dtype: torch.dtype) -> tuple[float, float]:
-    """The mean and the largest |gap| in a row that rounding alone may give two copies of one model.
+    """The mean and the largest absolute gap in a row that rounding alone can cause between two copies of a model.
 
-    In fp32 the order of summation, which depends on the batch, outweighs the rounding of any one number.
+    In fp32 the order of summation, which depends on the batch, matters more than the rounding of any one number.
     """
     unit = max(torch.finfo(dtype).eps, 2e-5)
     return 8 * unit, 64 * unit

@@ -1,4 +1,4 @@
-"""TRL's GRPO trainer, with a teacher's term in each token's advantage. The loss stays TRL's own."""
+"""GRPO with a teacher's term added to each token's advantage. TRL still computes the loss."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,7 +52,9 @@ class DistillationMixin(GrpoMixin):
             return rollout
         values = [label(row.get(self.route_by)) if self.route_by else None for row in inputs]
         if strays := [value for value in values if value not in self.routes]:
-            raise RuleViolation(ROUTED.fail(f"A row has `{self.route_by}` {strays[0]!r}, which no teacher serves."))
+            raise RuleViolation(
+                ROUTED.fail(f"A row has `{self.route_by}` {strays[0]!r}, which is routed to no teacher.")
+            )
         teachers = [self.teachers[self.routes[value]] for value in values]
         mask = rollout["completion_mask"]
         gaps, scorers = self._gaps(rollout, teachers)
@@ -79,8 +81,11 @@ class DistillationMixin(GrpoMixin):
         return spread.repeat_interleave(self.num_generations)[first : first + rows]
 
     def _gaps(self, rollout: Rollout, teachers: Sequence[LiveTeacher]) -> tuple[torch.Tensor, list[str]]:
-        """Each rank has whole teachers, so ranks need not agree on which of them they call, or how often."""
-        self.model.eval()  # dropout would pass for a gap
+        """The per-token gaps, and the model that scored each row.
+
+        Teachers are not sharded, so ranks need not stay in sync.
+        """
+        self.model.eval()  # dropout would look like a gap
         try:
             student = log_probabilities(self, self.model, rollout)
         finally:
@@ -97,7 +102,10 @@ class DistillationMixin(GrpoMixin):
         return token_gaps(scores, student, rollout["completion_mask"], dtype), scorers
 
     def _taught_by(self, model: Any, batch: dict[str, Any], student: torch.Tensor) -> torch.Tensor:
-        """Embeddings are padded beyond the tokenizer, not all alike. An id that a teacher lacks gets no gap."""
+        """A teacher's log-probabilities.
+
+        Embeddings are padded to different sizes, so an id that it lacks gets no gap.
+        """
         unknown = batch["completion_ids"] >= model.get_input_embeddings().num_embeddings
         batch["completion_ids"] = batch["completion_ids"].masked_fill(unknown, tokenizer_of(self).pad_token_id)
         return torch.where(unknown, student, log_probabilities(self, model, batch))

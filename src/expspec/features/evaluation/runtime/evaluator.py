@@ -1,4 +1,4 @@
-"""One pass of a live trainer over the held-out rows, for the job and for `expspec eval`."""
+"""Evaluating a live trainer on the held-out rows, in the job and in `expspec eval`."""
 
 import asyncio
 import inspect
@@ -29,7 +29,7 @@ Result = Mapping[str, Any]
 
 
 class ScorerFailed(ExpspecError):
-    """Raised on every rank, whichever of them the scorer failed on."""
+    """A scorer failed. It is raised on every rank, whichever rank it failed on."""
 
 
 class Evaluator:
@@ -91,11 +91,14 @@ class Evaluator:
             failure = f"The scorer `{self.scoring.name}` failed with {redact_error(error)}"
         shares, failures = zip(*gather_object([(own, failure)]), strict=True)
         if cause := next(filter(None, failures), None):
-            raise ScorerFailed(f"On the held-out rows: {cause}", fix="Correct that function.")
+            raise ScorerFailed(f"On the held-out rows: {cause}", fix="Fix that function.")
         return {number: result for share in shares for number, result in share.items()}
 
     def _functions(self) -> list[tuple[Callable[..., Any], float]]:
-        """Scorers with their weights. A reward that is a class is made anew, so that its state stays training's."""
+        """The scorers and their weights.
+
+        A reward class is instantiated again, so that training's instance is not affected.
+        """
         job, scorer = self.job, self.settings.scorer
         if self.scoring.kind in MATCHERS:
             return [(_exact_match if self.scoring.kind == "exact_match" else _contains, 1.0)]
@@ -109,7 +112,7 @@ class Evaluator:
         return list(zip(rewards.functions, (reward.weight for reward in job.spec.grpo.rewards), strict=True))
 
     def _rows_are_text(self) -> bool:
-        """Before the system prompt made conversations of them."""
+        """Whether the rows were plain text before the system prompt was added."""
         return isinstance(self.job.pinned.first_row("data.eval").get("prompt"), str)
 
     def _judged(self, answers: dict[int, list[int]]) -> dict[int, Result]:
@@ -135,7 +138,7 @@ class Evaluator:
 
 
 def _as_question(row: Row) -> Row:
-    """The row as a prompt, with its answer out of the model's sight in `reference`, if the data has none."""
+    """The row as a prompt. Its answer moves to `reference`, unless the data has that column."""
     question, answer = question_and_answer(row)
     rest = {name: value for name, value in row.items() if name not in ("messages", "completion")}
     return {"reference": None if answer is None else text_of(answer), **rest, "prompt": question}
@@ -153,7 +156,7 @@ def _exact_match(completions: list[Any], reference: list[Any], **_: Any) -> list
 
 
 def _contains(completions: list[Any], reference: list[Any], **_: Any) -> list[bool | None]:
-    """As whole words, so that 17 does not contain 7."""
+    """Whether the answer contains the reference as whole words, so that 17 does not contain 7."""
     return _matched(
         completions, reference, lambda answer, wanted: bool(re.search(rf"(?<!\w){re.escape(wanted)}(?!\w)", answer))
     )

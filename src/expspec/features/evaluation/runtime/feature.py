@@ -45,7 +45,7 @@ class HeldOut(Feature[Trainer]):
 
 
 class _Schedule(TrainerCallback):
-    """A checkpoint that is due comes first, and a job that is asked to stop does not wait: its resume catches up."""
+    """Evaluates when due, after any checkpoint of that step. A job that is asked to stop evaluates when it resumes."""
 
     def __init__(self, job: Job, evaluator: Evaluator) -> None:
         self.job, self.evaluator = job, evaluator
@@ -74,7 +74,7 @@ class _Schedule(TrainerCallback):
         try:
             evaluation = self.evaluator.evaluate(step)
         except ScorerFailed as error:
-            if step == 0:  # nothing is lost yet; later, the weights matter more than one score
+            if step == 0:  # failing now loses nothing; later, the weights matter more than one score
                 raise RuleViolation(EVALUATED.fail(str(error), fix=error.fix, field="eval.scorer")) from None
             writer.report(EVALUATED.warn(f"At step {step}: {error}", field="eval.scorer"))
             return

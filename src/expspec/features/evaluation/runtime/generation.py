@@ -1,6 +1,6 @@
-"""A live trainer's answers and losses on held-out rows, taken so that training goes on as if nothing had happened.
+"""Completions and losses on held-out rows, computed without affecting training.
 
-Every rank makes the same calls to the model, in the same order, as sharded engines need.
+Every rank makes the same calls to the model in the same order, as sharded engines require.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _PLAIN_SAMPLING = {"do_sample": True, "top_k": 0, "top_p": 1.0, "typical_p": 1.0
 
 @contextlib.contextmanager
 def isolated_eval(trainer: Trainer, seed: int) -> Iterator[None]:
-    """Evaluation mode and random numbers of its own, and afterwards every mode and generator as it was."""
+    """Switch to eval mode with a separate random state, and restore all modes and random generators afterwards."""
     modules = list(trainer.model_wrapped.modules())
     modes = [module.training for module in modules]
     offsets = {module: module.rope_deltas for module in modules if "rope_deltas" in vars(module)}
@@ -47,15 +47,15 @@ def isolated_eval(trainer: Trainer, seed: int) -> Iterator[None]:
         for module, mode in zip(modules, modes, strict=True):
             module.training = mode
             if isinstance(module, torch.distributed.fsdp.FSDPModule):
-                module.reshard()  # only a backward pass would give back the root's gathered weights
+                module.reshard()  # otherwise the root's weights stay gathered until a backward pass
         for module, offset in offsets.items():
             module.rope_deltas = offset
 
 
 def own_batches(trainer: Trainer, kinds: Sequence[Any], size: int) -> Iterator[tuple[list[int], int]]:
-    """This rank's row numbers, batch by batch, with how many of them count: a rank with none left repeats a row.
+    """This rank's row indices by batch, each with the number that count. A rank with no rows left repeats one.
 
-    At any moment all ranks hold rows of one kind, so that all of them run the vision tower or none does.
+    All ranks work on the same kind of row at a time, so that either all of them run the vision tower or none does.
     """
     rank, ranks = trainer.accelerator.process_index, trainer.accelerator.num_processes
     for kind in dict.fromkeys(kinds):
@@ -74,11 +74,11 @@ def row_kinds(rows: Sequence[Row]) -> list[bool]:
 
 
 class HeldOutGenerator:
-    """Generates with transformers, whatever samples the rollouts, so that all runs are scored alike."""
+    """Generates with transformers even if vLLM samples the rollouts, so that all runs are scored the same way."""
 
     def __init__(self, trainer: Trainer, max_tokens: int, temperature: float) -> None:
         self.trainer = trainer
-        self.processor = copy.deepcopy(trainer.processing_class)  # padding leaves a mark on a tokenizer that is saved
+        self.processor = copy.deepcopy(trainer.processing_class)  # padding changes a tokenizer's saved config
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.tokenizer.padding_side = "left"
         if self.tokenizer.pad_token is None:
@@ -109,7 +109,7 @@ class HeldOutGenerator:
 
     @contextlib.contextmanager
     def model(self) -> Iterator[tuple[Any, bool]]:
-        """The model to generate with, and whether the ranks must take each token together."""
+        """The model to generate with, and the value for `synced_gpus`."""
         trainer, args = self.trainer, self.trainer.args
         if not trainer.is_deepspeed_enabled:
             yield trainer.model, bool(trainer.is_fsdp_enabled) and trainer.accelerator.num_processes > 1
@@ -148,11 +148,11 @@ class HeldOutGenerator:
 
 
 class Losses:
-    """Each row's mean cross-entropy over its supervised tokens, tokenized and cut as the training rows are."""
+    """Each row's mean cross-entropy over its supervised tokens, tokenized and truncated like the training rows."""
 
     def __init__(self, trainer: SftTrainer, rows: list[Row]) -> None:
         self.trainer = trainer
-        unused = () if rows[0].get("completion") is not None else ("prompt",)  # TRL takes it for half of a pair
+        unused = () if rows[0].get("completion") is not None else ("prompt",)  # TRL treats it as prompt-completion
         rows = [{name: row[name] for name in row if name not in unused} | {_INDEX: i} for i, row in enumerate(rows)]
         if has_image_rows(trainer):
             rows = [{"images": [], **row} for row in rows]
@@ -161,7 +161,7 @@ class Losses:
             self.dataset, self.kinds = tokenized, [False] * len(tokenized)
 
     def measure(self) -> dict[int, float]:
-        """For this rank's rows, but for those with no supervised token."""
+        """The loss of each of this rank's rows that has a supervised token."""
         trainer, losses = self.trainer, {}
         model = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
         for (position,), counted in own_batches(trainer, self.kinds, 1):

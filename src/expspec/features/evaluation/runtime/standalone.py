@@ -85,7 +85,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _on_one_device(contract: Contract, with_lora: bool) -> Contract:
-    """The same model, rows and scorer, without the engine, the sampler, the trackers and the other models."""
+    """The contract with the same model, rows and scorer, but without sharding, vLLM, trackers and other models."""
     spec = contract.spec
     if Scoring.of(contract).kind == "reward" and spec.grpo and not spec.grpo.rewards:
         raise ExpspecError("The contract has no reward to score with.", fix="Give `--spec` a spec with `eval.scorer`.")
@@ -109,7 +109,7 @@ def _on_one_device(contract: Contract, with_lora: bool) -> Contract:
 
 
 def _job(contract: Contract, source: Path, scratch: Path) -> Job:
-    """Every pin is checked as at a launch. A run's prompt and code come from its own bundle."""
+    """A job for scoring. Every pin is checked as at a launch, and a run's prompt and code come from its own bundle."""
     bundle = (source / BUNDLE if (source / BUNDLE).is_dir() else source).resolve()
     carried = unpack(read_plan(bundle).carried, bundle, contract) if source.is_dir() else None
     context = ValidationContext(contract, resolve(contract, weights=True, carried=carried))
@@ -123,7 +123,10 @@ def _job(contract: Contract, source: Path, scratch: Path) -> Job:
 
 
 def _load_adapter(model: Any, folder: Path) -> None:
-    """PEFT only warns of weights that match no module, and would leave the base to be scored in their place."""
+    """Load an adapter, and fail if it does not fit.
+
+    PEFT would only warn, and the base model would be scored instead.
+    """
     saved = json.loads((folder / "adapter_config.json").read_bytes())
     live = getattr(model, "peft_config", {}).get("default")
     fits = live is not None and all(saved.get(key) == getattr(live, key) for key in ("r", "lora_alpha", "use_rslora"))

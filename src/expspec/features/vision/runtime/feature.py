@@ -1,4 +1,4 @@
-"""The `vision` section: limits on the size of images, and which vision parts learn."""
+"""The `vision` section: limits on the size of images, and which vision modules are trained."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class PixelLimits(Feature[Trainer]):
             resize_for_vllm(trainer.vllm_generation, processor, own)
 
     def observe(self, trainer: Trainer) -> Mapping[str, Any]:
-        """A limit is as asked if the live processor brings an image from beyond it to within it."""
+        """Test each limit by processing an image that lies outside it."""
         assert self.spec.vision is not None
         least, most = self.spec.vision.min_pixels, self.spec.vision.max_pixels
         processor = getattr(trainer.processing_class, "image_processor", None)
@@ -39,15 +39,16 @@ class PixelLimits(Feature[Trainer]):
 
 
 def resize_for_vllm(sampler: Any, processor: Any, own_limits: Any) -> None:
-    """vLLM processes images itself, under the model's own limits, and leaves alone one that is already within them."""
+    """Resize images before vLLM gets them.
+
+    It applies the model's own limits, and keeps an image that is within them.
+    """
     inside = limits_by_area(processor) and (
         own_limits["shortest_edge"] <= processor.size["shortest_edge"]
         and processor.size["longest_edge"] <= own_limits["longest_edge"]
     )
     if not inside:
-        message = (
-            "vLLM sizes images by the model's own limits, so it would sample from other images than are trained on."
-        )
+        message = "vLLM resizes images to the model's own limits, so sampling and training would see different images."
         fix = "Keep the limits within those of the model's processor, or sample without vLLM."
         raise RuleViolation(PIXELS_APPLY.fail(message, fix=fix, field="vision"))
     generate = sampler.generate
@@ -75,7 +76,7 @@ class VisionModules(Feature[Trainer]):
         learns = _learning(trainer.model)
         for part in asked:
             if part not in learns and field_of(vision, part) == f"vision.{part}":
-                message = f"No module of this model is known by its name as a vision {part}."
+                message = f"No module of this model has a name that expspec recognises as a vision {part}."
                 raise RuleViolation(PARTS_AS_ASKED.fail(message, fix="Remove the field.", field=f"vision.{part}"))
 
     def observe(self, trainer: Trainer) -> Mapping[str, Any]:

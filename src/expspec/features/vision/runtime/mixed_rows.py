@@ -26,19 +26,25 @@ class RowsWithoutImages(Feature[GrpoTrainer]):
 
 
 def _empty_lists(generation: Generation) -> None:
-    """TRL would hand the processor None for a row without images."""
+    """Replace None with an empty list. TRL would give the processor None for a row without images."""
     if images := generation.images:
         images[:] = [row or [] for row in images]
 
 
 def _count_by_row(batch: Batch) -> None:
-    """Idefics3's pixels are laid out by row. Given as many images as rows, TRL would deal them out by image."""
+    """Count one image per row for Idefics3, whose pixels are laid out by row.
+
+    TRL would otherwise split them by image.
+    """
     if batch.get("pixel_attention_mask") is not None and batch["pixel_values"].ndim == 5:
         batch["num_images"] = [1] * len(batch["pixel_values"])
 
 
 def _without_unused_pixels(module: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A micro-batch of text rows still gets its slice of the rollout's pixels, on which the tower would crash."""
+    """Drop the pixels from a text-only micro-batch.
+
+    TRL still passes a slice of them, on which the vision tower crashes.
+    """
     tokens = keywords.get("input_ids")
     if keywords.get("pixel_values") is None or tokens is None or (tokens == module.config.image_token_id).any():
         return arguments, keywords
