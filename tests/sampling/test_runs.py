@@ -118,7 +118,7 @@ def test_verify_notices_a_sampler_that_ignores_the_prior(project):
     ("change", "code", "said"),
     [
         (lambda event: None, 3, "no draws for the rollout of step 1"),
-        (lambda event: event | {"how": None}, 3, "cannot be read"),
+        (lambda event: event | {"how": None}, 3, "no draws for the rollout of step 1"),  # a damaged line
         (lambda event: event | {"split": 1}, 1, "different tasks"),
         (lambda event: event | {"how": ["replay"] * 3}, 1, "replayed without having had signal"),
         (lambda event: event | {"how": ["fresh"] * 3}, 1, "drawn as `fresh`"),

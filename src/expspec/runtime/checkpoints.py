@@ -87,7 +87,7 @@ class Checkpoints(TrainerCallback):
         self._rollout = method_of(job.spec).steps_per_rollout(job.plan.batch)
 
     def on_step_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
-        """Stop if asked to, but only at the end of a rollout, since a checkpoint does not contain the current rollout."""
+        """Stop if asked to, but only at the end of a rollout, since checkpoints do not contain rollouts."""
         if self.request.made() and not control.should_training_stop and state.global_step % self._rollout == 0:
             self.paused = control.should_save = control.should_training_stop = True
         if control.should_save:

@@ -70,7 +70,7 @@ class PinnedCode:
         return spec
 
     def builtins_for(self, source: str) -> dict[str, Any] | None:
-        """An `__import__` for a file whose local modules have the same names as another folder's, so that it gets its own."""
+        """An `__import__` that finds a file's own local modules, where another folder has taken their names."""
         names = self._names_for.get(source, {})
         if not any(self._private_prefix(name, names) for name in names):
             return None

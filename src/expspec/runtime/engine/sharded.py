@@ -82,7 +82,7 @@ class Fsdp2(Sharded):
 
 
 class Zero(Sharded):
-    """DeepSpeed ZeRO: it steps inside `backward` on flat copies of the weights, and does its own clipping and skipping."""
+    """DeepSpeed ZeRO: it steps inside `backward` on flat copies of the weights, and clips and skips by itself."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.deepspeed = trainer.model_wrapped

@@ -61,7 +61,7 @@ class UlyssesMixin(Trainer):
             return super().get_train_dataloader()
 
     def set_initial_training_values(self, args: Arguments, dataloader: Any) -> Any:
-        """Count steps without sequence parallelism, since the trainer would multiply the loader's length by its size."""
+        """Count steps without sequence parallelism, by whose size the trainer would multiply them."""
         batch = self.get_total_train_batch_size(args)
         with overridden(self, get_sp_size=lambda: 1, get_total_train_batch_size=lambda _: batch):
             return super().set_initial_training_values(args, dataloader)

@@ -29,7 +29,7 @@ class WatchedFiles(Feature[Trainer]):
 
 
 def _originals(job: Job) -> dict[str, str]:
-    """The hash of each pinned file by its path in the working tree, which the code may open instead of the bundled copy."""
+    """The hash of each pinned file by its path in the working tree, which the code may open instead of the copy."""
     contract, code, carried = job.plan.contract, job.spec.code, job.plan.carried
     is_remote = code is not None and is_url(code.git)
     places: dict[str, tuple[str, Path]] = {}

@@ -15,7 +15,7 @@ _PER_TOKEN = ("token_type_ids", "mm_token_type_ids")
 
 @dataclass(frozen=True)
 class Prompts:
-    """Tokenized prompts as TRL's sampler takes them: unpadded ids, each prompt's images, and other processor outputs."""
+    """Tokenized prompts as TRL's sampler takes them: unpadded ids, images, and other processor outputs."""
 
     ids: list[list[int]]
     images: list[Any] | None
@@ -76,7 +76,7 @@ class Encoder:
         return {**message, "content": parts}
 
     def _inert(self, text: str) -> str:
-        """Escape image tokens in text from an observation or action, which the processor would take for a missing image."""
+        """Escape image tokens in an observation or action, which the processor would take for missing images."""
         for name in ("image_token", "video_token"):
             if token := str(getattr(self.processor, name, None) or ""):
                 text = text.replace(token, f"{token[0]} {token[1:]}")
