@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class SeriesStep:
+class SeriesStep(NamedTuple):
     """The metrics at one logged step. None means that the value was not logged.
 
     With `logging_steps` above 1, an entry covers `span` steps: `grad_norm` and `learning_rate` are those of the last
     one, and the other metrics are means. `flat_groups` is TRL's `frac_reward_zero_std`.
+
+    This is a tuple because a log can have a million entries, and a frozen dataclass is slow to create.
     """
 
     step: int

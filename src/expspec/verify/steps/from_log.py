@@ -154,7 +154,7 @@ def _series(log: _LogFile, found: Iterable[Row], until: int | None) -> Series:
     rows: list[Row] = []
     summary, planned, numbered = None, None, True
     for row in found:
-        if until is not None and row.get("step", 0) >= until + 1:
+        if until is not None and row.get("step", 0) > until:
             continue
         if "total" in row:
             planned = positive_int(row.pop("total")) or planned
@@ -163,14 +163,14 @@ def _series(log: _LogFile, found: Iterable[Row], until: int | None) -> Series:
         elif "step" not in row:
             if _is_training(row):
                 numbered = False
-                row["step"] = _number_of(rows[-1]) + 1 if rows else 1
+                row["step"] = rows[-1]["step"] + 1 if rows else 1
                 rows.append(row)
-        elif rows and _number_of(rows[-1]) == _number_of(row):
+        elif rows and rows[-1]["step"] == row["step"]:
             rows[-1].update(row)
         elif _is_training(row) or "reward_std" in row or "flat_groups" in row:
             rows.append(row)
     rows = _in_order([row for row in rows if _is_training(row)])
-    spans = _spans([_number_of(row) for row in rows], positive_int(log.state.get("logging_steps")))
+    spans = _spans([int(row["step"]) for row in rows], positive_int(log.state.get("logging_steps")))
     steps = tuple(map(_step, rows, spans))
     last_logged = max((step.step for step in (*steps[-1:], summary) if step), default=0)
     global_step = min(positive_int(log.state.get("global_step")) or 0, until or MAX_STEP)
@@ -192,13 +192,9 @@ def _is_training(row: Row) -> bool:
     return "loss" in row or "grad_norm" in row
 
 
-def _number_of(row: Row) -> int:
-    return int(row.get("step", 0))
-
-
 def _step(row: Row, span: int) -> SeriesStep:
-    values: dict[str, Any] = {**row, "step": _number_of(row)}
-    return SeriesStep(span=span, **values)
+    values: dict[str, Any] = {"step": 0, "span": span, **row}
+    return SeriesStep(**values)
 
 
 def _spans(numbers: list[int], logging_steps: int | None) -> list[int]:
@@ -214,7 +210,7 @@ def _in_order(rows: list[Row]) -> list[Row]:
         return rows[::-1]
     kept: list[Row] = []
     for row in rows:
-        while kept and _number_of(kept[-1]) >= _number_of(row):
+        while kept and kept[-1]["step"] >= row["step"]:
             kept.pop()
         kept.append(row)
     return kept

@@ -43,8 +43,12 @@ def parse_row(values: Mapping[Any, Any]) -> Row:
                 row["total"] = float(planned)
         # TRL writes null if no reward function returned a number.
         parsed = math.nan if value is None and name == "reward_std" else number(value)
-        if parsed is not None and (name != "step" or 0 <= parsed < MAX_STEP):
+        if parsed is None:
+            continue
+        if name != "step":
             row[name] = parsed
+        elif 0 <= parsed < MAX_STEP:
+            row[name] = int(parsed)
     return row
 
 
