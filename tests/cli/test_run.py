@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from expspec.record.writer import is_running
 from support.cli import expspec
 from support.launching import EXPSPEC, HOSTILE, Started, compiled, finished, held_spec, is_gone, noted, stand_ins, until
 from support.project import Project
@@ -35,6 +36,7 @@ def test_sigterm_then_sigkill_then_a_moved_bundle_give_the_unbroken_run(tmp_path
         assert second.code == 2 and "still going" in second.err
         job.process.kill()
         until(lambda: is_gone(int((run / "held-2").read_text())), "the trainer to die with the command", 60)
+    until(lambda: not is_running(run), "the dead trainer's lock on the record to be released", 60)
     assert "job-completes" in expspec("verify", spec, run, "--json").rules("fail")
 
     moved = shutil.move(compiled(spec), tmp_path / HOSTILE / "-moved")

@@ -93,7 +93,11 @@ def test_outside_scores_leave_out_empty_judgements_and_settle_what_expect_demand
         assert expspec("eval", folder, "--scores", base, "--step", 0).code == 0
     result = expspec("verify", spec, folder, "--json")
     first, last = result.json["evaluations"]
-    assert (result.code, len(first["repeats"]), last["gain"]["mean"], last["gain"]["items"]) == (0, 1, 0.5, 2)
+    assert (result.code, len(first["repeats"]), last["gain"]["mean"], last["gain"]["items"]) == (3, 1, 0.5, 2)
+    assert all("without a score did badly" in finding["message"] for finding in result.findings("unverified"))
+    expspec("eval", folder, "--scores", project.rows("all.jsonl", [{"id": name, "score": 1} for name in "abcde"]))
+    expspec("eval", folder, "--scores", project.rows("e.jsonl", [{"id": "e", "score": 0.25}]), "--step", 0)
+    assert expspec("verify", spec, folder).code == 0
 
 
 def test_another_judges_scores_do_not_meet_the_contract(project, runs, copy):

@@ -74,7 +74,7 @@ json.dump(results, open(sys.argv[2], "w"), default=str)
 @pytest.fixture
 def sampled(project, monkeypatch):
     monkeypatch.setattr(rules, "_obstacle", lambda spec: None)
-    monkeypatch.setattr(prepare, "_stack_findings", lambda plan: [])
+    monkeypatch.setattr(prepare, "check_packages", lambda *_: [])
 
     def run(changes=None, **keywords):
         settings = {"target.vllm": {}, "train.learning_rate": 0.02, "train.steps": 12, "train.schedule": "constant"}

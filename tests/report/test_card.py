@@ -6,9 +6,9 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from expspec.features.evaluation.scores import Evaluation, Item, weights_at, write_evaluation
+from expspec.record.reader import read_record
 from support.cli import expspec
 from support.outputs import KINDS, MARKUP
-from support.record import read_record
 
 
 def card_of(*arguments):

@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from expspec.features.evaluation.scores import Evaluation, Item, weights_at, write_evaluation
+from expspec.record.events import Export
+from expspec.record.reader import read_record
 from expspec.report import charts, layers
 from support.cli import ROOT, expspec
 from support.outputs import KINDS, MARKUP
-from support.record import read_record, step
+from support.record import step
 
 OFF_THE_NETWORK = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 OFF_THE_NETWORK += ["--disable-component-update", "--disable-sync"]
@@ -51,7 +53,7 @@ def written(folder, *arguments):
 
 def with_answer(run, completion):
     record = read_record(run)
-    step = record.last("export")["step"]
+    step = record.last(Export).step
     item = Item(MARKUP, 1.0, category=MARKUP, completion=completion)
     scored = Evaluation(
         step, MARKUP, [item], {"eval.judge": MARKUP}, source="outside", weights=weights_at(record, step)

@@ -8,7 +8,7 @@ import yaml
 from support.cli import expspec
 from support.hub import serving
 from support.launching import EXPSPEC, finished
-from support.runs import train
+from support.runs import killed_at, train
 
 PUSH = {"trl.push_to_hub": True, "trl.hub_model_id": "team/first", "lora": {}, "train.save_every": 2}
 
@@ -32,7 +32,7 @@ def test_the_job_uploads_the_model_and_its_card_alone_and_privately(project, hub
 
 
 def test_a_run_that_failed_is_not_uploaded(project, hub):
-    run = train(project.spec("sft", PUSH | {"expect.min_updates": 4, "train.warmup_steps": 1}))
+    run = train(project.spec("sft", PUSH | {"train.save_every": 1}), before=killed_at(2))
     assert (run.verify().code, expspec("push", run.folder).code, hub.requests) == (1, 1, [])
 
 
