@@ -61,6 +61,8 @@ def test_an_older_release_trains_the_same_experiment(release, newest, tiny_model
             "1.7.1",
         ),
         ({"lora": {"rank": 4, "quantize": "nf4"}}, "lora.quantize", "1.8.0"),
+        ({"grpo.dynamic_sampling": {"max_retries": 1}}, "grpo.dynamic_sampling", "1.20.0"),
+        ({"grpo.teachers": {"one": {"path": "base"}}}, "grpo.teachers", "1.20.0"),
     ],
 )
 def test_validate_names_the_release_that_a_setting_needs(project, changes, field, first):

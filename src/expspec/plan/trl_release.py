@@ -9,8 +9,8 @@ from expspec.plan.stack import NEWEST
 from expspec.spec.model import Spec
 from expspec.spec.trl_keys import minor_release
 
-GENERATION_HOOKS = (1, 17)
-"""The first release with the generation internals that environments, teachers, images and resampling rely on."""
+GENERATION_HOOKS = (1, 20)
+"""The oldest release on which features that change how TRL generates and scores completions have been tested."""
 
 
 def trl_in_use(spec: Spec) -> str:

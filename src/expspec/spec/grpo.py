@@ -4,9 +4,10 @@ import math
 from typing import ClassVar, Literal, Self
 
 from expspec.spec.base import Count, Many, MethodSection, Natural, NonNegative, Positive, Share, setting
+from expspec.spec.dapo import DynamicSampling, Overlong
 from expspec.spec.environment import Environment, Shaping
 from expspec.spec.pins import FunctionOrBuiltin
-from expspec.spec.teachers import DynamicSampling, Overlong, Routing, Teacher, TeacherName
+from expspec.spec.teachers import Routing, Teacher, TeacherName
 
 PROMPTS_PER_ROLLOUT = 4
 

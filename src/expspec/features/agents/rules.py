@@ -10,6 +10,7 @@ from expspec.core.text import pluralize
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.rules.settings import SETTINGS_AGREE
 from expspec.plan.steps import training_fields
+from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
 from expspec.spec.environment import Environment
 from expspec.spec.grpo import Grpo
 
@@ -104,6 +105,7 @@ def environment_settings_agree(context: ValidationContext) -> Iterator[Finding]:
         if grpo and grpo.shaping:
             yield SETTINGS_AGREE.fail("Shaping needs an environment with a potential.", field="grpo.shaping")
         return
+    yield from require_trl(context.spec, GENERATION_HOOKS, FIELD)
     section = grpo.environment
     keywords = [*section.args, *section.data, *(["prompt_profile"] if section.prompt_profile is not None else [])]
     if twice := sorted({keyword for keyword in keywords if keywords.count(keyword) > 1}):

@@ -6,6 +6,7 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.plan.conflicts import MULTI_TURN, conflicts
 from expspec.plan.context import ValidationContext, check
+from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
 
 PENALTY_APPLIES = Rule(
     "overlong-penalty-applies",
@@ -31,6 +32,7 @@ def options_compose(context: ValidationContext) -> Iterator[Finding]:
         }
         yield from conflicts("grpo.overlong", reasons)
     if grpo and grpo.dynamic_sampling:
+        yield from require_trl(spec, GENERATION_HOOKS, "grpo.dynamic_sampling")
         reasons = {
             MULTI_TURN: grpo.environment is not None,
             "`data.sampling` samples tasks from a prior, and replacing some would skew it": spec.data.sampling

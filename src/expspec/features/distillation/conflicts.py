@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from expspec.core.findings import Finding
 from expspec.plan.conflicts import MULTI_TURN, conflicts
 from expspec.plan.context import ValidationContext, check
+from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
 
 _BY_SEQUENCE = "works per sequence, but a teacher gives each token its own advantage"
 
@@ -13,6 +14,7 @@ _BY_SEQUENCE = "works per sequence, but a teacher gives each token its own advan
 def options_compose(context: ValidationContext) -> Iterator[Finding]:
     grpo, trl = context.spec.grpo, context.spec.trl
     if grpo and grpo.teachers:
+        yield from require_trl(context.spec, GENERATION_HOOKS, "grpo.teachers")
         reasons = {
             MULTI_TURN: grpo.environment is not None,
             f"`loss_type: {grpo.loss_type}` {_BY_SEQUENCE}": grpo.loss_type in ("luspo", "vespo"),

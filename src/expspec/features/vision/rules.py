@@ -14,6 +14,7 @@ from expspec.plan.hardware.lengths import has_images
 from expspec.plan.methods import method_of
 from expspec.plan.rules.settings import SETTINGS_AGREE
 from expspec.plan.steps import training_fields
+from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
 from expspec.plan.vision import PARTS_AS_ASKED, PIXELS_APPLY, TILED_TYPES, asked_of, field_of, part_of
 from expspec.sources.data import rows_of
 from expspec.sources.images import IMAGES_READ, placed
@@ -46,6 +47,7 @@ def images_usable(context: ValidationContext) -> Iterator[Finding]:
             yield IMAGES_READ.ok(f"Each of {pluralize(sum(counts), 'image')} has a position in its row.", field=field)
             with_images += sum(map(bool, counts)) if field in training else 0
     if with_images:
+        yield from require_trl(context.spec, GENERATION_HOOKS, training[0], "Training on images")
         yield from _text_only_settings(context)
     rows = sum(facts.rows for field, facts in context.inputs.data.items() if field in training)
     if 0 < with_images < rows and context.spec.target.strategy in ("fsdp2", "zero3"):

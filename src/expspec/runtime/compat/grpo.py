@@ -1,4 +1,4 @@
-"""Hooks into TRL's GRPO trainer. Those that read or build the result of its `_generate` need TRL 1.17 or later."""
+"""Hooks into TRL's GRPO trainer. Features that use `Generation` require a release that returns these fields."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeGuard
