@@ -28,9 +28,9 @@ if [[ -z ${EXPSPEC_PYTHON:-} ]] && program=$(command -v expspec) && [[ -x ${prog
   python=${program%/*}/python
 fi
 "$python" -P -c 'import expspec' 2>/dev/null ||
-  refuse "$python has no expspec. Run install.sh of this bundle, or name another Python in EXPSPEC_PYTHON."
+  refuse "$python has no expspec. Run this bundle's install.sh, or set EXPSPEC_PYTHON to another Python."
 
-# Bash runs no trap while a command is in the foreground.
+# Wait for a background command. Bash would not run traps during a foreground one.
 await() {
   child=$!
   while true; do

@@ -3,8 +3,8 @@
 #
 #   bash install.sh [WHEEL | CLONE | git+URL@COMMIT]
 #
-# expspec is not on PyPI: never install it by its name. `expspec compile --wheel` puts a wheel of the very code that
-# compiles into the bundle, and this script then needs no argument. Without internet, set PIP_NO_INDEX=1 and point
+# expspec is not on PyPI: never install it by its name. `expspec compile --wheel` puts a wheel of the installed expspec
+# into the bundle, and this script then needs no argument. Without internet, set PIP_NO_INDEX=1 and point
 # PIP_FIND_LINKS at a folder that `pip download` has filled.
 set -euo pipefail
 
@@ -33,7 +33,7 @@ if [[ -z $origin ]]; then
     'Compile with --wheel, or give this script a wheel, a clone, or git+URL@COMMIT.'
   add -r "$bundle/requirements.txt"
 else
-  [[ -e $origin || $origin =~ ^[a-z+]+:// ]] || refuse "$origin is no file, folder or URL."
+  [[ -e $origin || $origin =~ ^[a-z+]+:// ]] || refuse "$origin is not a file, folder or URL."
   [[ ! -e $origin || $origin == /* ]] || origin=$PWD/$origin
   add --force-reinstall --no-deps "$origin"
   add -r "$bundle/requirements.txt" "$origin"

@@ -1,4 +1,4 @@
-# Written by expspec. This only starts the ranks: FSDP2 and DeepSpeed are set up by the trainer, from their own files.
+# Written by expspec. This only starts the ranks: FSDP2 and DeepSpeed are configured by the trainer, from separate files.
 compute_environment: "LOCAL_MACHINE"
 distributed_type: "NO"
 mixed_precision: "no"

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Written by expspec 0.1.0. Serves the trained model on loopback; `expspec serve` puts the same server to its gates.
+# Written by expspec 0.1.0. Serves the trained model on loopback; `expspec serve` tests the same server.
 #
 #   [PORT=8000] bash serve.sh MODEL_FOLDER
 #
-# Serving code is found from the spec's folder: start there, or name it in EXPSPEC_ROOT.
+# Serving code paths are relative to the spec's folder: start there, or set EXPSPEC_ROOT to it.
 set -euo pipefail
 
 if [[ $# != 1 || ! -d $1 || ! ${PORT:-1} =~ ^[1-9][0-9]*$ ]]; then
@@ -12,7 +12,7 @@ if [[ $# != 1 || ! -d $1 || ! ${PORT:-1} =~ ^[1-9][0-9]*$ ]]; then
 fi
 model=$(CDPATH='' cd -- "$1" && pwd)
 if [[ ! -f $model/config.json ]]; then
-  echo "$1 is not a whole model. Merge the adapter first: expspec merge RUN_DIR --out FOLDER" >&2
+  echo "$1 is not a full model. Merge the adapter first: expspec merge RUN_DIR --out FOLDER" >&2
   exit 2
 fi
 host=127.0.0.1

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from expspec.plan.model_support import needs_torchvision
+from expspec.models.support import needs_torchvision
 from support import architectures
 from support.cli import ROOT
 from support.models import SMALL, planned

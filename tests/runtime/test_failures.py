@@ -133,8 +133,8 @@ def test_what_a_run_saves_can_be_read_by_a_colleague(project):
 def test_a_killed_merge_leaves_nothing_hidden_and_the_next_clears_up(project, tmp_path, number):
     run, out = train(project.spec("sft", {"lora": {}})), tmp_path / "merges/merged"
     source = (
-        "import os, sys; from expspec.cli import main; from expspec.verify.audit import merging\n"
-        f"merging.judge_merge = lambda *a, **k: os.kill(os.getpid(), {int(number)}); main(sys.argv[1:])"
+        "import os, sys; from expspec.cli import main; from expspec.merge import adapter as merging\n"
+        f"merging.check_merge = lambda *a, **k: os.kill(os.getpid(), {int(number)}); main(sys.argv[1:])"
     )
     subprocess.run([EXPSPEC[0], "-c", source, "merge", run.folder, "--out", out], check=False)
     left = os.listdir(out.parent)

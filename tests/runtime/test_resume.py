@@ -88,7 +88,7 @@ def test_a_torn_checkpoint_and_a_torn_line_lose_nothing_before_them(unbroken, ki
     run = train(killed.spec, copy, resume=True)
     result = run.verified()
     assert result.json["segments"][-1]["resumed_from"] == 4
-    assert "checkpoint-6 is passed over" in result.findings("warn", "resume-is-faithful")[0]["message"]
+    assert "checkpoint-6 is skipped" in result.findings("warn", "resume-is-faithful")[0]["message"]
     assert same_weights(copy / "model", unbroken["sft"].folder / "model")
 
 

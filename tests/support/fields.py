@@ -1,6 +1,7 @@
 """Changing each experiment field of a run's spec in turn, to see that `diff` and `verify` both notice."""
 
 import re
+import typing
 from dataclasses import replace
 
 from expspec import api
@@ -21,13 +22,21 @@ def assert_every_field_is_noticed(run):
     paths = [path for path, entry in contract.entries.items() if entry.kind == "experiment"]
     assert [path for path in paths if path not in observed] == []
     for path in paths:
-        other = replace(contract, spec=_changed(contract.spec, path.split(".")))
+        other = replace(contract, spec=_with_method_section(_changed(contract.spec, path.split("."))))
         assert other.digest != contract.digest, path
         changes = {change.field: change.kind for change in api.diff(contract, other).changes}
         assert changes.get(path) == "experiment", path
         report = api.verify(other, run.folder)
         assert path in {finding.field for finding in report.findings if finding.status == "fail"}, path
     return {general(path) for path in paths}
+
+
+def _with_method_section(spec):
+    if getattr(spec, spec.method) is not None:
+        return spec
+    section, _ = typing.get_args(type(spec).model_fields[spec.method].annotation)
+    required = {name: 2 for name, info in section.model_fields.items() if info.is_required()}
+    return spec.model_copy(update={spec.method: section.model_construct(**required)})
 
 
 def _changed(value, parts, annotation=None):

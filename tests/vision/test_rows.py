@@ -62,7 +62,7 @@ def test_each_form_becomes_a_list_of_images_and_their_places(shared_project, row
         ({"images": [], "prompt": user([PLACE])}, "0 images, and `prompt` has 1 place"),
         ({"image": "python:3.11", "prompt": "a"}, "no such file"),
         ({"images": [7], "prompt": "a"}, "neither a path nor"),
-        ({"image": "data:image/png;base64,%%", "prompt": "a"}, "does not hold base64"),
+        ({"image": "data:image/png;base64,%%", "prompt": "a"}, "is not valid base64"),
         ({"image": RED, "prompt": user([{"type": "image", "image": BLUE}])}, "both in a column and in its messages"),
         ({"image": RED, "prompt": "a", "completion": [{"role": "assistant", "content": [PLACE]}]}, "outside a user's"),
     ],

@@ -1,10 +1,7 @@
 """The resources that a job requests. Every node gets the same, since schedulers handle mixed sizes poorly."""
 
-import os
 from dataclasses import dataclass
 
-from expspec.core.errors import ExpspecError
-from expspec.core.text import join_words
 from expspec.plan.vllm import server_devices, server_has_own_node
 from expspec.spec.model import Spec
 from expspec.spec.site import Slurm, seconds_of
@@ -42,9 +39,3 @@ def has_own_python(spec: Spec) -> bool:
     """Whether the target sets up the job's Python and variables, so that the launching shell's do not apply."""
     target = spec.target
     return bool(target.setup or target.image or (target.slurm and target.slurm.modules))
-
-
-def require_secrets(spec: Spec) -> None:
-    if missing := [name for name in spec.target.secrets if not os.environ.get(name)]:
-        message = f"The environment lacks {join_words(missing, 'and')}, which `target.secrets` names."
-        raise ExpspecError(message, fix="Export each before the launch. No bundle or record ever holds its value.")

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from expspec.core.secrets import redact_text
+from expspec.models.support import needs_torchvision
 from expspec.plan.engine import BITSANDBYTES, engine_requirements
 from expspec.plan.methods import method_of
-from expspec.plan.model_support import needs_torchvision
 from expspec.plan.stack import KERNELS, NEWEST, SUPPORTED, VLLM_ACCEPTS, WITH_VLLM, torchvision_for, undeclared_by
 from expspec.sources.imports import STACK_MODULES, Need
 from expspec.sources.inputs import Inputs

@@ -8,7 +8,7 @@ from typing import Any
 
 from expspec.features.evaluation.intervals import Estimate
 from expspec.record.events import Step
-from expspec.verify.audit.statistics import finite
+from expspec.verify.steps.statistics import finite
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 468, 8, 168
 MAX_POINTS = 300

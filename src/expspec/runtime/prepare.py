@@ -12,17 +12,19 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from expspec.bundle import resume as resuming
 from expspec.bundle.claim import claimed
+from expspec.bundle.environment import require_secrets
+from expspec.bundle.resume import REFUSAL_VARIABLE, check_resume, earlier_launches
 from expspec.bundle.storage import keep_bundle, require_intact, sources_root
 from expspec.core.errors import ExpspecError, RuleViolation, as_own_error
 from expspec.core.findings import Finding
 from expspec.core.jsonio import dumps, write_atomic
 from expspec.core.secrets import redact
 from expspec.core.text import display_path
-from expspec.plan.allocation import PREFETCH, require_secrets
+from expspec.plan.allocation import PREFETCH
 from expspec.plan.bundled_files import unpack
 from expspec.plan.context import ValidationContext, apply_rules
+from expspec.plan.expectations import RESUMABLE
 from expspec.plan.plan import Plan, read_plan
 from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
@@ -42,14 +44,11 @@ from expspec.spec.pins import Source
 def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     plan = read_plan(bundle)
     require_intact(bundle)
-    record = resuming.earlier_launches(run_dir, resume)
-    step, findings = 0, list[Finding]()
-    if record is not None:
-        resuming.require_same(record, plan.contract, plan.batch)
-        if record.finished:
-            print(f"The run in {display_path(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
-            return ALREADY_FINISHED
-        step, findings = resuming.last_whole_checkpoint(record)
+    point = check_resume(run_dir, resume, plan.contract, plan.batch)
+    if point.finished:
+        print(f"The run in {display_path(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
+        return ALREADY_FINISHED
+    record, step, findings = point.record, point.step, point.warnings
     require_secrets(plan.spec)
     plan = replace(plan, contract=replace(plan.contract, root=sources_root(plan.contract)))
     inputs = resolve(plan.contract, weights=True, carried=unpack(plan.carried, bundle, plan.contract))
@@ -57,15 +56,9 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     if failures := [finding for finding in findings if finding.status == "fail"]:
         raise RuleViolation(*(_with_advice(plan, failure) for failure in failures))
     warnings = [finding for finding in findings if finding.status == "warn"]
-    say(
-        *(
-            warning
-            for warning in warnings
-            if warning.rule in (resuming.RESUMABLE.id, STACK_SUPPORTED.id, MEMORY_FITS.id)
-        )
-    )
+    say(*(warning for warning in warnings if warning.rule in (RESUMABLE.id, STACK_SUPPORTED.id, MEMORY_FITS.id)))
     with claimed(run_dir):
-        if _launches(resuming.earlier_launches(run_dir, resume)) != _launches(record):
+        if _launches(earlier_launches(run_dir, resume)) != _launches(record):
             raise ExpspecError(f"Another launch has just taken {display_path(run_dir)}.", fix="Choose another folder.")
         if record is None:
             (run_dir / RECORD).unlink(missing_ok=True)  # a kill left only a partial first line
@@ -115,7 +108,7 @@ def refused(error: ExpspecError) -> int:
     `expspec run` asks for the findings in a file, to report them itself.
     """
     code = 1 if isinstance(error, RuleViolation) else 2
-    if wanted := os.environ.get(resuming.REFUSAL_VARIABLE):
+    if wanted := os.environ.get(REFUSAL_VARIABLE):
         with contextlib.suppress(OSError):
             write_atomic(Path(wanted), dumps({"code": code, "findings": redact([f.to_json() for f in error.findings])}))
             if os.environ.get("EXPSPEC_VERIFY") == "0":

@@ -127,7 +127,7 @@ def _device(spec: Spec, serve: Serve) -> Iterator[Finding]:
     if gpu is None and device not in ("cpu", spec.target.device):
         likely = suggestion(device)
         fix = f"Did you mean {likely}?" if likely else "Write it as nvidia-smi names it."
-        yield DEVICE_KNOWN.warn(f"{device} is not in the table of GPUs.", fix=fix, field="serve.device")
+        yield DEVICE_KNOWN.warn(f"{device} is not a known GPU.", fix=fix, field="serve.device")
     if serve.quantize and gpu:
         yield judge_fp8(gpu, "serve.quantize")
     elif serve.quantize and device == "cpu":

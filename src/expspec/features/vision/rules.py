@@ -7,9 +7,9 @@ from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
+from expspec.models.adapters import adapter_of
 from expspec.models.architectures import known_architecture
 from expspec.plan.context import ValidationContext, check
-from expspec.plan.hardware.adapters import adapter_of
 from expspec.plan.hardware.lengths import has_images
 from expspec.plan.methods import method_of
 from expspec.plan.rules.settings import SETTINGS_AGREE

@@ -12,9 +12,9 @@ from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
-from expspec.plan.arguments import load_dtype, lora_targets
+from expspec.models.support import is_known
+from expspec.plan.arguments import attention_kernel, load_dtype, lora_targets
 from expspec.plan.methods import method_of
-from expspec.plan.model_support import attention_kernel, is_known
 from expspec.runtime.compat.trainer import attention_of, loaded_from
 from expspec.runtime.compat.types import Trainer
 from expspec.runtime.engine import engine_of

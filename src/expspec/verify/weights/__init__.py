@@ -10,9 +10,7 @@ from expspec.verify.weights.merged import check_merge
 from expspec.verify.weights.model import check_model
 from expspec.weights.folder import is_adapter
 
-__all__ = ["WeightEvidence", "check_export", "check_merge", "check_sums", "check_weights", "judge_merge"]
-
-judge_merge = check_merge
+__all__ = ["WeightEvidence", "check_export", "check_merge", "check_sums", "check_weights"]
 
 
 def check_weights(

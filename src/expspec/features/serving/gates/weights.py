@@ -13,7 +13,7 @@ from expspec.record.events import Export
 from expspec.record.names import MODEL
 from expspec.verify.checks.export import starting_model
 from expspec.verify.context import RunContext
-from expspec.verify.weights import check_export, check_sums, judge_merge
+from expspec.verify.weights import check_export, check_merge, check_sums
 
 
 def verify_weights(
@@ -36,7 +36,7 @@ def verify_weights(
         fix = "Pass an identical copy with `--base`."
         raise ExpspecError("The model that the adapter was trained on is missing or has changed.", fix=fix)
     if serving.folder != trained and serving.folder.exists():
-        checked = judge_merge(serving.folder, base, trained, progress=context.progress)
+        checked = check_merge(serving.folder, base, trained, progress=context.progress)
         findings += _require_pass(
             [*check_sums(serving.folder), *checked.findings], f"Delete {display_path(serving.folder)}."
         )
