@@ -15,7 +15,6 @@ from expspec.diff import changes
 from expspec.diff.changes import Change, Diff
 from expspec.plan import validation
 from expspec.plan.plan import contract_at
-from expspec.record.reader import read_record
 from expspec.record.versions import run_versions, version_changes
 from expspec.spec import loader
 from expspec.spec.loader import Contract
@@ -193,6 +192,8 @@ def _run(
 
 def _versions(side: PathLike | Contract) -> dict[str, str]:
     """The package versions of a run folder. A spec or a bundle has none."""
+    from expspec.record.reader import read_record
+
     record = None if isinstance(side, Contract) else read_record(Path(side))
     return run_versions(record) if record else {}
 

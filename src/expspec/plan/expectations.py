@@ -4,16 +4,18 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import isfinite
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from expspec.core.findings import Finding
 from expspec.core.jsonio import canonical, dumps
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
-from expspec.record.events import Step
-from expspec.record.series import SeriesStep
 from expspec.spec.expect import Expect
 from expspec.spec.fields import Entry
+
+if TYPE_CHECKING:  # the event models are slow to import, and `validate` does not need them
+    from expspec.record.events import Step
+    from expspec.record.series import SeriesStep
 
 AS_ASKED = Rule(
     "setting-took-effect",
@@ -121,7 +123,7 @@ class EarlyStopping:
     not_finite: int = 0
     idle: list[str | None] = field(default_factory=list)
 
-    def see(self, step: Step | SeriesStep) -> Finding | None:
+    def see(self, step: "Step | SeriesStep") -> Finding | None:
         self.effective += bool(step.effective)
         self.not_finite = self.not_finite + 1 if step.grad_norm is not None and not isfinite(step.grad_norm) else 0
         if step.effective:

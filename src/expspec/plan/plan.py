@@ -18,7 +18,6 @@ from expspec.plan.batch import Batch
 from expspec.plan.bundled_files import Carried
 from expspec.plan.context import ValidationContext
 from expspec.plan.requirements import Requirements, for_bundle
-from expspec.record.reader import read_record
 from expspec.spec.loader import Contract, load, restored, stored
 from expspec.spec.model import Spec
 
@@ -132,6 +131,8 @@ def contract_at(path: Path) -> Contract:
     """Load the spec from a spec file, a bundle, or a run's last launch."""
     if not path.is_dir():
         return load(path)
+    from expspec.record.reader import read_record
+
     record = read_record(path)
     if record and record.segments and (plan := record.segments[-1].start.plan):
         return plan_from_json(plan, record.path).contract

@@ -4,14 +4,16 @@ import json
 from collections.abc import Sequence
 from math import isnan
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.plan.methods import method_of
-from expspec.record.events import Step
 from expspec.spec.model import Spec
 from expspec.spec.target import Vllm
+
+if TYPE_CHECKING:  # the event models are slow to import, and `validate` does not need them
+    from expspec.record.events import Step
 
 SAMPLER_AGREES = Rule(
     "sampler-matches-trainer",
@@ -97,7 +99,7 @@ def server_options(spec: Spec) -> dict[str, Any]:
     return options
 
 
-def gaps(steps: Sequence[Step]) -> list[tuple[int, float]]:
+def gaps(steps: Sequence["Step"]) -> list[tuple[int, float]]:
     """The mean log-probability difference per token, for each step at which TRL measured it."""
     measured = ((step.step, float(step.metrics[GAP])) for step in steps if step.metrics.get(GAP) is not None)
     return [(number, gap) for number, gap in measured if not isnan(gap)]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from expspec.core.errors import RuleViolation
 from expspec.core.hashing import sha256_file
@@ -15,9 +15,10 @@ from expspec.core.jsonio import digest_of, dumps, write_atomic
 from expspec.core.rules import Rule
 from expspec.core.stored import parse_stored
 from expspec.core.text import decode, display_path
-from expspec.record.events import Lineage
-from expspec.record.names import MODEL
-from expspec.record.reader import read_record
+from expspec.record.names import MODEL, RECORD
+
+if TYPE_CHECKING:
+    from expspec.record.events import Lineage
 
 FORMAT = 1
 LINEAGE = "lineage.json"
@@ -113,9 +114,8 @@ def read_lineage(folder: Path) -> Model | None:
 
     Raises `RuleViolation` if it is damaged.
     """
-    record = read_record(folder)
-    if record and (event := record.last(Lineage)):
-        return replace(_parsed(event.models, record.path), verdict=_verdict(folder / MODEL))
+    if event := _recorded_lineage(folder):
+        return replace(_parsed(event.models, folder / RECORD), verdict=_verdict(folder / MODEL))
     if not (folder / LINEAGE).is_file():
         return None
     model = _parsed(_read(folder / LINEAGE).get("models"), folder / LINEAGE)
@@ -193,3 +193,14 @@ def _damaged(path: Path, cause: str, line: int | None = None) -> RuleViolation:
     return RuleViolation(
         LINEAGE_INTACT.fail(f"The lineage cannot be read: {cause}.", file=display_path(path), line=line)
     )
+
+
+def _recorded_lineage(folder: Path) -> "Lineage | None":
+    """The event models are slow to import, so a folder without a record does not load them."""
+    if not (folder / RECORD).is_file():
+        return None
+    from expspec.record.events import Lineage
+    from expspec.record.reader import read_record
+
+    record = read_record(folder)
+    return record.last(Lineage) if record else None

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from expspec.record.events import Start
-from expspec.record.reader import Record
+if TYPE_CHECKING:  # the event models are slow to import, and `validate` does not need them
+    from expspec.record.events import Start
+    from expspec.record.reader import Record
 
 
 @dataclass(frozen=True)
@@ -14,13 +16,13 @@ class VersionChange:
     after: str
 
 
-def launch_versions(start: Start) -> dict[str, str]:
+def launch_versions(start: "Start") -> dict[str, str]:
     """expspec, Python and each installed package of one launch."""
     versions = {"expspec": start.expspec.version, "python": start.python, **start.packages}
     return {name: version for name, version in versions.items() if version}
 
 
-def run_versions(record: Record) -> dict[str, str]:
+def run_versions(record: "Record") -> dict[str, str]:
     """The versions of the launches that trained. If a resume changed one, it reads like `1.19.0, 1.20.0`."""
     seen: dict[str, list[str]] = {}
     for segment in [segment for segment in record.segments if segment.steps] or record.segments[-1:]:
