@@ -117,3 +117,13 @@ def test_retry_rows_repeat_only_once_the_data_is_used_up():
     drawn = retry_rows(0, 1, 5, 12)
     assert sorted(drawn[:5]) == sorted(drawn[5:10]) == list(range(5)) and len(drawn) == 12
     assert drawn == retry_rows(0, 1, 5, 12) != retry_rows(0, 2, 5, 12)
+
+
+def test_with_a_teacher_signal_is_counted_over_the_kept_groups(project):
+    """The teacher is the base, so only rewards give signal. A retry's own groups include some without."""
+    project.write("odd.py", REWARD)
+    changes = DAPO | {"grpo.overlong": ..., "grpo.teachers": {"base": {"path": "base"}}, "train.steps": 3}
+    run = train(project.spec("grpo", changes), env={"CALLS": project.folder})
+    steps = {step.step: step for step in run.record.steps}
+    refilled = [e["step"] for e in run.record.events("resampling") if e["retries"] and e["kept"] == e["groups"]]
+    assert refilled and [steps[step].signal for step in refilled] == [steps[step].tokens for step in refilled]
