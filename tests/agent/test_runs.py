@@ -101,7 +101,7 @@ def test_errors_are_counted_and_their_episodes_left_out(project):
     result = run.verified()
     assert result.rules("warn") == {"environment-works", "potential-varies", "episodes-follow-contract"}
     message = result.findings("warn", "environment-works")[0]["message"]
-    assert message.startswith("8 of 24 episodes met an error, most often OSError: the emulator is gone (stairs.py:")
+    assert message.startswith("8 of 24 episodes had an error, most often OSError: the emulator is gone (stairs.py:")
     assert run.record.steps[0].metrics["environment_errors"] == 8
     assert run.log.count("warning  environment-works: at step 1, OSError") == 1
 
