@@ -92,7 +92,9 @@ def test_a_step_over_its_limit_is_stopped_with_each_ranks_stack(project):
     (failure,) = result.findings("fail")
     assert failure["rule"] == "steps-finish" and failure["message"].endswith("Rank 0 is in `second`, at own.py:3.")
     assert ["in second" in (run / f"stacks/rank-{rank}.txt").read_text() for rank in (0, 1)] == [True, True]
-    until(lambda: not any(str(run) in p.info["cmdline"] for p in psutil.process_iter(["cmdline"], "")), "no ranks", 10)
+    until(
+        lambda: not any(str(run) in (p.info["cmdline"] or ()) for p in psutil.process_iter(["cmdline"])), "no ranks", 10
+    )
 
 
 def test_a_hung_job_answers_sigterm_and_verify_says_where_it_is(project):
