@@ -12,7 +12,8 @@ def check_files(layout: Layout) -> list[Finding]:
         from expspec.verify.audit.recorded import saved_hashes
 
         files = saved_hashes(layout.record, layout.step)
-        findings += check_export(layout.weights, files, is_whole_list=layout.step is None) if files else ()
+        if files is not None:
+            findings += check_export(layout.weights, files, is_whole_list=layout.step is None)
     for folder in dict.fromkeys(filter(None, (layout.root, layout.weights))):
         findings += check_sums(folder)
     return findings

@@ -43,12 +43,14 @@ def audit_record(record: Record, until: int | None) -> StepEvidence:
     return replace(evidence, findings=_with_verify_problems(record, findings) if record.has_plan else findings)
 
 
-def saved_hashes(record: Record, step: int | None) -> dict[str, str | None]:
+def saved_hashes(record: Record, step: int | None) -> dict[str, str | None] | None:
     """The hashes of the export or of a checkpoint, without the optimizer state, which people delete to save space."""
     if step is None:
-        return dict(export.files) if (export := record.last(Export)) else {}
+        return dict(export.files) if (export := record.last(Export)) else None
     files = next((event.files for event in reversed(record.events(Checkpoint)) if event.step == step), {})
-    return {name: file.sha256 for name, file in files.items() if name.endswith((".safetensors", ".json", ".jinja"))}
+    return {
+        name: file.sha256 for name, file in files.items() if name.endswith((".safetensors", ".json", ".jinja"))
+    } or None
 
 
 def launched_base(record: Record, named: Path | None = None) -> tuple[Path | None, Path | None]:
