@@ -19,7 +19,9 @@ from support.runs import in_ranks, killed_at, same_weights, train
 CALLBACK = """
 import dataclasses, json, datasets, trl, trl.rewards
 from expspec.runtime import ExpspecCallback
+from expspec.runtime.compat.cpu_kernel import add_cpu_kernel
 from support.project import prompts
+add_cpu_kernel()  # without it, no script trains on a CPU with TRL 1.15
 keys = {{field.name for config in (trl.SFTConfig, trl.GRPOConfig) for field in dataclasses.fields(config)}}
 Path({folder!r}, "trl.json").write_text(json.dumps([trl.__version__, sorted(keys), dir(trl.rewards)]))
 args = trl.GRPOConfig({folder!r} + "/own", max_steps=2, max_completion_length=8, use_cpu=True, bf16=False, report_to=[])

@@ -7,6 +7,7 @@ import trl
 from expspec.features import import_used, used_features
 from expspec.plan.methods import method_of
 from expspec.runtime.compat import check
+from expspec.runtime.compat.cpu_kernel import add_cpu_kernel
 from expspec.runtime.compat.releases import changed_defaults, seed_model_init
 from expspec.runtime.compat.trainer import compose
 from expspec.runtime.compat.types import Trainer
@@ -65,5 +66,6 @@ def build_trainer(job: Job, features: list[Feature[Any]]) -> Trainer:
                     feature.configure(build)
                     features.append(feature)
         config = config_class(**build.arguments | changed_defaults(config_class, build.arguments, job.path("model")))
+        add_cpu_kernel()
         seed_model_init(config.seed)
         return compose(trainer_class, build.mixins)(args=config, **build.keywords)

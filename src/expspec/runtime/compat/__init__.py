@@ -5,7 +5,7 @@ knows how their releases differ.
 
 - `types`: the public attributes of live trainers that expspec uses, for mypy
 - `check`: the names and signatures that the adapter needs, checked before a model is loaded
-- `releases`: arguments that make every TRL release train the same experiment
+- `releases`, `cpu_kernel`: what makes every TRL release train the same experiment
 - `trainer`, `sft`, `grpo`: hooks into a trainer
 - `helpers`, `engines`: helper functions of TRL, and private parts of accelerate, torch and DeepSpeed
 """
