@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
+from expspec.models.layout import text_config
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.methods import method_of
 from expspec.plan.requirements import canonical_name, missing_modules, needed
@@ -48,7 +49,7 @@ def trl_release_suffices(context: ValidationContext) -> Iterator[Finding]:
         yield from require_trl(spec, (1, 20), "target.vllm")
     if spec.target.sequence_parallel > 1:
         yield from require_trl(spec, (1, 20), "target.sequence_parallel")
-    if model and (model.config.get("text_config") or model.config).get("router_aux_loss_coef"):
+    if model and text_config(model.config).get("router_aux_loss_coef"):
         yield from require_trl(spec, (1, 7), "model", "The load-balancing loss of a mixture of experts")
 
 

@@ -1,6 +1,5 @@
 """Making one spec mean one experiment on every supported TRL release. The newest release's behaviour is the norm."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,11 @@ import trl
 from transformers import set_seed
 
 from expspec.core.findings import Finding
+from expspec.models.layout import text_config
 from expspec.plan.rules.settings import STACK_SUPPORTED
+from expspec.runtime.compat.trainer import tokenizer_of
 from expspec.runtime.compat.types import GrpoTrainer
+from expspec.sources.model import read_config
 from expspec.spec.trl_keys import minor_release
 
 TRL = minor_release(trl.__version__)
@@ -28,8 +30,8 @@ def changed_defaults(config_class: type, arguments: dict[str, Any], model: Path)
         uses_sdpa = arguments["model_init_kwargs"].get("attn_implementation") in (None, "sdpa")
         added["pad_to_multiple_of"] = 128 if uses_sdpa else None
     if TRL < (1, 14) and "router_aux_loss_coef" in fields and arguments.get("router_aux_loss_coef") is None:
-        config = json.loads((model / "config.json").read_bytes())  # the default was 0.001, not the model's own
-        added["router_aux_loss_coef"] = (config.get("text_config") or config).get("router_aux_loss_coef") or 0.0
+        config = read_config(model / "config.json")  # the default was 0.001, not the model's own
+        added["router_aux_loss_coef"] = text_config(config).get("router_aux_loss_coef") or 0.0
     if TRL < (1, 10) and "use_bias_correction_kl" in fields and "use_bias_correction_kl" not in arguments:
         added["use_bias_correction_kl"] = True
     return added
@@ -44,7 +46,7 @@ def seed_model_init(seed: int) -> None:
 def remaining_differences(trainer: GrpoTrainer) -> Iterator[Finding]:
     """Warn where an older TRL trains this GRPO run differently, and no argument can change that."""
     args, fix = trainer.args, "Upgrade TRL to get the same result as with the newest release."
-    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    tokenizer = tokenizer_of(trainer)
     stop_tokens = set(np.atleast_1d(trainer.model.generation_config.eos_token_id).tolist())
     if TRL < (1, 14) and stop_tokens - {None, tokenizer.eos_token_id}:
         message = (
