@@ -1,8 +1,23 @@
 """The steps of a run in one form, whether they were read from a run record or from another trainer's log."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
+
+
+class RewardStats(NamedTuple):
+    """One reward function's unweighted scores in a rollout. `mean` is NaN if it scored no completion."""
+
+    mean: float
+    std: float | None = None
+
+
+class HeldOutLoss(NamedTuple):
+    step: int
+    loss: float
 
 
 class SeriesStep(NamedTuple):
@@ -27,6 +42,24 @@ class SeriesStep(NamedTuple):
     kl: float | None = None
     entropy: float | None = None
     accuracy: float | None = None
+    rewards: Mapping[str, RewardStats] = MappingProxyType({})
+    """By the name of the reward function."""
+    length: float | None = None
+    """The mean number of tokens in a completion."""
+    sequence_kl: float | None = None
+    """The KL to the reference summed over a completion, as PPO logs it. `kl` is per token."""
+    logprob_gap: float | None = None
+    """The mean absolute difference between the sampler's and the trainer's log-probability of a token."""
+    importance_ratio: float | None = None
+    """The mean weight that corrects for that difference."""
+    margin: float | None = None
+    """The implicit reward of the chosen answer minus that of the rejected one, in DPO and its relatives."""
+    copied_groups: float | None = None
+    """The share of groups whose completions are all the same."""
+    same_answer: float | None = None
+    """The share of a rollout's completions that equal its most common one, if it had several prompts."""
+    answer_id: float | None = None
+    """A fingerprint of that most common completion."""
     # Only a run record has these. For a log, they are estimated from the metrics.
     applied: bool | None = None
     effective: bool | None = None
@@ -34,7 +67,7 @@ class SeriesStep(NamedTuple):
 
     @property
     def has_rewards(self) -> bool:
-        return self.reward_std is not None or self.flat_groups is not None
+        return self.reward is not None or self.reward_std is not None or self.flat_groups is not None
 
 
 @dataclass(frozen=True)
@@ -57,8 +90,13 @@ class Series:
     max_grad_norm: float | None = None
     epochs: float | None = None
     save_steps: int | None = None
+    held_out: tuple[HeldOutLoss, ...] = ()
 
-    @property
+    @cached_property
+    def reward_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for step in self.steps for name in step.rewards))
+
+    @cached_property
     def has_rewards(self) -> bool:
         return any(step.has_rewards for step in self.steps) or bool(self.summary and self.summary.has_rewards)
 

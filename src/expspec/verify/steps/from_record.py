@@ -1,11 +1,9 @@
 """Reading the steps of a run record into a series."""
 
-from typing import Any
-
-from expspec.record.events import Begin, Step
+from expspec.record.events import Begin, Evaluated, Step
 from expspec.record.reader import Record
-from expspec.record.series import Series, SeriesStep
-from expspec.verify.steps.metrics import number, parse_row
+from expspec.record.series import HeldOutLoss, Series, SeriesStep
+from expspec.verify.steps.metrics import number, parse_row, step_of
 
 _MEASURED = ("step", "loss", "grad_norm", "learning_rate", "applied", "effective", "cause")
 
@@ -26,10 +24,18 @@ def recorded_series(record: Record, until: int | None = None) -> Series:
         planned_steps=begin.steps if begin else None,
         damaged_lines=tuple(record.damaged),
         max_grad_norm=number(begin.observed.get("train.max_grad_norm")) if begin else None,
+        held_out=held_out_losses(record, until),
     )
 
 
 def series_step(step: Step) -> SeriesStep:
-    logged = {name: value for name, value in parse_row(step.metrics).items() if name not in ("total", "runtime")}
-    values: dict[str, Any] = logged | {name: getattr(step, name) for name in _MEASURED}
-    return SeriesStep(**values)
+    row = parse_row(step.metrics)
+    if groups := step.metrics.get("groups"):
+        row["flat_groups"] = 1 - step.metrics.get("groups_with_signal", groups) / groups
+    return step_of(row)._replace(**{name: getattr(step, name) for name in _MEASURED})
+
+
+def held_out_losses(record: Record, until: int | None = None) -> tuple[HeldOutLoss, ...]:
+    evaluations = (event for event in record.events(Evaluated) if until is None or event.step <= until)
+    losses = {event.step: event.mean for event in evaluations if event.scorer == "loss" and event.mean is not None}
+    return tuple(HeldOutLoss(*item) for item in sorted(losses.items()))
