@@ -29,10 +29,17 @@ class Finding:
     fix: str | None = None
     snippet: str | None = None
     width: int = 1
+    steps: tuple[int, int] | None = None
+    """The first and the last training step that the finding is about."""
+    reward: str | None = None
+    """The reward function that it is about."""
+    accepted: str | None = None
+    """The reason that `expect.accept` gives. The finding was a warning, and now passes."""
 
     def to_json(self) -> dict[str, Any]:
         keys = ("rule", "status", "message", "field", "file", "line", "column", "expected", "observed", "fix")
-        return {key: to_jsonable(getattr(self, key)) for key in keys}
+        optional = (key for key in ("steps", "reward", "accepted") if getattr(self, key) is not None)
+        return {key: to_jsonable(getattr(self, key)) for key in (*keys, *optional)}
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,8 @@ class StoredFinding(Part):
     expected: Any = None
     observed: Any = None
     fix: str | None = None
+    steps: tuple[Natural, Natural] | None = None
+    reward: str | None = None
 
     @classmethod
     def of(cls, finding: Finding) -> Self:

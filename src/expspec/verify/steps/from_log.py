@@ -13,8 +13,8 @@ from typing import Any, TextIO
 from expspec.core.errors import RuleViolation
 from expspec.core.rules import Rule
 from expspec.core.text import LFS_POINTER, display_path, open_text
-from expspec.record.series import Series, SeriesStep
-from expspec.verify.steps.metrics import MAX_STEP, Row, number, parse_row, positive_int
+from expspec.record.series import Series
+from expspec.verify.steps.metrics import MAX_STEP, Row, number, parse_row, positive_int, step_of
 from expspec.weights.folder import read_json
 
 LOG_READABLE = Rule(
@@ -159,7 +159,7 @@ def _series(log: _LogFile, found: Iterable[Row], until: int | None) -> Series:
         if "total" in row:
             planned = positive_int(row.pop("total")) or planned
         if row.pop("runtime", None) is not None:
-            summary = _step(row, span=1)
+            summary = step_of(row)
         elif "step" not in row:
             if _is_training(row):
                 numbered = False
@@ -171,7 +171,7 @@ def _series(log: _LogFile, found: Iterable[Row], until: int | None) -> Series:
             rows.append(row)
     rows = _in_order([row for row in rows if _is_training(row)])
     spans = _spans([int(row["step"]) for row in rows], positive_int(log.state.get("logging_steps")))
-    steps = tuple(map(_step, rows, spans))
+    steps = tuple(map(step_of, rows, spans))
     last_logged = max((step.step for step in (*steps[-1:], summary) if step), default=0)
     global_step = min(positive_int(log.state.get("global_step")) or 0, until or MAX_STEP)
     return Series(
@@ -190,11 +190,6 @@ def _series(log: _LogFile, found: Iterable[Row], until: int | None) -> Series:
 
 def _is_training(row: Row) -> bool:
     return "loss" in row or "grad_norm" in row
-
-
-def _step(row: Row, span: int) -> SeriesStep:
-    values: dict[str, Any] = {"step": 0, "span": span, **row}
-    return SeriesStep(**values)
 
 
 def _spans(numbers: list[int], logging_steps: int | None) -> list[int]:
