@@ -1,9 +1,29 @@
 """The `eval` section."""
 
-from typing import Literal
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
 
 from expspec.spec.base import Count, Natural, NonNegative, Section, setting
 from expspec.spec.pins import FunctionOrBuiltin
+
+MAIN_SET = "data.eval"
+"""The field of the held-out set that `expect`, early stopping and the choice of the best checkpoint read."""
+
+
+def set_field(name: str | None) -> str:
+    """The field of a held-out set, by its name in `data.extra_eval`. The main set has no name."""
+    return MAIN_SET if name is None else f"data.extra_eval.{name}"
+
+
+def _set_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
+        raise ValueError("must be a name of up to 64 letters, digits, `_` and `-` that starts with a letter")
+    return name
+
+
+SetName = Annotated[str, AfterValidator(_set_name)]
 
 
 class Scorer(FunctionOrBuiltin):

@@ -54,8 +54,8 @@ def held_out_results(context: RunContext) -> Iterator[Result]:
         scoring = Scoring.of(context.contract)
         own = [series for series in every_series if scoring.accepts(series[0].setup)]
         finals = [series[-1] for series in own if series[-1].step == export.step]
-        if scoring.kind == OUTSIDE and context.spec.data.eval and context.spec.data.eval.rows:
-            finals = [final for final in finals if len(final.items) == context.spec.data.eval.rows]
+        if scoring.kind == OUTSIDE and (source := context.spec.data.eval) and source.rows:
+            finals = [final for final in finals if len(final.items) == source.rows]
         for final in finals:
             yield from check_thresholds(context.spec.expect, final)
         if not finals:

@@ -30,7 +30,7 @@ DISJOINT = Rule(
 
 @check
 def held_out_disjoint(context: ValidationContext) -> Iterator[Finding]:
-    if context.spec.data.eval is None:
+    if not context.spec.data.held_out_fields():
         return
     settings, fields = context.spec.eval or Eval(), training_fields(context.spec)
     if any(field not in context.inputs.data for field in ("data.eval", *fields)):
@@ -80,7 +80,7 @@ def held_out_scorable(context: ValidationContext) -> Iterator[Finding]:
     expect = spec.expect
     thresholds = [name for name in ("min_score", "max_score", "min_gain") if getattr(expect, name) is not None]
     thresholds += ["gain_resolved"] if expect.gain_resolved else []
-    if spec.eval is None and spec.data.eval is None:
+    if spec.eval is None and not spec.data.held_out_fields():
         for name in thresholds[:1]:
             fix = "Add `data.eval` or, for scores from another program, an `eval` section."
             yield SCORABLE.fail(f"`{name}` asks for a score, and nothing is held out.", fix=fix, field=f"expect.{name}")
@@ -108,7 +108,7 @@ def held_out_scorable(context: ValidationContext) -> Iterator[Finding]:
 
 def _settings(context: ValidationContext, scoring: Scoring) -> Iterator[Finding]:
     spec, settings, kind = context.spec, scoring.settings, scoring.kind
-    if kind != OUTSIDE and spec.data.eval is None:
+    if kind != OUTSIDE and not spec.data.held_out_fields():
         yield SCORABLE.fail(f"`{scoring.name}` has no rows to score.", fix="Add `data.eval`.", field="eval.scorer")
     method = method_of(spec)
     absent = {
@@ -123,7 +123,7 @@ def _settings(context: ValidationContext, scoring: Scoring) -> Iterator[Finding]
         yield SCORABLE.fail(message, fix="Remove `scorer`; the environment scores them.", field="eval.scorer")
     unused = [] if scoring.samples else ["max_completion_tokens", "temperature", "batch_size"]
     unused += ["every", "category"] if kind == OUTSIDE else []
-    unused += [] if spec.data.eval else ["id", "group", "allow_overlap"]
+    unused += [] if spec.data.held_out_fields() else ["id", "group", "allow_overlap"]
     for name in unused:
         if getattr(settings, name) != Eval.model_fields[name].default:
             yield SCORABLE.fail(

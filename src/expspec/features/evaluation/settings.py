@@ -44,7 +44,7 @@ class Scoring:
         settings = spec.eval or Eval()
         if settings.scorer:
             return cls(contract, settings, settings.scorer.builtin or "function")
-        if spec.data.eval is None:
+        if not spec.data.held_out_fields():
             return cls(contract, settings, OUTSIDE)
         default = method_of(spec).default_scorer
         return cls(contract, settings, default)

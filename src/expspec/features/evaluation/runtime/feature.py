@@ -19,7 +19,7 @@ from expspec.runtime.job import Declared, Feature, Job
 
 class HeldOut(Feature[Trainer]):
     def applies(self) -> bool:
-        return self.spec.eval is not None or self.spec.data.eval is not None
+        return self.spec.eval is not None or bool(self.spec.data.held_out_fields())
 
     def attach(self, trainer: Trainer) -> None:
         self.scoring = Scoring.of(self.job.plan.contract)
