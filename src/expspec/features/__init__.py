@@ -28,7 +28,7 @@ class FeaturePackage:
 def _evaluates(spec: Spec) -> object:
     expect = spec.expect
     has_threshold = any(value is not None for value in (expect.min_score, expect.max_score, expect.min_gain))
-    return spec.eval or spec.data.eval or has_threshold or expect.gain_resolved
+    return spec.eval or spec.data.held_out_fields() or has_threshold or expect.gain_resolved
 
 
 def _mixes(spec: Spec) -> bool:

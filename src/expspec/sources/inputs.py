@@ -63,7 +63,7 @@ def resolve(
 
 
 def is_held_out(name: str) -> bool:
-    return name.split(".")[:2] == ["data", "eval"]
+    return name.split(".")[:2] in (["data", "eval"], ["data", "extra_eval"])
 
 
 def content_hash(source: Source, path: Path, held_out: bool, images: Collection[Path] | None = None) -> str:

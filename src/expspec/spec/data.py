@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from expspec.spec.base import Many, Natural, Positive, Section, Share, setting
+from expspec.spec.evaluation import MAIN_SET, SetName, set_field
 from expspec.spec.lineage import Described
 from expspec.spec.pins import Source
 from expspec.spec.sampling import Sampling
@@ -42,5 +43,12 @@ class Data(Section):
     train: Many[TrainingSource] = setting(
         doc="The training dataset, or a list of datasets to mix.", trl="dataset_name", min_length=1
     )
-    eval: DataSource | None = setting(None, doc="The held-out evaluation dataset.")
+    eval: DataSource | None = setting(None, doc="The held-out evaluation dataset. Others go in `extra_eval`.")
+    extra_eval: dict[SetName, DataSource] = setting(
+        {}, doc="Further held-out datasets, by name. They are scored like `eval`, and decide nothing."
+    )
     sampling: Sampling | None = setting(None, doc="How GRPO samples its tasks. Default: all rows, in shuffled order.")
+
+    def held_out_fields(self) -> list[str]:
+        """The field of each held-out dataset, the main one first."""
+        return [*([MAIN_SET] if self.eval else []), *map(set_field, self.extra_eval)]

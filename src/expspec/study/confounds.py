@@ -106,7 +106,7 @@ def _evaluation_setup(side: Side) -> dict[str, Any]:
     """The evaluation setup by field. Training settings that the scorer uses, such as rewards, count as part of it."""
     spec, setup = side.contract.spec, side.setup
     if setup is None:
-        setup = Scoring.of(side.contract).setup if spec.eval or spec.data.eval else {}
+        setup = Scoring.of(side.contract).setup if spec.eval or spec.data.held_out_fields() else {}
     table = {path: value for path, value in setup.items() if path.startswith(("eval.", "data.eval"))}
     if from_training := {path: value for path, value in setup.items() if path.startswith(("sft.", "grpo."))}:
         table["eval.scorer"] = {**table["eval.scorer"], **from_training}
@@ -136,4 +136,4 @@ def format_value(value: Any) -> str:
 
 def _affects_training(field: str) -> bool:
     describes_data = field.startswith("data.") and field.endswith(_DATA_METADATA)
-    return field != "seed" and not describes_data and not covers(("eval", "data.eval"), field)
+    return field != "seed" and not describes_data and not covers(("eval", "data.eval", "data.extra_eval"), field)
