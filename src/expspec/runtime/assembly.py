@@ -38,6 +38,7 @@ FEATURE_ORDER = (
     "runtime.setup.settings:Passthrough",
     "runtime.setup.settings:Trackers",
     "runtime.setup.tokens:PromptTokens",
+    "runtime.setup.samples:RolloutSamples",
     "runtime.setup.vllm:VllmSampler",
     "runtime.setup.target:Sharding",  # UlyssesMixin
     "runtime.setup.target:Fsdp2Settings",

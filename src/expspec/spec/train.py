@@ -134,3 +134,8 @@ class Logging(Section):
     run_name: str | None = setting(
         None, doc="The run's name in the tracker. Default: `name`.", kind="label", trl="run_name"
     )
+    keep_rollouts: Natural = setting(
+        32,
+        doc="GRPO: keep the best and worst completions of at most this many rollouts, spread over the run, in "
+        "`rollouts.jsonl`. 0 keeps none.",
+    )
