@@ -5,6 +5,7 @@ Where the command would exit with 2, the function raises ExpspecError.
 
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from expspec.plan.plan import contract_at
 from expspec.record.versions import run_versions, version_changes
 from expspec.spec import loader
 from expspec.spec.loader import Contract
-from expspec.spec.study import is_study, load_study
+from expspec.spec.overrides import Overrides, as_flags
+from expspec.spec.study import Study, is_study
 
 __all__ = [
     "Change",
@@ -43,36 +45,42 @@ __all__ = [
 PathLike = str | os.PathLike[str]
 
 
-def load(spec: PathLike, *, target: PathLike | None = None) -> Contract:
-    """Read a spec and the specs that it extends. Raises SpecError, listing every error, if it is malformed."""
-    if is_study(Path(spec)):
-        fix = "Run `expspec compile` on it, and then the launch.sh or array.sbatch that it writes."
-        raise ExpspecError(f"{display_path(Path(spec))} is a study, not one spec.", fix=fix)
-    return loader.load(Path(spec), target=_path(target))
+def load(
+    spec: PathLike, *, target: PathLike | None = None, overrides: Overrides = (), offline: bool = False
+) -> Contract:
+    """Read a spec and the specs that it extends. Raises SpecError, listing every error, if it is malformed.
+
+    `overrides` is `--set`: a mapping such as `{"train.steps": 8}`, or texts such as `["train.steps=8"]`. A source that
+    it names is pinned in memory; with `offline`, only a local one.
+    """
+    return _with_flag_pins(_unpinned(spec, target, overrides), offline)
 
 
-def pin(spec: PathLike, *, update: bool = False) -> Report:
-    """Fill in the spec's missing pins, in place."""
+def pin(spec: PathLike, *, update: bool = False, only: str | Sequence[str] = (), overrides: Overrides = ()) -> Report:
+    """Fill in the spec's missing pins, in place. With `only`, update the pins at and below those fields instead."""
     from expspec.sources import pinning
 
+    fields = [only] if isinstance(only, str) else only
     try:
         if is_study(Path(spec)):
             from expspec.study.compiling import pin_study
 
-            return pin_study(Path(spec), update=update)
-        return pinning.pin(load(spec), update=update)
+            return pin_study(Path(spec), update=update, only=fields, flags=as_flags(overrides))
+        return pinning.pin(_unpinned(spec, None, overrides), update=update, only=fields)
     except SpecError as error:
         return _malformed(spec, error)
 
 
-def validate(spec: PathLike | Contract, *, offline: bool = False, target: PathLike | None = None) -> Report:
+def validate(
+    spec: PathLike | Contract, *, offline: bool = False, target: PathLike | None = None, overrides: Overrides = ()
+) -> Report:
     """Run every check that is possible before launch."""
     try:
-        if not isinstance(spec, Contract) and is_study(Path(spec)):
+        if study := _study(spec, target, overrides, offline):
             from expspec.study.compiling import validate_study
 
-            return validate_study(load_study(Path(spec), target=_path(target)), offline=offline)[1]
-        return validation.validate(_contract(spec, target), offline=offline)[1]
+            return validate_study(study, offline=offline)[1]
+        return validation.validate(_contract(spec, target, overrides, offline), offline=offline)[1]
     except SpecError as error:
         return _malformed(spec, error)
 
@@ -85,17 +93,18 @@ def compile(
     check: bool = False,
     wheel: bool = False,
     target: PathLike | None = None,
+    overrides: Overrides = (),
 ) -> Report:
     """Validate, then write a bundle to `out` (default `generated/NAME`); with `check`, only compare with it."""
     from expspec.bundle.compiler import compile_bundle
 
     try:
-        if not isinstance(spec, Contract) and is_study(Path(spec)):
+        if study := _study(spec, target, overrides, offline):
             from expspec.study.compiling import compile_study
 
-            study = load_study(Path(spec), target=_path(target))
             return compile_study(study, _path(out), offline=offline, check=check, wheel=wheel)
-        return compile_bundle(_contract(spec, target), _path(out), offline=offline, check=check, wheel=wheel)
+        contract = _contract(spec, target, overrides, offline)
+        return compile_bundle(contract, _path(out), offline=offline, check=check, wheel=wheel)
     except SpecError as error:
         return _malformed(spec, error)
 
@@ -108,6 +117,7 @@ def run(
     offline: bool = False,
     target: PathLike | None = None,
     progress: bool = False,
+    overrides: Overrides = (),
 ) -> Report:
     """Compile a spec, train in a child process or a Slurm job, and verify the run. Blocks until the job ends.
 
@@ -115,26 +125,31 @@ def run(
     standard error. While the main thread waits here, Ctrl-C and SIGTERM act as they do on `expspec run`.
     """
     try:
-        return _run(spec, _path(run_dir), resume, offline, target, progress)
+        return _run(spec, _path(run_dir), resume, offline, target, progress, overrides)
     except BrokenPipeError:
         raise
     except OSError as error:
         raise as_own_error(error) from error
 
 
-def diff(a: PathLike | Contract, b: PathLike | Contract) -> Diff:
-    """Compare the settings of two specs, bundles or runs, and the package versions of two runs."""
-    result = changes.diff(_any_contract(a), _any_contract(b))
+def diff(a: PathLike | Contract, b: PathLike | Contract, *, overrides: Overrides = ()) -> Diff:
+    """Compare the settings of two specs, bundles or runs, and two runs' package versions. `overrides` changes `b`."""
+    result = changes.diff(_any_contract(a), _any_contract(b, overrides))
     return replace(result, packages=version_changes(_versions(a), _versions(b)))
 
 
 def verify(
-    spec: PathLike | Contract, run_dir: PathLike, *, base: PathLike | None = None, progress: bool = False
+    spec: PathLike | Contract,
+    run_dir: PathLike,
+    *,
+    base: PathLike | None = None,
+    progress: bool = False,
+    overrides: Overrides = (),
 ) -> Report:
     """Check a run against a spec or bundle. `base` is a copy of the starting model, if the original has moved."""
     from expspec.verify.run import verify
 
-    return verify(_any_contract(spec), Path(run_dir), base=_path(base), progress=progress)
+    return verify(_any_contract(spec, overrides), Path(run_dir), base=_path(base), progress=progress)
 
 
 def audit(
@@ -159,13 +174,14 @@ def _run(
     offline: bool,
     target: PathLike | None,
     progress: bool,
+    overrides: Overrides,
 ) -> Report:
     from expspec.bundle.environment import job_caches, require_prefetched
     from expspec.bundle.run import JobCannotStart, launch, require_launchable
     from expspec.report.text import print_warnings
 
     try:
-        contract = _contract(spec, target)
+        contract = _contract(spec, target, overrides, offline)
     except RuleViolation as violation:
         return Report(violation.findings)
     require_launchable(contract.spec)
@@ -202,14 +218,47 @@ def _path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path)
 
 
-def _any_contract(spec: PathLike | Contract) -> Contract:
-    return spec if isinstance(spec, Contract) else contract_at(Path(spec))
+def _any_contract(spec: PathLike | Contract, overrides: Overrides = ()) -> Contract:
+    """The contract of a spec, a bundle or a run."""
+    if not isinstance(spec, Contract) and Path(spec).is_dir():
+        spec = contract_at(Path(spec))
+    return _contract(spec, None, overrides)
 
 
-def _contract(spec: PathLike | Contract, target: PathLike | None = None) -> Contract:
-    if isinstance(spec, Contract):
-        return spec if target is None else load(spec.path, target=target)
-    return load(spec, target=target)
+def _contract(
+    spec: PathLike | Contract, target: PathLike | None = None, overrides: Overrides = (), offline: bool = False
+) -> Contract:
+    if not isinstance(spec, Contract):
+        return load(spec, target=target, overrides=overrides, offline=offline)
+    if target is not None:
+        return load(spec.path, target=target, overrides=[*spec.flags, *as_flags(overrides)], offline=offline)
+    if not overrides:
+        return spec
+    changed = _with_flag_pins(loader.with_flags(spec, as_flags(overrides)), offline)
+    return changed if spec.tree else replace(changed, tree=None)
+
+
+def _unpinned(spec: PathLike, target: PathLike | None, overrides: Overrides) -> Contract:
+    if is_study(Path(spec)):
+        fix = "Give one of its specs. A study can be pinned, validated, compiled, run and compared."
+        raise ExpspecError(f"{display_path(Path(spec))} is a study, not one spec.", fix=fix)
+    return loader.load(Path(spec), target=_path(target), flags=as_flags(overrides))
+
+
+def _with_flag_pins(contract: Contract, offline: bool) -> Contract:
+    if not contract.flags:
+        return contract
+    from expspec.sources.pinning import with_flag_pins
+
+    return with_flag_pins(contract, offline=offline)
+
+
+def _study(spec: PathLike | Contract, target: PathLike | None, overrides: Overrides, offline: bool) -> Study | None:
+    if isinstance(spec, Contract) or not is_study(Path(spec)):
+        return None
+    from expspec.study.compiling import open_study
+
+    return open_study(Path(spec), target=_path(target), flags=as_flags(overrides), offline=offline)
 
 
 def _malformed(spec: PathLike | Contract, error: SpecError) -> Report:

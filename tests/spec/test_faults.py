@@ -138,3 +138,21 @@ def test_a_key_named_like_a_credential(specs):
     assert (
         load(specs.edited("train.jsonl", "train.jsonl\n    columns: {secret: hidden_word}")).spec.data.train[0].columns
     )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ('"rewards.py:correct"', '"rewards.py:correct"\n      llm: judge', "write `args: {llm: …}`"),
+        ('"rewards.py:correct"', '"rewards.py:correct"\n      temperature: 0', "write `args: {temperature: …}`"),
+        ('"rewards.py:correct"', '"rewards.py:correct"\n      wieght: 2', "Did you mean `weight`?"),
+        ("path: train.jsonl", "path: train.jsonl\n    filler: x", "The keys here are"),
+        ("path: train.jsonl", "path: train.jsonl\n    name: x", "The keys here are"),
+        ("", "trains_on: x\n", "The keys here are"),
+        ("", "modeled: x\n", "The keys here are"),
+        ("steps: 4041", "steps: 4\n  num_warmup_steps: 1", "Did you mean `warmup_steps`?"),
+    ],
+)
+def test_a_suggestion_is_made_only_where_it_is_likely(specs, old, new, said):
+    (fault,) = specs.faults(specs.edited(old, new))
+    assert said in fault.fix

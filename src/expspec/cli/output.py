@@ -21,6 +21,12 @@ TargetFile = Annotated[
     Path | None,
     typer.Option("--target", metavar="FILE", help="A cluster's target file, which overrides the spec's `target`."),
 ]
+Set = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="PATH=VALUE", help="Override a field, as in train.steps=100; the value is YAML. Repeatable."
+    ),
+]
 
 
 def finish(report: Report, as_json: bool, verbose: bool = False) -> NoReturn:

@@ -1,158 +1,87 @@
-"""`expspec pin`: computing a spec's missing pins and writing them into its files."""
+"""`expspec pin`: choosing the pins to set, and writing them into a spec's files."""
 
-import re
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
-from expspec.core.errors import RuleViolation
-from expspec.core.findings import Finding, Report, Table
-from expspec.core.hashing import sha256_file
-from expspec.core.text import display_path, join_words, pluralize
-from expspec.sources import code, data, git, hub
-from expspec.sources.fetch import fetch
-from expspec.sources.inputs import broken_data_pin, content_hash, is_held_out
-from expspec.sources.rules import AVAILABLE, PINNED
-from expspec.spec.data import DataSource
-from expspec.spec.editing import inherits_pins, set_pins
-from expspec.spec.loader import Contract, load
-from expspec.spec.pins import REVISION, SHA256, Code, Function, Source, TextSource, clone_top, is_url, locate
+from expspec.core.errors import ExpspecError, SpecError
+from expspec.core.findings import Report
+from expspec.core.text import join_words
+from expspec.sources.changed_files import once_per_file
+from expspec.sources.pin_report import pin_report, written
+from expspec.sources.pinner import Pinner, compute_pins
+from expspec.spec.editing import inherits_pins, node_of, set_pins
+from expspec.spec.loader import Contract, field_parts, load, with_flags
+from expspec.spec.overrides import as_flags, is_chosen_by_flag
+from expspec.spec.pins import Function, Pinned, is_url
 
 
-def pin(contract: Contract, *, update: bool = False) -> Report:
-    """Fill in missing pins; with `update`, also refresh existing ones. A pin that fails does not stop the others."""
-    pinner = _pinned(contract, update)
+def pin(contract: Contract, *, update: bool = False, only: Sequence[str] = ()) -> Report:
+    """Fill in missing pins; with `update`, also refresh existing ones. A pin that fails does not stop the others.
+
+    With `only`, refresh the pins at and below those fields, and leave the others alone.
+    """
+    require_known(only, [contract])
+    names = selected(contract, only)
+    report = pin_fields(contract, names, update=update or bool(only))
+    functions = [function for name in names if isinstance(function := contract.pinned[name], Function)]
+    if only and "code" not in names and any(map(Pinner(contract, False).by_commit, functions)):
+        return replace(report, summary=f"{report.summary} A function without `sha256` moves with `--only code`.")
+    return report
+
+
+def pin_fields(contract: Contract, names: Sequence[str], *, update: bool) -> Report:
+    """Pin these sources and functions in the spec's files. Those that `--set` chose have no file to write to."""
+    names = [name for name in names if name not in _chosen_by_flags(contract)]
+    pinner = compute_pins(contract, names, update)
     files = set_pins(contract.tree, pinner.pins) if contract.tree else []
     if files and update and contract.tree and inherits_pins(contract.tree, contract.pinned):
         # A source that took a pin from another through a merge key may need one of its own now.
-        again = _pinned(load(contract.path), update)
-        files += set_pins(again.contract.tree or contract.tree, again.pins)
+        reloaded = load(contract.path, flags=contract.flags)
+        again = compute_pins(reloaded, [name for name in names if name in reloaded.pinned], update)
+        files += set_pins(reloaded.tree or contract.tree, again.pins)
         pinner.pins = {name: pinner.pins.get(name, {}) | again.pins.get(name, {}) for name in pinner.pins | again.pins}
-    findings = contract.located(pinner.findings)
-    rows = [(f"{name}.{key}", value) for name, values in pinner.pins.items() for key, value in values.items()]
-    wrote = (
-        f"Wrote {pluralize(len(rows), 'value')} to {join_words(map(display_path, dict.fromkeys(files)), 'and')}."
-        if rows
-        else ""
-    )
-    failed = f"{pluralize(len({finding.field for finding in findings}), 'pin')} could not be set." if findings else ""
-    return Report(
-        [*findings, *(PINNED.ok(f"Pinned `{name}`.", field=name, observed=value) for name, value in rows)],
-        " ".join(filter(None, [wrote, failed])) or "Every pin is already set.",
-        tables=[Table("Pinned", ("", ""), rows)] if rows else [],
-    )
+    problems = contract.located(once_per_file(pinner.findings, contract))
+    return pin_report([*problems, *written(contract, pinner.pins)], files, forced=update)
 
 
-def _pinned(contract: Contract, update: bool) -> "_Pinner":
-    pinner = _Pinner(contract, update)
-    for name, pinned in contract.pinned.items():
-        try:
-            if isinstance(pinned, Source):
-                values = pinner.source(name, pinned)
-            elif isinstance(pinned, Code):
-                values = pinner.code(pinned)
-            else:
-                values = pinner.function(name, pinned) if isinstance(pinned, Function) and pinned.function else {}
-        except RuleViolation as violation:
-            pinner.findings += [replace(finding, field=finding.field or name) for finding in violation.findings]
-        except OSError as error:
-            pinner.findings.append(AVAILABLE.fail(f"Cannot read {error.filename}: {error.strerror}.", field=name))
-        else:
-            if changed := {key: value for key, value in values.items() if value != getattr(pinned, key)}:
-                pinner.pins[name] = changed
-    return pinner
+def selected(contract: Contract, fields: Sequence[str]) -> list[str]:
+    """The sources and functions at and below these fields; all of them if no field is given."""
+    wanted = [field_parts(field) if field != "data.train" else ["data", "train"] for field in fields] or [[]]
+    return [name for name in contract.pinned if any(field_parts(name)[: len(parts)] == parts for parts in wanted)]
 
 
-def _needs_download(source: Source) -> bool:
-    """Whether pinning a remote source downloads it. A model or a whole dataset is pinned by its revision alone."""
-    if isinstance(source, DataSource):
-        return source.file is not None or source.sha256 is not None or source.rows is not None
-    return isinstance(source, TextSource) or source.sha256 is not None
+def require_known(fields: Sequence[str], contracts: Sequence[Contract]) -> None:
+    """Raise ExpspecError for a field with no pin at or below it in any of these specs."""
+    for name in fields:
+        if not any(selected(contract, [name]) for contract in contracts):
+            known = dict.fromkeys(f"`{pinned}`" for contract in contracts for pinned in contract.pinned)
+            fix = f"Name {join_words(known, most=20)}, or a section that contains one."
+            raise ExpspecError(f"There is no source or function at or below `{name}`.", fix=fix)
 
 
-@dataclass
-class _Pinner:
-    contract: Contract
-    update: bool
-    pins: dict[str, dict[str, Any]] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
+def changed_local_code(contract: Contract) -> list[str]:
+    """The fields that `run --repin` refreshes: the functions, and a local `code` pin that no longer holds."""
+    names = [name for name, pinned in contract.pinned.items() if isinstance(pinned, Function)]
+    if contract.spec.code and not is_url(contract.spec.code.git):
+        checked = compute_pins(contract, ["code"], update=False)
+        names += ["code"] if checked.findings or checked.pins else []
+    return names
 
-    def keeps(self, value: str | None, form: re.Pattern[str]) -> bool:
-        return not self.update and bool(form.fullmatch(value or ""))
 
-    def source(self, name: str, source: Source) -> dict[str, Any]:
-        if source.path is not None:
-            if self.keeps(source.sha256, SHA256) and not self.contract.local(source.path).exists():
-                return {}
-            return self.contents(name, source)
-        values: dict[str, Any] = {}
-        if not self.keeps(source.revision, REVISION):
-            values["revision"] = self.revision(source)
-            source = source.model_copy(update=values)
-        is_local_clone = source.git is not None and not is_url(source.git) and self.contract.local(source.git).exists()
-        if (values or is_local_clone) and _needs_download(source):
-            values |= self.contents(name, source)
-        return values
+def with_flag_pins(contract: Contract, *, offline: bool = False) -> Contract:
+    """Pin, for this command only, the sources that `--set` chose. Raises SpecError if one cannot be pinned."""
+    names = [name for name in _chosen_by_flags(contract) if not offline or _is_local(contract.pinned[name])]
+    pinner = compute_pins(contract, names, update=False)
+    if failures := [finding for finding in pinner.findings if finding.status == "fail"]:
+        raise SpecError(*contract.located(once_per_file(failures, contract)))
+    pins = {f"{name}.{key}": value for name, values in pinner.pins.items() for key, value in values.items()}
+    return replace(with_flags(contract, as_flags(pins)), flags=contract.flags) if pins else contract
 
-    def contents(self, name: str, source: Source) -> dict[str, Any]:
-        """The pins that are computed from the content: its hash and size."""
-        held_out = is_held_out(name)
-        path = fetch(source, self.contract.root, offline=False, held_out=held_out)
-        sizes, images = {}, set()
-        if isinstance(source, DataSource):
-            facts = data.tally(data.data_files(path, source, held_out), source)
-            sizes["rows"], images = facts.rows, facts.images
-        elif isinstance(source, TextSource):
-            sizes["bytes"] = path.stat().st_size
-        sha256 = content_hash(source, path, held_out, images)
-        kept = self.keeps(source.sha256, SHA256)
-        if kept and sha256 != source.sha256:
-            raise RuleViolation(broken_data_pin(name, path, source.sha256 or "", sha256, images))
-        return {"sha256": sha256} | {k: size for k, size in sizes.items() if not kept or getattr(source, k) is None}
 
-    def revision(self, source: Source | Code) -> str:
-        """Resolve a branch, tag or short hash to a commit. For no revision or a full hash, take the newest commit."""
-        wanted = None if REVISION.fullmatch(source.revision or "") else source.revision or None
-        if isinstance(source, Source) and source.repo is not None:
-            return hub.resolve_revision(source.repo, wanted, source.repo_type)
-        with git.repository(source.git or "", self.contract.root, wanted=None) as repo:
-            return str(git.commit_of(repo, wanted).hexsha)
+def _chosen_by_flags(contract: Contract) -> list[str]:
+    tree = contract.tree if contract.flags else None
+    return [name for name in contract.pinned if tree and is_chosen_by_flag(node_of(tree, name))]
 
-    def code(self, pinned: Code) -> dict[str, Any]:
-        if not self.keeps(pinned.revision, REVISION):
-            pinned = pinned.model_copy(update={"revision": self.revision(pinned)})
-        if not is_url(pinned.git) and self.contract.local(pinned.git).exists():
-            top = clone_top(self.contract.local(pinned.git))
-            functions = [f for f in self.contract.pinned.values() if isinstance(f, Function) and self.by_commit(f)]
-            used = [code.function_facts(function, self.contract, top) for function in functions]
-            if stale := list(code.commit_findings(pinned, self.contract, used, code.listed_files(pinned, top))):
-                raise RuleViolation(*stale)
-        return {"revision": pinned.revision}
 
-    def by_commit(self, function: Function) -> bool:
-        pinned = self.contract.spec.code
-        if pinned is None or function.function is None or function.sha256 is not None:
-            return False
-        top = clone_top(self.contract.local(pinned.git))
-        return is_url(pinned.git) or self.contract.local(function.source_file).is_relative_to(top)
-
-    def function(self, name: str, function: Function) -> dict[str, Any]:
-        absent = not self.contract.local(function.source_file).exists()
-        if absent and (self.by_commit(function) or self.keeps(function.sha256, SHA256)):
-            return {}
-        files = {"files": self.files(function)}
-        if self.by_commit(function):
-            return files
-        facts = code.function_facts(function, self.contract, None, whole=True)
-        if not self.keeps(function.sha256, SHA256):
-            return {"sha256": sha256_file(facts.file), "imports": facts.imports, **files}
-        filled = function.model_copy(update={"imports": facts.imports | function.imports, **files})
-        if stale := [*code.hash_findings(name, filled, facts), *code.file_findings(name, filled, facts)]:
-            raise RuleViolation(*stale)
-        return {"imports": filled.imports, **files}
-
-    def files(self, function: Function) -> dict[str, str | None]:
-        folder = self.contract.local(function.source_file).parent
-        return {
-            name: known if self.keeps(known, SHA256) else sha256_file(locate(folder, name))
-            for name, known in function.files.items()
-        }
+def _is_local(pinned: Pinned) -> bool:
+    return not getattr(pinned, "repo", None) and not is_url(getattr(pinned, "git", None) or "")

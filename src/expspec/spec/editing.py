@@ -38,7 +38,7 @@ def set_pins(tree: Node, pins: Mapping[str, Mapping[str, Any]]) -> list[Path]:
     """
     files: dict[Document, _File] = {}
     for name, values in pins.items():
-        node = _node_of(tree, name)
+        node = node_of(tree, name)
         beside = [child for key in _BESIDE if (child := node.child(key)) and child.value is not None]
         anchor = min(beside, key=lambda child: (_key(child).document.generation, child.shared))
         for key, value in values.items():
@@ -57,7 +57,7 @@ def set_pins(tree: Node, pins: Mapping[str, Mapping[str, Any]]) -> list[Path]:
 
 def inherits_pins(tree: Node, fields: Iterable[str]) -> bool:
     """Whether any of these sources takes a pin from elsewhere, through an alias or a merge key."""
-    pins = (_node_of(tree, name).child(key) for name in fields for key in _PINS)
+    pins = (node_of(tree, name).child(key) for name in fields for key in _PINS)
     return any(pin is not None and pin.shared for pin in pins)
 
 
@@ -164,7 +164,8 @@ class _File:
         return ExpspecError(f"{cause}; nothing was changed.", fix=fix, file=display_path(self.document.path))
 
 
-def _node_of(tree: Node, name: str) -> Node:
+def node_of(tree: Node, name: str) -> Node:
+    """The mapping of the source or function at this field."""
     for part in field_parts(name):
         tree = tree.child(part) or tree
     return tree

@@ -1,7 +1,7 @@
 """Reporting a malformed spec, with a position and a fix for each error."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -33,6 +33,11 @@ TRL_KEY_FREE = Rule(
     fix="Use the typed field.",
 )
 
+# What other tools call a field.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    **dict.fromkeys(("max_samples", "max_rows", "num_rows", "num_samples", "select", "take"), "limit"),
+}
 _EXPECTED = {
     "int_parsing": "must be a whole number",
     "int_type": "must be a whole number",
@@ -173,14 +178,21 @@ def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> F
     key, parent = redact_text(str(path[-1]))[:80], _without_indices(path[:-1])
     method = str(node.value).lower() if (node := root.child("method")) else None
     siblings = {name.rpartition(".")[2]: name for name in declared(top) if name.rpartition(".")[0] == parent}
-    elsewhere = [name for name in declared(top) if name.rpartition(".")[2] == key]
+    elsewhere = [name for name in declared(top) if _could_be_meant(name, key, root, method, is_nested=bool(parent))]
     ours = field_for(key, method) if top is Spec else None
+    is_function = "function" in siblings and "args" in siblings
+    if is_function and ours not in siblings.values():
+        ours = None
     meant, fix = None, f"The keys here are {join_words(siblings, 'and', most=30)}."
     if ours and ours.rpartition(".")[2] != key:
         meant, fix = ours, f"That is TRL's name for `{ours}`; use that."
-    elif (match := closest(key, siblings)) and match.replace("_", "") == re.sub(r"[\W_]", "", key.lower()):
+    elif ((match := closest(key, siblings)) and match.replace("_", "") == re.sub(r"[\W_]", "", key.lower())) or (
+        (match := _OTHER_NAMES.get(key)) and match in siblings
+    ):
         meant, fix = siblings[match], f"Did you mean `{match}`?"
-    elif ours or len(elsewhere) == 1:
+    elif is_function and not _misspelt(key, siblings):
+        fix = f"To pass it to the function, write `args: {{{key}: …}}`. {fix}"
+    elif not is_function and (ours or len(elsewhere) == 1):
         meant = ours or elsewhere[0]
         fix = f"It belongs at `{meant}`."
     elif top is Spec and key in trl_keys.RESERVED | trl_keys.REMOVED:
@@ -189,10 +201,31 @@ def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> F
         key in trl_keys.table()[name] for name in METHOD_SECTIONS if name not in _other_methods(method)
     ):
         fix = "That is a TRL argument; move it under `trl:`."
-    elif match := closest(key, siblings) or {"lr": "learning_rate"}.get(key):
-        meant, fix = siblings.get(match), f"Did you mean `{match}`?"
+    elif match := _misspelt(key, siblings):
+        meant, fix = siblings[match], f"Did you mean `{match}`?"
     where = f"in `{parent}`" if parent else "at the top level"
     return KEY_KNOWN.fail(f"There is no key `{key}` {where}.", fix=fix, expected=meant, **at(root, path, key=True))
+
+
+def _could_be_meant(name: str, key: str, root: Node, method: str | None, *, is_nested: bool) -> bool:
+    """Whether a key may be the field `name` in the wrong place. It is not a top-level field that is set already."""
+    if name.rpartition(".")[2] != key or name.split(".")[0] in _other_methods(method):
+        return False
+    return not (is_nested and root.child(name))
+
+
+def _misspelt(key: str, names: Iterable[str]) -> str | None:
+    """The name of which `key` is a typo or a variant. A different word, such as `filter` for `file`, is neither."""
+    from difflib import SequenceMatcher
+
+    words = set(re.split(r"[\W_]+", key.lower()))
+
+    def is_near(name: str) -> bool:
+        own = set(name.split("_"))
+        is_typo = abs(len(name) - len(key)) <= max(1, len(name) // 5)
+        return words < own or own < words or (is_typo and SequenceMatcher(None, key.lower(), name).ratio() >= 0.75)
+
+    return closest(key, filter(is_near, names))
 
 
 def _bad_value(root: Node, problem: Any, top: type[Section]) -> Finding:

@@ -1,7 +1,8 @@
 """Loading a spec: parsing, `extends`, overlays and validation."""
 
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,9 +17,11 @@ from expspec.core.text import display_path
 from expspec.spec import errors, fields
 from expspec.spec.base import Section
 from expspec.spec.credentials import secret_findings
+from expspec.spec.merging import merge
 from expspec.spec.model import METHOD_SECTIONS, Spec, with_defaults
+from expspec.spec.overrides import apply_flags
 from expspec.spec.pins import Context, Pinned, is_url, locate
-from expspec.spec.tree import MAX_FILES, WITHIN_LIMITS, Budget, Node, Scalar, read_tree
+from expspec.spec.tree import MAX_FILES, WITHIN_LIMITS, Budget, Node, Scalar, parse_tree, read_tree
 
 S = TypeVar("S", bound=Section)
 
@@ -28,21 +31,20 @@ EXTENDS_RESOLVES = Rule(
     fix="Give the path of the parent, relative to this file.",
 )
 
-_LOCATIONS = ("repo", "git", "path", "function", "builtin")
-# A child spec that changes one of these selects other content, so the parent's hash and sizes no longer apply.
-_SELECTORS = ("revision", "file", "split", "subset")
-_EXCLUDES = {"steps": "epochs", "epochs": "steps", "warmup_steps": "warmup_ratio", "warmup_ratio": "warmup_steps"}
-
 
 @dataclass(frozen=True)
 class Contract:
-    """A loaded spec. Its paths are relative to `root`. `tree` is None for one read back from a bundle or run."""
+    """A loaded spec. Its paths are relative to `root`. `tree` is None for one read back from a bundle or run.
+
+    `flags` are the values of `--set` that were applied to it.
+    """
 
     spec: Spec
     root: Path
     context: Context
     path: Path
     tree: Node | None = None
+    flags: tuple[str, ...] = ()
 
     @cached_property
     def entries(self) -> dict[str, fields.Entry]:
@@ -69,8 +71,10 @@ class Contract:
         return replace(finding, **errors.place_of(self.tree, field_parts(finding.field)).details())
 
 
-def load(path: Path | str, *, target: Path | None = None, overlay: Node | None = None) -> Contract:
-    """Load a spec and its parents. The site file `target` overrides its `target` section; `overlay`, any field.
+def load(
+    path: Path | str, *, target: Path | None = None, overlay: Node | None = None, flags: Sequence[str] = ()
+) -> Contract:
+    """Load a spec and its parents, and override its fields with `overlay`, the site file `target`, and `flags`.
 
     Raises ExpspecError if a file cannot be read, and SpecError, with every error, if the spec is malformed.
     """
@@ -82,8 +86,19 @@ def load(path: Path | str, *, target: Path | None = None, overlay: Node | None =
     if target is not None:
         site = _mapping(read_tree(target, _folder(target, root)))
         tree = merge(tree, Node({"target": site.child("target") or site}, tree.place))
+    tree = apply_flags(tree, flags, root)
     spec = spec_of(tree)
-    return Contract(spec, root, Context.of(spec.code, root), path, tree)
+    return Contract(spec, root, Context.of(spec.code, root), path, tree, tuple(flags))
+
+
+def with_flags(contract: Contract, flags: Sequence[str]) -> Contract:
+    """Apply further values of `--set` to a loaded spec, or to one that was read back from a bundle or run."""
+    tree = contract.tree or parse_tree(json.dumps(stored(contract)["spec"], ensure_ascii=False), contract.path)
+    tree = apply_flags(tree, flags, contract.root)
+    spec = spec_of(tree)
+    keeps_code = (spec.code and spec.code.git) == (contract.spec.code and contract.spec.code.git)
+    context = contract.context if keeps_code else Context.of(spec.code, contract.root)
+    return Contract(spec, contract.root, context, contract.path, tree, (*contract.flags, *flags))
 
 
 def parse_section(section: type[S], tree: Node) -> S:
@@ -106,32 +121,6 @@ def restored(fields: Mapping[str, Any], folder_in_code: str, root: Path, path: P
     """Rebuild a contract from the output of `stored`. Raises ValueError on any other input."""
     spec = with_defaults(Spec.model_validate(fields))
     return Contract(spec, root, Context(spec.code is not None, folder_in_code), path)
-
-
-def merge(parent: Node, child: Node) -> Node:
-    """Merge `child` into `parent`. Mappings are merged; lists, and sources with a new location, are replaced."""
-    if not isinstance(parent.value, dict) or not isinstance(child.value, dict):
-        return child
-    if any(key in child.value for key in _LOCATIONS) and any(key in parent.value for key in _LOCATIONS):
-        return child
-    merged = dict(parent.value)
-    if any(key in parent.value for key in _LOCATIONS):
-        for pin in _outdated(parent.value, child.value):
-            merged.pop(pin, None)
-    for key, node in child.value.items():
-        if node.value is not None and key in _EXCLUDES and _EXCLUDES[key] not in child.value:
-            merged.pop(_EXCLUDES[key], None)
-        merged[key] = merge(parent.value[key], node) if key in parent.value else node
-    if method := child.value.get("method"):
-        for section in METHOD_SECTIONS.keys() - {str(method.value).lower(), *child.value}:
-            merged.pop(section, None)
-    return replace(child, value=merged)
-
-
-def _outdated(parent: dict[str, Node], child: dict[str, Node]) -> tuple[str, ...]:
-    if all(key in parent and parent[key].value == child[key].value for key in _SELECTORS if key in child):
-        return ()
-    return ("rows",) if "path" in parent else ("sha256", "rows", "bytes")
 
 
 def _inherited(path: Path, root: Path, children: tuple[Path, ...], budget: Budget) -> Node:

@@ -18,17 +18,20 @@ from expspec.spec import errors
 from expspec.spec.base import LocalPath, Many, Natural, Section, marker, setting
 from expspec.spec.credentials import secret_findings
 from expspec.spec.fields import declared
-from expspec.spec.loader import Contract, load, merge, parse_section
+from expspec.spec.loader import Contract, load, parse_section
+from expspec.spec.merging import merge
+from expspec.spec.overrides import apply_flags
 from expspec.spec.pins import locate
 from expspec.spec.tree import Budget, Node, Scalar, read_tree
 
 MAX_RUNS = 1000
 _NAMES_CONTENT = ("repo", "git", "path", "function", "revision", "file", "split", "subset")
+_SET_ON_THE_STUDY = ("study", "seeds", "vary", "known_confounds")
 
 STUDY_VALID = Rule(
     "study-well-formed",
-    reason=f"A study has at least two uniquely named arms, and at most {MAX_RUNS:,} runs. An arm is a spec file, or "
-    "changes to `base`.",
+    reason=f"A study has from 2 to {MAX_RUNS:,} uniquely named runs, which are arms or seeds. An arm is a spec file, "
+    "or changes to `base`.",
     fix="Correct the study at the marked place.",
 )
 
@@ -40,7 +43,7 @@ class StudyFile(Section):
     study: Annotated[str, Field(min_length=1, max_length=80)] = setting(doc="The study's name.")
     description: str = setting("", doc="Free text.")
     base: LocalPath | None = setting(None, doc="The spec that the arms and the grid change.")
-    vary: Many[str] = setting(doc="The fields or sections in which arms may differ.", min_length=1)
+    vary: Many[str] = setting((), doc="The fields or sections in which arms may differ. Seeds alone need none.")
     known_confounds: Many[str] = setting((), doc="Other fields that may differ. `compare` still reports them.")
     seeds: Many[Annotated[Natural, Field(lt=2**32 - 4096)]] = setting((), doc="Each arm runs once with each of these.")
     arms: dict[str, Any] = setting({}, doc="The variants to compare, by name: overrides of `base`, or a spec's path.")
@@ -80,9 +83,14 @@ def is_study(path: Path) -> bool:
     return tree is not None and tree.child("study") is not None and tree.child("method") is None
 
 
-def load_study(path: Path, *, target: Path | None = None) -> Study:
-    """Raises ExpspecError where the file cannot be read, and SpecError where it or one of its arms is malformed."""
-    tree = read_tree(path)
+def load_study(path: Path, *, target: Path | None = None, flags: Sequence[str] = ()) -> Study:
+    """Load a study and its specs. The values of `--set` in `flags` apply to every run, or to a key such as `seeds`.
+
+    Raises ExpspecError where the file cannot be read, and SpecError where it or one of its arms is malformed.
+    """
+    own = [flag for flag in flags if re.split("[.=]", flag)[0] in _SET_ON_THE_STUDY]
+    flags = [flag for flag in flags if flag not in own]
+    tree = apply_flags(read_tree(path), own, path.parent)
     if isinstance(tree.value, dict):
         tree = replace(tree, value={key: node for key, node in tree.value.items() if not key.startswith("x-")})
     if secrets := secret_findings(tree):
@@ -90,11 +98,13 @@ def load_study(path: Path, *, target: Path | None = None) -> Study:
     file = parse_section(StudyFile, tree)
     if found := list(_study_errors(file, tree)):
         raise SpecError(*found)
-    cells = [cell for arm in file.arms or [None] for cell in _cells(path, file, arm, target)]
+    cells = [cell for arm in file.arms or [None] for cell in _cells(path, file, arm, target, flags)]
     names = [cell.name.lower() for cell in cells]
     if twice := next((cell for cell in cells if names.count(cell.name.lower()) > 1), None):
         message = f"Two runs would be named {twice.name}."
         raise SpecError(STUDY_VALID.fail(message, fix="Rename an arm, or remove a value.", **place(twice.entry)))
+    if len({cell.arm for cell in cells}) == 1:
+        file = file.model_copy(update={"vary": ()})  # its runs are replicates of one arm
     return Study(path, file, tree, cells)
 
 
@@ -136,15 +146,18 @@ def _study_errors(file: StudyFile, tree: Node) -> Iterator[Finding]:
         yield STUDY_VALID.fail(
             "The study has no spec to change.", fix="Add `base: FILE`.", **errors.at(tree, ["study"])
         )
-    if arms < 2:
-        fix = "Add `arms`, or a `grid`."
-        yield STUDY_VALID.fail("The study has fewer than two arms.", fix=fix, **errors.at(tree, ["study"]))
+    if arms > 1 and not file.vary:
+        fix = f"Add `vary: [{', '.join(file.grid) or 'FIELD'}]`, with the fields in which the arms may differ."
+        yield errors.FIELD_PRESENT.fail("`vary` is required.", fix=fix, **errors.at(tree, ["vary"]))
+    if arms < 2 and len(file.seeds) < 2:
+        message, fix = "The study has fewer than two arms or seeds.", "Add `arms`, a `grid`, or several `seeds`."
+        yield STUDY_VALID.fail(message, fix=fix, **errors.at(tree, ["study"]))
     elif (runs := arms * max(1, len(file.seeds))) > MAX_RUNS:
         message = f"The study has {runs:,} runs, and the limit is {MAX_RUNS:,}."
         yield STUDY_VALID.fail(message, fix="Split it.", **errors.at(tree, ["study"]))
 
 
-def _cells(path: Path, file: StudyFile, arm: str | None, target: Path | None) -> Iterator[Cell]:
+def _cells(path: Path, file: StudyFile, arm: str | None, target: Path | None, flags: Sequence[str]) -> Iterator[Cell]:
     own = file.arms[arm] if arm is not None else None
     spec = locate(path.parent, own.replace("\\", "/") if isinstance(own, str) else file.base or "")
     # Parse the study again, so that its paths are relative to this spec's folder and it takes precedence over the spec.
@@ -164,12 +177,14 @@ def _cells(path: Path, file: StudyFile, arm: str | None, target: Path | None) ->
         for name, node in changes:
             overlay = merge(overlay, _nested(name, node, spec, overlay))
         label = "_".join([*([arm] if arm is not None else []), *(_label(*axis) for axis in point)])
-        label = re.sub(r"[^A-Za-z0-9._-]+", "-", label).strip("-.")[:100] or "arm"
+        label = re.sub(r"[^A-Za-z0-9._-]+", "-", label).strip("-.")[:100] or (
+            "arm" if file.arms or file.grid else "base"
+        )
         for seed in (None,) if overlay.child("seed") or not file.seeds else file.seeds:
-            name = label if seed is None else f"{label}-s{seed}"
+            name = label if seed is None else f"{label}-s{seed}" if file.arms or file.grid else f"s{seed}"
             fixed = {"name": f"{file.study}-{name}"} | ({} if seed is None else {"seed": str(seed)})
             nodes = {key: Node(Scalar(value), entry.key or entry.place) for key, value in fixed.items()}
-            contract = load(spec, target=target, overlay=merge(overlay, Node(nodes, entry.place)))
+            contract = load(spec, target=target, overlay=merge(overlay, Node(nodes, entry.place)), flags=flags)
             yield Cell(label, name, contract, entry)
 
 

@@ -158,6 +158,11 @@ def parse_tree(text: str, path: Path, folder: str = ".", budget: Budget | None =
     budget = budget or Budget()
     document = Document(path, text, folder, budget.files)
     budget.files += 1
+    return parse_document(document, text, budget)
+
+
+def parse_document(document: Document, text: str, budget: Budget) -> Node:
+    """Parse `text`, which is the document's own or has some of it blanked out."""
     try:
         return _built(document, text, budget)
     except SpecError as error:

@@ -22,7 +22,8 @@ from expspec.plan.plan import PLAN, contract_at
 from expspec.record.events import Export
 from expspec.record.names import RECORD
 from expspec.record.reader import read_record
-from expspec.spec.loader import Contract
+from expspec.sources.pinning import with_flag_pins
+from expspec.spec.loader import Contract, load
 from expspec.spec.study import Study
 from expspec.study.confounds import Side, varied_values
 from expspec.verify.run import verify
@@ -70,12 +71,15 @@ class Arm:
         return seeds
 
 
-def load_candidates(paths: Sequence[Path], study: Study | None) -> tuple[list[Candidate], list[Finding], list[Path]]:
+def load_candidates(
+    paths: Sequence[Path], study: Study | None, flags: Sequence[str] = ()
+) -> tuple[list[Candidate], list[Finding], list[Path]]:
     """Load and verify the runs and specs. Returns them, the findings, and the runs that are left out."""
     candidates, findings, left_out = [], [], []
     unique = {found.resolve(): found for path in paths for found in _expanded(path)}
     for path in unique.values():
-        contract, is_run = contract_at(path), (path / RECORD).is_file()
+        contract = contract_at(path) if path.is_dir() else with_flag_pins(load(path, flags=flags))
+        is_run = (path / RECORD).is_file()
         aliases = (contract.spec.name, path.name, path.stem)
         candidate = Candidate(
             display_path(path), contract, aliases, path if is_run else None, seed=str(contract.spec.seed)

@@ -1,5 +1,6 @@
 """`expspec compare`: finding confounds between runs or specs, and ranking them by their scores."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,8 +15,9 @@ from expspec.core.text import display_path, join_words, pluralize
 from expspec.features.evaluation.checks import JUDGED
 from expspec.features.evaluation.summaries import averaged, by_category, estimate
 from expspec.spec.credentials import stored_secrets
-from expspec.spec.study import Study, is_study, load_study, unknown_field
+from expspec.spec.study import Study, is_study, unknown_field
 from expspec.study.arms import Arm, group_into_arms, load_candidates, with_file_scores, with_own_scores
+from expspec.study.compiling import open_study
 from expspec.study.confounds import UNCONFOUNDED, Confound, confounds, consequences, format_value, score_scale
 from expspec.study.ranking import ALPHA, Ranking, rank
 
@@ -40,15 +42,25 @@ SCORED = Rule(
 
 
 def compare(
-    paths: Sequence[Path], vary: Sequence[str] = (), *, scores: Path | None = None, scorer: str | None = None
+    paths: Sequence[Path],
+    vary: Sequence[str] = (),
+    *,
+    scores: Path | None = None,
+    scorer: str | None = None,
+    flags: Sequence[str] = (),
 ) -> Report:
-    """Compare runs, folders of runs, bundles or specs. `paths` may include one study, which supplies `vary`."""
+    """Compare runs, folders of runs, bundles or specs. `paths` may include one study, which supplies `vary`.
+
+    `flags` are values of `--set`, which apply to the study and the specs.
+    """
     if scores and scorer:
         raise ExpspecError(
             "`--scorer` picks among the runs' own scores, which `--scores` replaces.", fix="Pass only one of them."
         )
-    study, vary = _study_and_fields(paths, vary)
-    candidates, findings, left_out = load_candidates([path for path in paths if not study or path != study.path], study)
+    study, vary = _study_and_fields(paths, vary, flags)
+    candidates, findings, left_out = load_candidates(
+        [path for path in paths if not study or path != study.path], study, flags
+    )
     if len(candidates) + len(left_out) < 2:
         raise ExpspecError("There is only one run or spec to compare.", fix="Give two or more, or a study file.")
     if scores and candidates:
@@ -65,7 +77,9 @@ def compare(
     arms = group_into_arms(candidates, vary)
     found = confounds([candidate.side for candidate in candidates], vary) if candidates else []
     findings += [UNCONFOUNDED.fail(c.message, field=c.field, observed=dict(c.values)) for c in found]
-    findings += [] if found else [UNCONFOUNDED.ok(f"Nothing differs but {_quoted(vary)} and the seed.")]
+    findings += (
+        [] if found else [UNCONFOUNDED.ok(f"Nothing differs but {_quoted(vary) + ' and ' if vary else ''}the seed.")]
+    )
 
     scored = [arm for arm in arms if arm.runs]
     setups = [candidate.setup for candidate in candidates if candidate.passes and candidate.setup]
@@ -91,16 +105,18 @@ def compare(
     return redact(report, hidden) if hidden else report
 
 
-def _study_and_fields(paths: Sequence[Path], vary: Sequence[str]) -> tuple[Study | None, list[str]]:
+def _study_and_fields(
+    paths: Sequence[Path], vary: Sequence[str], flags: Sequence[str]
+) -> tuple[Study | None, list[str]]:
     studies = [path for path in dict.fromkeys(paths) if is_study(path)]
     if len(studies) > 1:
         raise ExpspecError(
             f"{join_words(map(display_path, studies), 'and')} are all studies.", fix="Compare one at a time."
         )
-    study = load_study(studies[0]) if studies else None
+    study = open_study(studies[0], flags=flags) if studies else None
     names = [name.strip() for given in vary for name in given.split(",") if name.strip()]
     names = list(dict.fromkeys([*(study.file.vary if study else ()), *names]))
-    if not names:
+    if not names and not study:
         raise ExpspecError(
             "The field that is meant to differ is not given.", fix="Add `--vary FIELD`, or a study file."
         )
@@ -123,8 +139,10 @@ def _replicates(arms: Sequence[Arm]) -> dict[str, Any]:
 def _outcome(
     arms: Sequence[Arm], scored: Sequence[Arm], ranking: Ranking | None, vary: Sequence[str]
 ) -> Finding | None:
+    if not vary and arms:
+        return None  # seeds alone: there is nothing to rank
     if len(arms) < 2:
-        message = f"The order is unresolved: no two of the included runs differ in {_quoted(vary)}."
+        message = f"The order is unresolved: no two of the included runs differ in {_quoted(vary or ['seed'])}."
         return RESOLVED.unverified(message, fix="Check `--vary`, and the runs that were left out.")
     if not scored:
         return None
@@ -163,10 +181,23 @@ def _caveats(arms: Sequence[Arm], scored: Sequence[Arm], ranking: Ranking | None
 
 
 def _summary(arms: Sequence[Arm], found: Sequence[Confound], outcome: Finding | None, vary: Sequence[str]) -> str:
-    scores = outcome.message if outcome else "There are no scores to rank them by."
+    scores = outcome.message if outcome else "There are no scores to rank them by." if vary else _spread(arms[0])
     if found:
         return f"The comparison is confounded by {join_words((c.title for c in found), 'and', most=5)}. {scores}"
-    return scores if outcome else f"The {len(arms)} arms differ only in {_quoted(vary)}. {scores}"
+    if outcome:
+        return scores
+    if not vary:
+        return f"The {pluralize(len(arms[0].candidates), 'run')} differ only in the seed. {scores}"
+    return f"The {len(arms)} arms differ only in {_quoted(vary)}. {scores}"
+
+
+def _spread(arm: Arm) -> str:
+    """A sentence on how much an arm's score depends on the seed."""
+    means = [mean for passes in arm.runs.values() if (mean := estimate(averaged(passes)).mean) is not None]
+    if len(means) < 2:
+        return "Fewer than two have held-out scores."
+    mean, deviation = statistics.mean(means), statistics.stdev(means)
+    return f"Over {len(means)} seeds the held-out score has mean {mean:.3f} and standard deviation {deviation:.3f}."
 
 
 def _arm_json(arm: Arm) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +20,8 @@ from expspec.plan.allocation import save_seconds
 from expspec.plan.context import ValidationContext
 from expspec.plan.validation import validate
 from expspec.sources import pinning
+from expspec.sources.pin_report import pin_report
+from expspec.spec.loader import Contract
 from expspec.spec.site import Slurm
 from expspec.spec.study import Cell, Study, load_study, place
 from expspec.study.confounds import LABELLER, UNCONFOUNDED, Side, confounds, covers, varied_values
@@ -32,14 +34,26 @@ ARMS_DIFFER = Rule(
 )
 
 
-def pin_study(path: Path, *, update: bool = False) -> Report:
-    """Pin each arm. The study is reloaded for each, since pinning the previous arm moves lines in the file."""
-    reports = [pinning.pin(load_study(path).arms[arm].contract, update=update) for arm in load_study(path).arms]
-    rows = [row for report in reports for table in report.tables for row in table.rows]
-    findings = _unique(finding for report in reports for finding in report.findings)
-    summary = f"Wrote {pluralize(len(rows), 'value')}." if rows else "Every pin is already set."
-    summary = "Some pins could not be set." if any(finding.status == "fail" for finding in findings) else summary
-    return Report(findings, summary, tables=[Table("Pinned", ("", ""), rows)] if rows else [])
+def open_study(path: Path, *, target: Path | None = None, flags: Sequence[str] = (), offline: bool = False) -> Study:
+    """Load a study, with pins for the sources that `--set` chose."""
+    study = load_study(path, target=target, flags=flags)
+    cells = [replace(cell, contract=pinning.with_flag_pins(cell.contract, offline=offline)) for cell in study.cells]
+    return replace(study, cells=cells)
+
+
+def pin_study(path: Path, *, update: bool = False, only: Sequence[str] = (), flags: Sequence[str] = ()) -> Report:
+    pinning.require_known(only, [cell.contract for cell in load_study(path, flags=flags).arms.values()])
+    return pin_arms(path, lambda contract: pinning.selected(contract, only), update or bool(only), flags)
+
+
+def pin_arms(path: Path, fields: Callable[[Contract], Sequence[str]], update: bool, flags: Sequence[str]) -> Report:
+    """Pin some fields of each arm. The study is reloaded for each, since pinning the previous arm moves lines."""
+    findings: list[Finding] = []
+    for arm in load_study(path, flags=flags).arms:
+        contract = load_study(path, flags=flags).arms[arm].contract
+        findings += pinning.pin_fields(contract, fields(contract), update=update).findings
+    written = [finding for finding in findings if finding.status == "pass"]
+    return pin_report([*_unique(f for f in findings if f.status != "pass"), *written], forced=update)
 
 
 def validate_study(study: Study, *, offline: bool = False) -> tuple[list[ValidationContext], Report]:
@@ -106,12 +120,14 @@ def _check_arms(study: Study) -> Iterator[Finding]:
             fix = f"Make the arms agree, or add `{confound.field}` to `vary` or to `known_confounds`."
             yield UNCONFOUNDED.fail(confound.message, fix=fix, **where)
     if not found:
-        yield UNCONFOUNDED.ok(f"The arms differ only in {join_words(file.vary, 'and')}.")
+        yield UNCONFOUNDED.ok(f"The {'arms' if file.vary else 'runs'} differ only in {_varied(study)}.")
     seen: dict[str, Cell] = {}
     for cell in study.cells:
         key = canonical([varied_values(Side(cell.arm, cell.contract), file.vary), cell.contract.spec.seed])
         if (duplicate := seen.setdefault(key, cell)) is not cell:
             message = f"{cell.arm} has the same {join_words(file.vary, 'and')} and seed as {duplicate.arm}."
+            if duplicate.arm == cell.arm:
+                message = f"{cell.name} has the same seed as {duplicate.name}."
             yield ARMS_DIFFER.fail(message, **place(cell.entry))
 
 
@@ -169,7 +185,8 @@ def _unique(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _size(study: Study) -> str:
-    return (
-        f"{pluralize(len(study.arms), 'arm')}, {pluralize(len(study.cells), 'run')}, varying "
-        f"{join_words(study.file.vary, 'and')}"
-    )
+    return f"{pluralize(len(study.arms), 'arm')}, {pluralize(len(study.cells), 'run')}, varying {_varied(study)}"
+
+
+def _varied(study: Study) -> str:
+    return join_words(study.file.vary, "and") or "the seed"

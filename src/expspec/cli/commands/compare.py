@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.output import Json, Verbose, finish
+from expspec.cli.output import Json, Set, Verbose, finish
 
 
 def command(
@@ -18,6 +18,7 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="Use these scores, with columns arm, id and score.")
     ] = None,
     scorer: Annotated[str | None, typer.Option(metavar="NAME", help="Use the runs' scores from this scorer.")] = None,
+    overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -33,4 +34,4 @@ def command(
     """
     from expspec.study.compare import compare
 
-    finish(compare(runs, vary or (), scores=scores, scorer=scorer), as_json, verbose)
+    finish(compare(runs, vary or (), scores=scores, scorer=scorer, flags=overrides or ()), as_json, verbose)

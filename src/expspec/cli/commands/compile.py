@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.output import Json, Offline, TargetFile, Verbose, finish
+from expspec.cli.output import Json, Offline, Set, TargetFile, Verbose, finish
 
 
 def command(
@@ -15,6 +15,7 @@ def command(
         bool, typer.Option("--wheel", help="Include a wheel of the installed expspec, for install.sh.")
     ] = False,
     target: TargetFile = None,
+    overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -27,4 +28,8 @@ def command(
     """
     from expspec import api
 
-    finish(api.compile(spec, out, offline=offline, check=check, wheel=wheel, target=target), as_json, verbose)
+    finish(
+        api.compile(spec, out, offline=offline, check=check, wheel=wheel, target=target, overrides=overrides or ()),
+        as_json,
+        verbose,
+    )

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.output import Json, TargetFile, Verbose, finish
+from expspec.cli.output import Json, Set, TargetFile, Verbose, finish
 from expspec.core.findings import Report, verdict_of
 from expspec.core.text import pluralize
 
@@ -11,6 +11,7 @@ from expspec.core.text import pluralize
 def command(
     spec: Annotated[Path, typer.Argument(help="The spec file.")],
     target: TargetFile = None,
+    overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -26,7 +27,7 @@ def command(
     from expspec.bundle.environment import job_caches
     from expspec.sources.inputs import resolve
 
-    contract = api.load(spec, target=target)
+    contract = api.load(spec, target=target, overrides=overrides or ())
     with job_caches(contract.spec):
         inputs = resolve(contract, weights=True)
         if verdict_of(inputs.findings) == "pass":  # check them again as the offline job will

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.output import Json, Offline, TargetFile, Verbose, finish
+from expspec.cli.output import Json, Offline, Set, TargetFile, Verbose, finish
 
 
 def command(
@@ -14,6 +14,7 @@ def command(
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last intact checkpoint.")] = False,
     offline: Offline = False,
     target: TargetFile = None,
+    overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -29,5 +30,7 @@ def command(
     """
     from expspec import api
 
-    report = api.run(spec, run_dir=run_dir, resume=resume, offline=offline, target=target, progress=True)
+    report = api.run(
+        spec, run_dir=run_dir, resume=resume, offline=offline, target=target, progress=True, overrides=overrides or ()
+    )
     finish(report, as_json, verbose)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.output import Json, Offline, TargetFile, Verbose, finish, show
+from expspec.cli.output import Json, Offline, Set, TargetFile, Verbose, finish, show
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Report
 from expspec.core.text import pluralize
@@ -14,6 +14,7 @@ def command(
     specs: Annotated[list[Path], typer.Argument(metavar="SPEC...", help="One or more spec files.")],
     offline: Offline = False,
     target: TargetFile = None,
+    overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -27,11 +28,11 @@ def command(
     from expspec import api
 
     if len(specs) == 1:
-        finish(api.validate(specs[0], offline=offline, target=target), as_json, verbose)
+        finish(api.validate(specs[0], offline=offline, target=target, overrides=overrides or ()), as_json, verbose)
     reports, unreadable = [], False
     for index, spec in enumerate(specs):
         try:
-            report = api.validate(spec, offline=offline, target=target)
+            report = api.validate(spec, offline=offline, target=target, overrides=overrides or ())
         except ExpspecError as error:
             report, unreadable = Report(error.findings), True
         reports.append(report)

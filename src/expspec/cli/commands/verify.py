@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.output import Json, Verbose, finish
+from expspec.cli.output import Json, Set, Verbose, finish
 
 
 def command(
@@ -12,6 +12,7 @@ def command(
     base: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A copy of the starting model, if the original has moved.")
     ] = None,
+    overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -23,4 +24,4 @@ def command(
     """
     from expspec import api
 
-    finish(api.verify(spec, run_dir, base=base, progress=True), as_json, verbose)
+    finish(api.verify(spec, run_dir, base=base, progress=True, overrides=overrides or ()), as_json, verbose)
