@@ -66,7 +66,7 @@ def assign(node: Node | None, keys: Sequence[tuple[str, Place]], value: Node) ->
     if len(keys) == 1 or child.key is None:
         child = replace(child, key=place)
     if key in LOCATIONS and len(keys) == 1:
-        children = _relocated(children, key)
+        node, children = Node({}, place), _relocated(children, key)  # its errors now point at the flag
     elif len(keys) > 1 or isinstance(child.value, dict):  # `child` has what is kept of the old value
         return replace(node, value=children | {key: child})
     return replace(node, value=merge(replace(node, value=children), Node({key: child}, place)).value)
