@@ -10,6 +10,7 @@ from expspec.plan import sizing
 from expspec.plan.batch import Batch
 from expspec.plan.methods import Method, method_of
 from expspec.plan.steps import count_steps, training_rows
+from expspec.sources.changed_files import once_per_file
 from expspec.sources.inputs import Inputs
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
@@ -92,5 +93,6 @@ def apply_rules(context: ValidationContext) -> tuple[list[Finding], list[Table]]
     images = any(facts.columns["image"] or facts.columns["images"] for facts in context.inputs.data.values())
     modules = import_used(RULE_MODULES, used_features(context.spec, images=images))
     results = [result for module in modules for rule in _CHECKS[module.__name__] for result in rule(context)]
-    findings = [*context.inputs.findings, *(result for result in results if isinstance(result, Finding))]
+    of_inputs = once_per_file(context.inputs.findings, context.contract)
+    findings = [*of_inputs, *(result for result in results if isinstance(result, Finding))]
     return context.contract.located(findings), [result for result in results if isinstance(result, Table)]

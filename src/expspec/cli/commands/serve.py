@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.output import Json, Verbose, finish
+from expspec.cli.output import Json, Set, Verbose, finish
 
 
 def command(
@@ -17,6 +17,7 @@ def command(
     base: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A copy of the adapter's base model, if it has moved.")
     ] = None,
+    overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -31,7 +32,7 @@ def command(
 
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the server is stopped
     try:
-        report = check_gates(api.load(spec), run_dir, base=base, port=port, progress=True)
+        report = check_gates(api.load(spec, overrides=overrides or ()), run_dir, base=base, port=port, progress=True)
     finally:
         signal.signal(signal.SIGTERM, before)
     finish(report, as_json, verbose)
