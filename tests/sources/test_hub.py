@@ -159,6 +159,40 @@ def test_files_without_numbers_need_a_listing_or_a_hash_to_count_as_whole(projec
     assert resolve(hashed, offline=True).data == {}
 
 
+@pytest.mark.parametrize(("choice", "most_patterns"), [({}, 256), ({"file": "rows/train.jsonl"}, 1)])
+def test_the_images_that_rows_name_are_fetched_and_pinned(project, hub, monkeypatch, choice, most_patterns):
+    monkeypatch.setattr(client, "_MOST_PATTERNS", most_patterns)
+    rows = [{"prompt": "w1", "shot": "a.png"}, {"prompt": "w2", "shot": "../shots/b [1].JPG"}]
+    files = {
+        "rows/train.jsonl": "".join(json.dumps(row) + "\n" for row in rows),
+        "rows/a.png": "a",
+        "shots/b [1].JPG": "b",
+    }
+    hub.publish("org/set", files | {"logo.png": "c"}, kind="dataset")
+    source = {"repo": "org/set", "sha256": "to do", "columns": {"image": "shot"}, **choice}
+    contract = load(project.spec("grpo", {"data.train": source}))
+    image, _ = sorted(resolve(contract, offline=True).data["data.train"].images)
+    assert hub.downloads == set(files)
+
+    def statuses(**options):
+        return {f.status for f in resolve(contract, **options).findings if f.field.startswith("data.train")}
+
+    image.unlink()
+    assert (statuses(offline=True), statuses()) == ({"deferred"}, {"pass"})
+    image.write_text("other")
+    assert statuses() == {"fail"}
+
+
+def test_other_files_in_the_cache_do_not_sway_the_split(project, hub):
+    files = {"train-a.jsonl": lines(8), "train-b.jsonl": lines(4), "train-a.csv": "text\na\n"}
+    revision = hub.publish(
+        "org/set", files | {"test/held.jsonl": lines(3), "train/rows.jsonl": lines(16)}, kind="dataset"
+    )
+    client.download("org/set", revision, "dataset", list(files))
+    contract = load(project.spec("sft", {"data.train": {"repo": "org/set"}}))
+    assert resolve(contract).data["data.train"].rows == 16
+
+
 def test_a_model_that_lacks_a_shard_or_its_template_is_not_here(project, hub):
     index = json.dumps({"weight_map": {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}})
     shards = {"model-1-of-2.safetensors": "1", "model-2-of-2.safetensors": "2", "model.safetensors.index.json": index}

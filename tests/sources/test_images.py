@@ -2,6 +2,7 @@ import hashlib
 import shutil
 from pathlib import Path
 
+import git
 import pytest
 
 from expspec.sources.data import image_paths
@@ -80,3 +81,11 @@ def test_a_renamed_column_is_covered_and_a_url_is_refused(project):
     assert [failure.rule for failure in failures(spec)] == ["pin-holds"]
     project.rows("rows.jsonl", [{"prompt": "w1", "shot": "https://example.invalid/a.png"}])
     assert "by its URL" in failures(spec)[0].message
+
+
+def test_the_images_beside_a_file_in_git_are_checked_out(project, spec):
+    repository = git.Repo.init(project.folder)
+    repository.index.add(["set", "b.JPG"])
+    repository.index.commit("Add the data")
+    inputs = resolve(load(project.spec("grpo", {"data.train": {"git": ".", "file": "set/train.jsonl"}})))
+    assert sorted(image.read_bytes() for image in inputs.data["data.train"].images) == [b"a", b"b"]

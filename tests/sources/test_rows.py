@@ -1,16 +1,20 @@
+import bz2
 import codecs
 import csv
+import gzip
 import io
 import json
+import lzma
 import sys
 from pathlib import Path
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from expspec.core.errors import RuleViolation
-from expspec.sources import data, splits
+from expspec.sources import data
 from expspec.sources.rows import read_rows
 from expspec.spec.data import DataSource
 
@@ -20,7 +24,6 @@ ROWS = [
     {"prompt": "12:00:00", "answer": "1e3"},
 ]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-SOURCE = DataSource(path="rows")
 
 
 def table(delimiter=",", **options):
@@ -52,6 +55,12 @@ FORMS = {
     "quoted.csv": table(";", quoting=csv.QUOTE_ALL),
     "tabs.tsv": table("\t"),
     "excel.csv": "sep=;\n;\n" + table(";") + ";\n\n",
+    "title.csv": "Answers, May\n\n" + table(),
+    "titles.csv": "Export;\nBy: me, today;\n;\n" + table(";"),
+    "close title.tsv": "Export\n" + table("\t"),
+    "repeated header.csv": table().replace("007\n", "007\nprompt,answer\n"),
+    "joined by cat.csv": "My export\n\n"
+    + table().replace("007\n", '007\n\ufeffMy export\n\n\ufeff"prompt","answer"\n'),
     "empty columns.csv": table().replace("answer\n", " answer ,,\n").replace("007\n", "007,,\n"),
 }
 
@@ -60,6 +69,71 @@ FORMS = {
 @pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_files_as_people_save_them(tmp_path, name, encoding, line_end):
     assert read(tmp_path, name, FORMS[name].replace("\n", line_end).encode(encoding)) == ROWS
+
+
+CODECS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+CODECS[".zst"] = lambda content: pyarrow.compress(content, "zstd", asbytes=True)
+CODECS[".lz4"] = lambda content: pyarrow.compress(content, "lz4", asbytes=True)
+
+
+@pytest.mark.parametrize("suffix", CODECS)
+@pytest.mark.parametrize("name", ["lines.jsonl", "array.json", "tabs.tsv"])
+def test_compressed_files_even_in_several_frames_or_misnamed(tmp_path, name, suffix):
+    content, compress = FORMS[name].encode("utf-8-sig"), CODECS[suffix]
+    assert read(tmp_path, name + suffix, compress(content[:40]) + compress(content[40:])) == ROWS
+    assert read(tmp_path, name, compress(content)) == read(tmp_path, name + suffix, content) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("q,a\n\ntext,input\nb,c\n", [{"q": "text", "a": "input"}, {"q": "b", "a": "c"}]),
+        ("My question,Its reply\n\nhello,world\n", [{"My question": "hello", "Its reply": "world"}]),
+        ("My export\nq,a\nb,c\n", [{"q": "b", "a": "c"}]),
+        ("My export\n\ntext\nb\n", [{"text": "b"}]),
+    ],
+)
+def test_only_a_plain_title_is_skipped(tmp_path, content, rows):
+    assert read(tmp_path, "a.csv", content) == rows
+
+
+def test_another_encoding_is_read_once_it_is_named(tmp_path):
+    with pytest.raises(RuleViolation) as raised:
+        read(tmp_path, "a.csv", "text\n“Café” 5 €\n".encode("cp1252"))
+    assert "`encoding: cp1252`" in raised.value.findings[0].fix
+    source = DataSource(path="a.csv", encoding="Windows-1252")
+    assert (source.encoding, list(read_rows(tmp_path / "a.csv", "cp1252"))) == ("cp1252", [(2, {"text": "“Café” 5 €"})])
+    with pytest.raises(RuleViolation, match="The text is not ascii"):
+        list(read_rows(tmp_path / "a.csv", "ascii"))
+    with pytest.raises(ValueError, match="must be a text encoding"):
+        DataSource(path="a.csv", encoding="base64")
+
+
+def test_a_text_file_reads_as_in_datasets(tmp_path):
+    ours = read(tmp_path, "a.txt", "one \r\n\ntwo\u2028three\nlast")
+    assert ours == list(datasets.Dataset.from_text(str(tmp_path / "a.txt"), cache_dir=str(tmp_path)))
+
+
+def test_json_columns_are_decoded_at_any_depth(tmp_path):
+    tools = [{"function": {"parameters": {"a": 1}}}, {"function": {"parameters": [None]}}]
+    rows = [
+        {"tools": tools, "messages": [{"a": 1}, {"b": "é"}], "note": '{"stays": "text"}'},
+        {"tools": None, "messages": [], "note": None},
+    ]
+    dataset = datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    dataset.to_parquet(tmp_path / "a.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    with pyarrow.ipc.new_file(tmp_path / "a.arrow", dataset.data.schema) as file:
+        file.write_table(dataset.data.table)
+    (tmp_path / "a.parquet.gz").write_bytes(gzip.compress((tmp_path / "a.parquet").read_bytes()))
+    assert "Json" in str(dataset.features)
+    for name in ("a.parquet", "a.parquet.gz", "a.arrow", "saved/data-00000-of-00001.arrow"):
+        assert list(read_rows(tmp_path / name)) == list(enumerate(rows, 1))
+
+
+def test_an_image_folder_names_its_images_by_file_name(tmp_path):
+    assert read(tmp_path, "metadata.csv", "file_name,text\na.png,b\n")[0]["image"] == "a.png"
+    assert "image" not in read(tmp_path, "metadata.csv", "file_name,text\na.py,b\n")[0]
 
 
 def test_parquet(tmp_path):
@@ -83,8 +157,13 @@ def test_parquet(tmp_path):
         ("a.json", '[{"a": 1}, 2]', None, "Item 2 is not a JSON object"),
         ("a.csv", "a,b\n1,2\n1,2,3\n", 3, "3 cells, and the header on line 1 has 2"),
         ("a.csv", "a,b\n1\n", 2, "1 cell, and"),
-        ("a.csv", "My export\na,b\n1,2\n", 2, "the header on line 1 has 1"),
-        ("a.csv", "My export,\na,b\n1,2\n", 2, "the header on line 1 has 1"),
+        ("a.csv", "text\nHello,world\nBye,all\n", 2, "the header on line 1 has 1"),
+        ("a.csv", "sentence\nHello,world\nBye,all\n", 2, "the header on line 1 has 1"),
+        ("a.csv", "My export\n\na,b\n1,2\n1,2,3\n", 5, "the header on line 3 has 2"),
+        ("a.csv.gz", gzip.compress(b"a\nb\ncaf\xe9\n", mtime=0), 3, "not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], None, "gzip data is damaged or cut short"),
+        ("a.jsonl.zst", pyarrow.compress(JSONL.encode(), "zstd", asbytes=True)[:-9], None, "zstd data is damaged"),
+        ("a.arrow", "ARROW1 cut short", None, "Not valid Arrow"),
         ("a.csv", "a,a\n1,2\n", 1, "repeats a"),
         ("a.csv", 'a,b\n"open,2\n', 2, "Not valid CSV"),
         ("a.parquet", "PAR1 cut short", None, "Not valid Parquet"),
@@ -129,44 +208,3 @@ def test_a_row_that_is_neither_text_nor_a_conversation(tmp_path, row):
 def test_a_renamed_column_must_exist(tmp_path):
     with pytest.raises(RuleViolation, match="`columns` names question, and this row has only q"):
         survey(tmp_path, [{"q": "a"}], columns={"prompt": "question"})
-
-
-NAMES = ["data/train-0.parquet", "data/train-1.parquet", "data/dev.csv", "test/a.json", "restrain.csv", "README.md"]
-
-
-@pytest.mark.parametrize(
-    ("names", "options", "held_out", "chosen"),
-    [
-        (NAMES, {}, False, NAMES[:2]),
-        (NAMES, {}, True, ["data/dev.csv"]),
-        (NAMES, {"split": "test"}, True, ["test/a.json"]),
-        (["a.csv", "b.csv", "dataset_info.json"], {}, False, ["a.csv", "b.csv"]),
-        (["en/train.csv", "de/train.csv"], {"subset": "de"}, False, ["de/train.csv"]),
-        (["train_sft-0.csv", "test_sft-0.csv"], {"split": "test_sft"}, False, ["test_sft-0.csv"]),
-    ],
-)
-def test_splits_by_the_words_in_paths(names, options, held_out, chosen):
-    assert splits.choose(names, DataSource(path="set", **options), held_out) == chosen
-
-
-def test_training_files_never_stand_in_for_held_out_ones():
-    with pytest.raises(RuleViolation, match="no validation or test files"):
-        splits.choose(["train.csv"], SOURCE, True)
-
-
-@pytest.mark.parametrize(
-    ("front", "chosen"),
-    [
-        ("configs: [{config_name: a, data_files: './**/x[01].csv'}]", ["x0.csv", "a/x1.csv"]),
-        ("configs: [{config_name: a, data_dir: a, data_files: ['*.csv']}]", ["a/x1.csv"]),
-        (
-            "configs: [{config_name: a, default: false, data_files: x0.csv},"
-            " {config_name: b, default: true, data_files: train.csv}]",
-            ["train.csv"],
-        ),
-        ("license: [broken", ["train.csv"]),
-    ],
-)
-def test_splits_by_a_card(tmp_path, front, chosen):
-    (tmp_path / "README.md").write_text(f"---\r\n{front}\r\n---\r\n")
-    assert splits.choose(["x0.csv", "a/x1.csv", "train.csv"], SOURCE, False, tmp_path / "README.md") == chosen

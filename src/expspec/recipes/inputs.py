@@ -9,7 +9,7 @@ from expspec.core.errors import RuleViolation
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.recipes.recipe import IMPORTABLE, Key
 from expspec.recipes.translation import Translation
-from expspec.sources.rows import SUFFIXES
+from expspec.sources.readers.files import format_of
 from expspec.spec import trl_keys
 
 _FOLDERS = ("model", "models", "data", "datasets", "output", "outputs", "checkpoints", "runs")
@@ -72,7 +72,7 @@ def translate_data(draft: Translation) -> None:
         dataset = _source(draft, named) | _non_empty(subset=recipe.text("dataset_config", "data.train.subset"))
         split = recipe.text("dataset_train_split", "data.train.split")
         parts = [dataset | _non_empty(split=None if split == "train" else split)]
-        held_out = None if named.lower().endswith(SUFFIXES) else dataset
+        held_out = None if format_of(named) else dataset
     else:
         raise _missing_key(draft, "data", "dataset_name")
     columns = {ours: recipe.text(name, "data.train.columns") for name, ours in _COLUMNS.items()}
@@ -185,7 +185,7 @@ def _evaluation(draft: Translation, dataset: dict[str, Any] | None) -> None:
 
 def _source(draft: Translation, name: str) -> dict[str, Any]:
     """Read a name as a Hub repository, unless it exists locally or looks like a path."""
-    like_a_path = name.lower().endswith(SUFFIXES) or name.split("/")[0] in _FOLDERS
+    like_a_path = format_of(name) or name.split("/")[0] in _FOLDERS
     like_a_repository = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
     if like_a_repository and not like_a_path and not os.path.exists(draft.recipe.locate(name)):
         return {"repo": name}

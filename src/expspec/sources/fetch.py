@@ -12,9 +12,10 @@ from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, sha256_file
 from expspec.core.text import decode, display_path
-from expspec.sources import git, snapshots
+from expspec.sources import git, loose_images, snapshots
 from expspec.sources.checkout import checkout
 from expspec.sources.rules import AVAILABLE, PIN_HOLDS, PINNED, SourceUnavailable
+from expspec.spec.data import DataSource
 from expspec.spec.pins import REVISION, SHA256, Source, locate
 
 _MAX_DIAGNOSED_BYTES = 256 << 20
@@ -42,8 +43,20 @@ def fetch(source: Source, root: Path, *, offline: bool, weights: bool = True, he
         return path
     if source.git is not None:
         with git.repository(source.git, root, wanted=source.revision, offline=offline) as repo:
-            return checkout(git.commit_of(repo, source.revision), source.file, offline=offline) / (source.file or "")
-    if offline or hub_is_off():
+            commit = git.commit_of(repo, source.revision)
+            path = checkout(commit, source.file, offline=offline) / (source.file or "")
+            if isinstance(source, DataSource):
+                loose_images.from_git(source, path, held_out, commit, offline=offline)
+            return path
+    offline = offline or hub_is_off()
+    path = _from_hub(source, offline, weights, held_out)
+    if isinstance(source, DataSource):
+        loose_images.from_hub(source, path, held_out, offline=offline)
+    return path
+
+
+def _from_hub(source: Source, offline: bool, weights: bool, held_out: bool) -> Path:
+    if offline:
         return snapshots.cached(source, weights, held_out)
     try:
         return snapshots.downloaded(source, weights, held_out)

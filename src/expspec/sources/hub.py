@@ -23,6 +23,8 @@ _ALWAYS_LOADED = (
     *("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"),
     *("preprocessor_config.json", "processor_config.json", "model.safetensors", "model.safetensors.index.json"),
 )
+_MOST_PATTERNS = 256
+"""`snapshot_download` tries every pattern on every file, which takes hours for a repository of images."""
 _TIMEOUT_SECONDS = 30
 _PAUSES_SECONDS = (1, 2, 4, 8, 16)
 _LONGEST_PAUSE_SECONDS = 300
@@ -139,13 +141,29 @@ def download(repo: str, revision: str, repo_type: str, names: Sequence[str]) -> 
     from huggingface_hub import snapshot_download
 
     options: dict[str, Any] = {"revision": revision, "repo_type": repo_type}
-    options["allow_patterns"] = [glob.escape(name) for name in missing]
-    folder = Path(str(request(lambda: snapshot_download(repo, **options), repo, revision)))
+    if len(missing) > _MOST_PATTERNS:
+        _download_each(repo, missing, options)
+    else:
+        options["allow_patterns"] = [glob.escape(name) for name in missing]
+        folder = Path(str(request(lambda: snapshot_download(repo, **options), repo, revision)))
     # If the Hub stops responding, huggingface_hub returns whatever is cached.
     if lacking := [name for name in missing if not (folder / name).is_file()]:
         message = f"The Hub did not deliver {lacking[0]} of {repo}."
         raise SourceUnavailable(AVAILABLE.fail(message, fix="Check your access to it, or try again later."))
     return folder
+
+
+def _download_each(repo: str, names: Sequence[str], options: dict[str, Any]) -> None:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from huggingface_hub import hf_hub_download
+
+    def download_one(name: str) -> None:
+        request(lambda: hf_hub_download(repo, name, **options), repo, options["revision"])
+
+    print(f"Downloading {len(names):,} files of {repo}.", file=sys.stderr)
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        list(pool.map(download_one, names))  # the first error cancels the rest
 
 
 def cached(repo: str, revision: str, repo_type: str = "model") -> Path:

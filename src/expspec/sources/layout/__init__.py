@@ -1,0 +1,1 @@
+"""The ways in which a folder or repository lays out its splits."""
