@@ -50,7 +50,7 @@ def random_layout(pick):
 
 def test_a_split_has_the_files_of_load_dataset(tmp_path):
     pick, compared = random.Random(0), 0
-    for index in range(250):
+    for index in range(1500):
         (names, configs), folder = random_layout(pick), tmp_path / f"set{index}"
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,8 @@ def test_a_split_has_the_files_of_load_dataset(tmp_path):
             continue
         for split, files in builder.config.data_files.items():
             expected = [Path(file).relative_to(folder).as_posix() for file in files]
-            if expected and not any(name.endswith(".png") for name in expected):
+            # Images alone are no rows, and a folder's pin leaves out hidden files.
+            if expected and not any(name.endswith(".png") or name.startswith(".") for name in expected):
                 ours = choose(files_below(folder), card=folder / "README.md", split=str(split), subset=subset)
                 assert ours == expected, (sorted(names), configs, subset, split)
                 compared += 1

@@ -69,7 +69,9 @@ class Hub(ThreadingHTTPServer):
 
     @property
     def downloads(self):
-        plain = {match["name"] for verb, path in self.requests if verb == "GET" and (match := _FILE.fullmatch(path))}
+        plain = {
+            unquote(match["name"]) for verb, path in self.requests if verb == "GET" and (match := _FILE.fullmatch(path))
+        }
         return plain | self.through_xet
 
 

@@ -75,12 +75,12 @@ def _surprises(split: Split) -> Iterator[str]:
     if left := [
         name for name in holding_rows(split.matched) if stem_of(name) not in stems and format_of(name) != "text"
     ]:
-        yield f"The {split.name} split leaves out {join_words(left, 'and')}: `load_dataset` reads only the commonest format."
+        yield f"The {split.name} split leaves out {join_words(left, 'and')}: `load_dataset` reads one format only."
     if split.name == "train":
         held_out = [other for other in KEYWORDS if other != "train"]
         stray = [n for n in split.files if not mentions(n, "train") and any(mentions(n, other) for other in held_out)]
         if stray and any(mentions(name, "train") for name in split.files):
-            yield f"The train split includes {join_words(stray, 'and')}: `load_dataset` knows splits in lower case only."
+            yield f"The train split includes {join_words(stray, 'and')}: `load_dataset` knows only lower-case splits."
 
 
 def _earlier_files(names: Sequence[str], source: DataSource, held_out: bool, split: Split) -> list[str]:
@@ -108,5 +108,6 @@ def _difference(earlier: list[str], split: Split) -> str:
 def _repeated_headers(field: str, source: DataSource, files: Sequence[Path]) -> Iterator[Finding]:
     for file in files:
         if format_of(file.name) == "csv" and (repeats := count_repeated_headers(file, source.encoding)):
-            message = f"{display_path(file)} repeats its header on {pluralize(repeats, 'line')}, which earlier releases of expspec counted as rows."
+            lines = pluralize(repeats, "line")
+            message = f"{display_path(file)} repeats its header on {lines}, which earlier releases counted as rows."
             yield SPLIT_UNCHANGED.warn(message, field=field)

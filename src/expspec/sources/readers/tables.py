@@ -120,7 +120,7 @@ def _is_header_below(cells: list[str], above: list[list[str]], after_gap: bool) 
     first_is_names = all(cell.isidentifier() for cell in above[0] if cell)
     if all(len(title) < len(cells) for title in above):  # as a header, it would have too few names for this line
         return after_gap or _usual_names(cells) > 0 or not first_is_names
-    if first_is_names and len(above[0]) > 1:
+    if first_is_names and len(above[0]) > 1 and "".join(above[0]).islower():
         return False
     return _usual_names(cells) > (0 if after_gap else 1)
 
