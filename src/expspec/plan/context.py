@@ -56,6 +56,7 @@ _CHECKS: dict[str, list[Check]] = {}
 
 RULE_MODULES = (
     "plan.rules.arithmetic",
+    "plan.rules.data_files",
     "features.distillation.conflicts",
     "features.dapo.rules",
     "plan.rules.engine",

@@ -3,6 +3,7 @@
 from typing import ClassVar
 
 from expspec.spec.base import Many, Natural, Positive, Section, Share, setting
+from expspec.spec.encodings import Encoding
 from expspec.spec.evaluation import MAIN_SET, SetName, set_field
 from expspec.spec.lineage import Described
 from expspec.spec.pins import Source
@@ -10,7 +11,7 @@ from expspec.spec.sampling import Sampling
 
 
 class DataSource(Described, Source):
-    """Rows in one of TRL's dataset formats, as JSONL, JSON, CSV or Parquet: a file, a folder or a repository."""
+    """Rows in one of TRL's dataset formats: a file, a folder or a repository."""
 
     repo_type: ClassVar[str] = "dataset"
 
@@ -23,6 +24,9 @@ class DataSource(Described, Source):
     subset: str | None = setting(None, doc="The dataset configuration of a folder or repository.", trl="dataset_config")
     columns: dict[str, str] = setting(
         {}, doc="Renames columns, from TRL's name to the name in the data: `{prompt: question}`."
+    )
+    encoding: Encoding | None = setting(
+        None, doc="The encoding of text files without a byte order mark, such as `cp1252`. Default: UTF-8."
     )
 
 

@@ -132,7 +132,8 @@ class Data(Feature[Trainer]):
         for field, source in self.job.plan.contract.pinned.items():
             if isinstance(source, DataSource):
                 observed |= {
-                    f"{field}.{name}": Declared(getattr(source, name)) for name in ("split", "subset", "columns")
+                    f"{field}.{name}": Declared(getattr(source, name))
+                    for name in ("split", "subset", "columns", "encoding")
                 }
         if self.spec.prompt:
             live = trainer.train_dataset[0]
