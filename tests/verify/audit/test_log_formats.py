@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from expspec.core.errors import RuleViolation
 from expspec.verify.audit import audit
-from expspec.verify.steps.from_log import MAX_LOG_BYTES, read_log
+from expspec.verify.logs.formats import MAX_LOG_BYTES
+from expspec.verify.steps.from_log import read_log
 from support.tensors import sft_entries, statuses
 
 ENTRIES = sft_entries(6, 2, loss=lambda step: step / 4, grad_norm=lambda step: math.inf if step == 4 else 0.5)

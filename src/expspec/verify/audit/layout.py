@@ -1,5 +1,6 @@
 """Finding the weights and the matching log in a trainer's output folder."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from expspec.core.errors import ExpspecError
 from expspec.core.text import display_path, join_words
 from expspec.record.names import MODEL, RECORD
+from expspec.verify.logs.tensorboard import event_files
 from expspec.weights.folder import ADAPTER_CONFIG, CONFIG, INDEX, holds_weights, is_adapter
 
 if TYPE_CHECKING:
@@ -56,7 +58,13 @@ def locate(path: Path) -> Layout:
     if weights is None or _step_of(weights) is None:
         places += reversed(_checkpoints(run))
     log = next((folder / name for folder in places for name in LOG_NAMES if (folder / name).is_file()), None)
-    return Layout(path, weights, log, step=_step_of(weights) if weights else None)
+    return Layout(path, weights, log or _events_in(run), step=_step_of(weights) if weights else None)
+
+
+def _events_in(run: Path) -> Path | None:
+    """The one TensorBoard event file of a run, or the folder that has all of them."""
+    files = event_files(run)
+    return Path(os.path.commonpath(files)) if files else None
 
 
 def find_adapter(path: Path) -> Layout:

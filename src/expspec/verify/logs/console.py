@@ -1,0 +1,91 @@
+"""Logs with one entry on a line: JSON Lines, the dictionaries that a Trainer prints, and verl's `step:1 - …` lines."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from expspec.verify.logs.crashes import CrashFinder
+from expspec.verify.logs.entries import Crash, Entry, LogFile, Start
+from expspec.verify.steps.metrics import Row, is_training, number, parse_row
+
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_NUMPY = re.compile(r"np\.(?:float|int)\d+\(([^()]*)\)")
+_PRINTED = re.compile(r"\{'[^{}]*\}")
+_PRINTED_ITEM = re.compile(r"'([^']{1,200})': '?([^,'}]*)")
+_JSON_AFTER_TEXT = re.compile(r'\{"[^{}]*\}')
+_VERL = re.compile(r"\bstep:\d+ - [^\s:]+:")
+_BANNERS = ("***** Running training *****", "Unsloth - 2x faster free finetuning")
+_NEW_PROGRESS_BAR = re.compile(r"\| *0/\d+ \[00:00<\?")
+# Redirected stdout is buffered and stderr is not, so this much of a process's output may follow its own traceback.
+_STDOUT_BUFFER = 8192
+
+
+def read_lines(lines: Iterable[str], log: LogFile, *, embedded: bool = False) -> Iterator[Entry]:
+    """Read JSON Lines or console output. The lines of `embedded` output have no numbers in the log's file.
+
+    An incomplete last line, as a crash leaves it, is not damage.
+    """
+    finder = CrashFinder()
+    crash: Crash | None = None
+    printed_since_crash, incomplete, is_json_lines = 0, None, None
+    for line_number, raw in enumerate(lines, 1):
+        if "\x1b" in raw or "\0" in raw:
+            raw = _ESCAPE.sub("", raw).replace("\0", "")
+        if not (line := raw.strip().lstrip("\ufeff")):
+            continue
+        if incomplete:
+            log.damaged.append(incomplete)
+        incomplete, is_json = None, line.startswith(('{"', '{ "'))
+        if is_json_lines is None:
+            is_json_lines = is_json and not embedded
+        try:
+            rows = [_row(json.loads(line))] if is_json else [_row(values) for values in _printed(line)]
+        except (ValueError, RecursionError):
+            # Console output may hold any text, such as a completion that is almost JSON.
+            if is_json_lines or ('"loss":' in line and not embedded):
+                if line.endswith(("}", "},")):
+                    log.damaged.append(line_number)
+                else:
+                    incomplete = line_number
+            continue
+        if any(rows):
+            log.is_console |= not is_json
+            finder.training_went_on()
+            printed_since_crash += len(line)
+            if crash and printed_since_crash > _STDOUT_BUFFER:
+                crash = None
+                yield Start()
+            yield from filter(None, rows)
+        elif any(banner in line for banner in _BANNERS) or (crash and _NEW_PROGRESS_BAR.search(line)):
+            crash = None
+            yield Start()
+        elif found := finder.feed(raw, None if embedded else line_number):
+            crash, printed_since_crash = found, 0
+            yield found
+    if found := finder.at_end():
+        yield found
+
+
+def _row(values: dict[str, Any]) -> Row:
+    """A line's metrics. A row without a step keeps its epoch, which shows where a launch starts over."""
+    if "log_history" in values:
+        return Row()
+    if type(values.get("data")) is dict:  # verl's file logger
+        values = values | values["data"]
+    row = parse_row(values)
+    if "step" not in row and is_training(row) and (epoch := number(values.get("epoch"))) is not None:
+        row["epoch"] = epoch
+    return row
+
+
+def _printed(line: str) -> Iterator[dict[str, Any]]:
+    if "np." in line:
+        line = _NUMPY.sub(r"\1", line)
+    if "step:" in line and (start := _VERL.search(line)):
+        items = (item.partition(":") for item in line[start.start() :].split(" - "))
+        yield {key: value.strip().partition(" ")[0] for key, _, value in items}
+    elif "{" in line:
+        for text in _PRINTED.findall(line):
+            yield {key: None if value == "None" else value for key, value in _PRINTED_ITEM.findall(text)}
+        yield from (json.loads(text) for text in _JSON_AFTER_TEXT.findall(line) if '"loss":' in text)
