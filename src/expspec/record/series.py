@@ -7,6 +7,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
+from expspec.core.findings import Finding
+
 
 class RewardStats(NamedTuple):
     """One reward function's unweighted scores in a rollout. `mean` is NaN if it scored no completion."""
@@ -91,6 +93,8 @@ class Series:
     epochs: float | None = None
     save_steps: int | None = None
     held_out: tuple[HeldOutLoss, ...] = ()
+    warnings: tuple[Finding, ...] = ()
+    """What is wrong with a log apart from its steps, such as a crash at its end."""
 
     @cached_property
     def reward_names(self) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ def audit(
         raise ExpspecError("--adapter is about weights, and --log-only leaves them out.", fix="Drop one of the two.")
     layout = locate(Path(path))
     if not (layout.weights or layout.log or layout.record):
-        names = ", ".join(LOG_NAMES)
+        names = ", ".join([*LOG_NAMES, "TensorBoard events"])
         raise ExpspecError(
             f"{display_path(path)} holds neither weights nor a log ({names}).", fix="Name a run's folder."
         )

@@ -50,6 +50,7 @@ def audit_series(series: Series, *, weights_changed: bool = False) -> StepEviden
         *check_ends_finite(series),
         *check_health(series),
         *check_complete(series, AUDIT_NAMES),
+        *series.warnings,
     ]
     table, statistics = training_statistics(series)
     tables = [table] if table.rows else []
