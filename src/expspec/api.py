@@ -118,16 +118,32 @@ def run(
     target: PathLike | None = None,
     progress: bool = False,
     overrides: Overrides = (),
+    repin: bool = False,
 ) -> Report:
-    """Compile a spec, train in a child process or a Slurm job, and verify the run. Blocks until the job ends.
+    """Compile a spec or a study, train in child processes or Slurm jobs, and verify. Blocks until the jobs end.
 
     `details["run_dir"]` of the report names the run folder, unless the launch was refused. The job's output goes to
-    standard error. While the main thread waits here, Ctrl-C and SIGTERM act as they do on `expspec run`.
+    standard error. While the main thread waits here, Ctrl-C and SIGTERM act as they do on `expspec run`. With `repin`,
+    the pins of local code are first updated in the spec's files.
     """
+    from expspec.bundle.run import JobCannotStart
+
+    if repin and (resume or isinstance(spec, Contract)):
+        cause = "A resumed run must keep its code" if resume else "`repin` edits a spec's file, and needs its path"
+        raise ExpspecError(f"{cause}.", fix="Leave out `--repin`, or start a new run from the spec's file.")
     try:
-        return _run(spec, _path(run_dir), resume, offline, target, progress, overrides)
-    except BrokenPipeError:
+        if repin and not isinstance(spec, Contract) and (pinned := _repin(spec, overrides)).verdict == "fail":
+            return pinned
+        if study := _study(spec, target, overrides, offline):
+            from expspec.study.running import run_study
+
+            folder = _path(run_dir)
+            return run_study(study, folder, resume=resume, offline=offline, progress=progress, before_start=_warn)
+        return _run(_contract(spec, target, overrides, offline), _path(run_dir), resume, offline, progress)
+    except (BrokenPipeError, JobCannotStart):
         raise
+    except RuleViolation as violation:
+        return Report(violation.findings)
     except OSError as error:
         raise as_own_error(error) from error
 
@@ -167,43 +183,44 @@ def audit(
     return audit(Path(path), base_name, adapter=_path(adapter), log_only=log_only, progress=progress)
 
 
-def _run(
-    spec: PathLike | Contract,
-    run_dir: Path | None,
-    resume: bool,
-    offline: bool,
-    target: PathLike | None,
-    progress: bool,
-    overrides: Overrides,
-) -> Report:
+def _run(contract: Contract, run_dir: Path | None, resume: bool, offline: bool, progress: bool) -> Report:
     from expspec.bundle.environment import job_caches, require_prefetched
-    from expspec.bundle.run import JobCannotStart, launch, require_launchable
-    from expspec.report.text import print_warnings
+    from expspec.bundle.run import require_launchable, started
 
-    try:
-        contract = _contract(spec, target, overrides, offline)
-    except RuleViolation as violation:
-        return Report(violation.findings)
     require_launchable(contract.spec)
     with job_caches(contract.spec):
-        try:
-            context, checked = validation.validate(contract, offline=offline)
-            if checked.verdict == "fail" or context.batch is None:
-                return checked
-            require_prefetched(contract)
-            run_dir, report = launch(
-                context,
-                run_dir,
-                resume=resume,
-                offline=offline,
-                before_start=lambda: print_warnings(checked, sys.stderr),
-            )
-        except JobCannotStart:
-            raise
-        except RuleViolation as violation:
-            return Report(violation.findings)
-        report = report or verify(contract, run_dir, progress=progress)
-    return replace(report, details={"run_dir": str(run_dir), **report.details})
+        context, checked = validation.validate(contract, offline=offline)
+        if checked.verdict == "fail" or context.batch is None:
+            return checked
+        require_prefetched(contract)
+        with started(context, run_dir, resume=resume, offline=offline, before_start=lambda: _warn(checked)) as launch:
+            report = launch.wait()
+        report = report or verify(contract, launch.run_dir, progress=progress)
+    return replace(report, details={"run_dir": str(launch.run_dir), **report.details})
+
+
+def _warn(report: Report) -> None:
+    from expspec.report.text import print_warnings
+
+    print_warnings(report, sys.stderr)
+
+
+def _repin(spec: PathLike, overrides: Overrides) -> Report:
+    """Update the pins of local code, and show the values that moved."""
+    from expspec.report.text import print_report
+    from expspec.sources.pinning import changed_local_code, pin_fields
+
+    if is_study(Path(spec)):
+        from expspec.study.compiling import pin_arms
+
+        report = pin_arms(Path(spec), changed_local_code, True, as_flags(overrides))
+    else:
+        contract = _unpinned(spec, None, overrides)
+        report = pin_fields(contract, changed_local_code(contract), update=True)
+    if report.tables and report.verdict == "pass":
+        print_report(report, sys.stderr)
+        print(file=sys.stderr)
+    return report
 
 
 def _versions(side: PathLike | Contract) -> dict[str, str]:

@@ -50,6 +50,15 @@ def claimed(run_dir: Path) -> Iterator[str]:
                 run_dir.rmdir()
 
 
+def is_claimed(run_dir: Path) -> bool:
+    """Whether a live launch holds the folder. It does not try the lock, which could turn away a launch."""
+    try:
+        with (run_dir / CLAIM).open("rb") as file:
+            return not _is_abandoned(file.fileno())
+    except OSError:
+        return False
+
+
 def _acquire(path: Path) -> int:
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -3,11 +3,12 @@
 import contextlib
 import fcntl
 import platform
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from expspec.bundle.claim import CLAIM
+from expspec.bundle.extension import obstacle, planned_steps
 from expspec.bundle.storage import require_replaceable
 from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Finding
@@ -19,9 +20,11 @@ from expspec.core.text import display_path, join_words
 from expspec.core.version import __version__
 from expspec.plan.batch import Batch
 from expspec.plan.expectations import RESUMABLE
-from expspec.plan.plan import PLAN, plan_from_json
+from expspec.plan.extension import LENGTH, changed_fields
+from expspec.plan.methods import method_of
+from expspec.plan.plan import PLAN, Plan, plan_from_json
 from expspec.plan.requirements import installed
-from expspec.record.events import Checkpoint, SavedFile, Start
+from expspec.record.events import Checkpoint, SavedFile, ShorterRun, Start
 from expspec.record.names import BUNDLE, RECORD, checkpoint_name
 from expspec.record.reader import Record, read_record
 from expspec.record.versions import launch_versions, version_changes
@@ -38,15 +41,19 @@ _BEFORE_THE_RECORD = (BUNDLE, CLAIM, SLURM_LOG, SLURM_JOB, REFUSAL)
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """Where a launch starts: after `step` of the run in `record`, which is None for a new run."""
+    """Where a launch starts: after `step` of the run in `record`, which is None for a new run.
+
+    `extends` describes the run so far, if the launch makes it longer.
+    """
 
     record: Record | None
     step: int = 0
     warnings: list[Finding] = field(default_factory=list)
+    extends: ShorterRun | None = None
 
     @property
     def finished(self) -> bool:
-        return self.record is not None and self.record.finished
+        return self.record is not None and self.record.finished and self.extends is None
 
 
 def check_resume(run_dir: Path, resume: bool, contract: Contract, batch: Batch) -> ResumePoint:
@@ -54,10 +61,29 @@ def check_resume(run_dir: Path, resume: bool, contract: Contract, batch: Batch) 
     record = earlier_launches(run_dir, resume)
     if record is None:
         return ResumePoint(None)
-    require_same(record, contract, batch)
-    if record.finished:
+    if not record.segments:
         return ResumePoint(record)
-    return ResumePoint(record, *last_whole_checkpoint(record))
+    if not record.has_plan:
+        raise ExpspecError(f"{display_path(run_dir)} was not launched from a spec.", fix="Resume it as it was started.")
+    before, spec = plan_from_json(record.segments[-1].start.plan, record.path), contract.spec
+    shorter, steps = planned_steps(record, before.spec, before.batch), planned_steps(record, spec, before.batch)
+    is_extension = steps > shorter > 0 and changed_fields(before.contract, contract).keys() <= LENGTH
+    if not is_extension:
+        _require_same_experiment(before, contract)
+        if record.finished:
+            return ResumePoint(record)
+    if record.events(Checkpoint):
+        _require_same_layout(before, contract, batch)
+    if not is_extension and not any(segment.start.extends for segment in record.segments):
+        return ResumePoint(record, *last_whole_checkpoint(record))
+    # The last checkpoint of the shorter run may lie inside a rollout, which no checkpoint contains.
+    rollout = method_of(spec).steps_per_rollout(batch)
+    step, warnings = last_whole_checkpoint(record, lambda step: step % rollout == 0 or step == steps)
+    if not is_extension:
+        return ResumePoint(record, step, warnings)
+    if refusal := obstacle(record, spec, shorter, steps, step):
+        raise RuleViolation(*contract.located([refusal]))
+    return ResumePoint(record, step, warnings, ShorterRun(steps=shorter, digest=before.contract.digest))
 
 
 def holds_no_run(run_dir: Path, also: Collection[str] = (BUNDLE, CLAIM)) -> bool:
@@ -84,7 +110,7 @@ def earlier_launches(run_dir: Path, resume: bool) -> Record | None:
         raise ExpspecError(
             f"{display_path(run_dir)} already holds a run.", fix="Choose a new run folder, or pass `--resume`."
         )
-    if is_running(run_dir) or _is_launching(run_dir):
+    if is_running(run_dir) or is_launching(run_dir):
         raise ExpspecError(f"The run in {display_path(run_dir)} is still going.", fix="Wait for it, or stop it first.")
     return record
 
@@ -104,7 +130,7 @@ def launching(run_dir: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
         yield
 
 
-def _is_launching(run_dir: Path) -> bool:
+def is_launching(run_dir: Path) -> bool:
     try:
         with contextlib.suppress(OSError), launching(run_dir, fcntl.LOCK_SH):
             pass
@@ -113,37 +139,28 @@ def _is_launching(run_dir: Path) -> bool:
     return False
 
 
-def require_same(record: Record, contract: Contract, batch: Batch) -> None:
-    """Raise RuleViolation unless a resume keeps the experiment, the world size, micro-batch size and strategy."""
-    if not record.segments:
-        return
-    if not record.has_plan:
-        raise ExpspecError(
-            f"{display_path(record.path.parent)} was not launched from a spec.", fix="Resume it as it was started."
-        )
-    before = plan_from_json(record.segments[-1].start.plan, record.path)
-    old, new = before.contract.entries, contract.entries
-    changed = []
-    for path in dict.fromkeys([*new, *old]):
-        was, now = (table[path].value if path in table else None for table in (old, new))
-        if (old.get(path) or new[path]).kind == "experiment" and canonical(was) != canonical(now):
-            message = f"The run was launched with `{path}` {canonical(was)}, and it is now {canonical(now)}."
-            changed.append(RESUMABLE.fail(message, field=path, expected=was, observed=now))
-    same_layout = before.batch == batch and before.spec.target.strategy == contract.spec.target.strategy
-    if not changed and not same_layout and record.events(Checkpoint) and not record.finished:
+def _require_same_experiment(before: Plan, contract: Contract) -> None:
+    changes, findings = changed_fields(before.contract, contract), []
+    for path, (was, now) in changes.items():
+        message = f"The run was launched with `{path}` {canonical(was)}, and it is now {canonical(now)}."
+        fix = "Resume with the spec.yaml in the run folder, or start a new run in another folder."
+        if path in LENGTH:
+            fix = f"A run can be made longer, if nothing else changes, but not shorter. {fix}"
+        findings.append(RESUMABLE.fail(message, fix=fix, field=path, expected=was, observed=now))
+    if findings:
+        hidden = stored_secrets(before.spec, contract.spec)
+        raise RuleViolation(*contract.located(redact(findings, hidden) if hidden else findings))
+
+
+def _require_same_layout(before: Plan, contract: Contract, batch: Batch) -> None:
+    if before.batch != batch or before.spec.target.strategy != contract.spec.target.strategy:
         message = (
             f"The checkpoints were saved with {before.batch.replicas} data-parallel ranks, a micro-batch size of "
             f"{before.batch.micro} and {before.spec.target.strategy}. Changing these changes the data order and the "
             "random state."
         )
-        changed.append(
-            RESUMABLE.fail(
-                message, fix="Resume with the same world size, micro-batch size and strategy.", field="target"
-            )
-        )
-    if changed:
-        hidden = stored_secrets(before.spec, contract.spec)
-        raise RuleViolation(*contract.located(redact(changed, hidden) if hidden else changed))
+        fix = "Resume with the same world size, micro-batch size and strategy."
+        raise RuleViolation(*contract.located([RESUMABLE.fail(message, fix=fix, field="target")]))
 
 
 def manifest(folder: Path) -> dict[str, SavedFile]:
@@ -163,12 +180,14 @@ def altered(folder: Path, files: Mapping[str, SavedFile]) -> list[str]:
     return [name for name, entry in files.items() if not matches(folder / name, entry)]
 
 
-def last_whole_checkpoint(record: Record) -> tuple[int, list[Finding]]:
+def last_whole_checkpoint(
+    record: Record, is_usable: Callable[[int], bool] = lambda step: True
+) -> tuple[int, list[Finding]]:
     """The step of the newest intact checkpoint (0 if there is none), and warnings about resuming from it."""
     warnings: list[Finding] = []
     for event in reversed(record.events(Checkpoint)):
         folder = record.path.parent / checkpoint_name(event.step)
-        if not folder.is_dir():
+        if not folder.is_dir() or not is_usable(event.step):
             continue
         damaged = altered(folder, event.files)
         lost_state = damaged and all(_is_training_state(name) and not (folder / name).exists() for name in damaged)

@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from expspec.bundle.claim import CLAIM_VARIABLE, FolderTaken, claimed
@@ -12,6 +13,7 @@ from expspec.bundle.compiler import bundle_files
 from expspec.bundle.launchers import LAUNCHERS
 from expspec.bundle.launchers.base import Job
 from expspec.bundle.resume import REFUSAL, REFUSAL_VARIABLE, SLURM_JOB, check_resume, earlier_launches, holds_no_run
+from expspec.bundle.run_spec import run_of
 from expspec.bundle.storage import write_bundle
 from expspec.bundle.templating import slug
 from expspec.core.errors import ExpspecError, RuleViolation
@@ -38,34 +40,74 @@ def require_launchable(spec: Spec) -> None:
         raise ExpspecError(message, fix=f"Write the bundle with `expspec compile`. {instructions}")
 
 
-def launch(
-    context: ValidationContext, run_dir: Path | None, *, resume: bool, offline: bool, before_start: Callable[[], None]
-) -> tuple[Path, Report | None]:
-    """Claim a run folder, write the bundle into it, and run the job to its end.
+@dataclass
+class Launch:
+    """A run whose job is submitted. `job` is None if the run had already finished."""
 
-    Returns the folder, and a report unless the job wrote a record to verify.
+    contract: Contract
+    run_dir: Path
+    job: Job | None = None
+    launches_before: int = 0
+    was_interrupted: bool = False
+    """Whether the user stopped the job, or stopped following it."""
+
+    def wait(self) -> Report | None:
+        """Follow the job. Returns None if there is a record to verify; raises ExpspecError if it could not start."""
+        if self.job is None:
+            return None
+        ended = self.job.follow()
+        self.was_interrupted = ended is None or ended.was_interrupted
+        if ended is None:
+            fix = f"Follow it again with `expspec run SPEC --run-dir {display_path(self.run_dir)} --resume`."
+            return Report([JOB_RUNS.unverified(f"{self.job.name} is still queued or running.", fix=fix)])
+        refusal = _read_refusal(self.contract, self.run_dir)
+        if refusal or _count_launches(self.run_dir) > self.launches_before:
+            if ended.note:
+                print(ended.note, file=sys.stderr)
+            return refusal
+        if ended.startup_error:
+            raise ended.startup_error
+        return Report([JOB_RUNS.unverified("The job was stopped before it started.", fix="Launch it again.")])
+
+
+@contextlib.contextmanager
+def started(
+    context: ValidationContext,
+    run_dir: Path | None,
+    *,
+    resume: bool,
+    offline: bool,
+    files: dict[str, bytes] | None = None,
+    before_start: Callable[[], None] = lambda: None,
+) -> Iterator[Launch]:
+    """Claim a run folder, write the bundle into it, and submit the job. `files` is the bundle, if it is built already.
+
+    A job that is not detached must be waited for inside the block, which holds the claim.
     """
     contract = context.contract
     assert context.batch is not None, "a batch that does not split fails a rule"
     with contextlib.ExitStack() as claim:
         token = None
+        if run_dir is None and resume:
+            run_dir = run_of(contract)
         if run_dir is None:
             run_dir, token = _default_folder(slug(contract.spec.name), resume, claim)
         launches = 0
         if (job := active_job(run_dir, resume)) is None:
             if check_resume(run_dir, resume, contract, context.batch).finished:
                 print(f"The run in {display_path(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
-                return run_dir, None
+                yield Launch(contract, run_dir)
+                return
             token = token or claim.enter_context(claimed(run_dir))
             require_still_free(run_dir, resume)
-            write_bundle(run_dir / BUNDLE, bundle_files(context, run_dir / BUNDLE))
+            write_bundle(run_dir / BUNDLE, files or bundle_files(context, run_dir / BUNDLE))
             before_start()
             print(f"Launching in {display_path(run_dir)}: {describe(context)}.", file=sys.stderr)
             launches = _count_launches(run_dir)
             job = _submit(contract.spec, run_dir.resolve(), resume, offline, token)
         if job.is_detached:
             claim.close()  # the job's id in the folder keeps other launches out
-        return run_dir, _wait(job, contract, run_dir, launches)
+        yield Launch(contract, run_dir, job, launches)
 
 
 def active_job(run_dir: Path, resume: bool) -> Job | None:
@@ -108,22 +150,6 @@ def _submit(spec: Spec, run_dir: Path, resume: bool, offline: bool, token: str) 
     if offline:
         variables["HF_HUB_OFFLINE"] = "1"
     return LAUNCHERS[spec.target.launcher].submit(spec, run_dir, resume, variables)
-
-
-def _wait(job: Job, contract: Contract, run_dir: Path, launches_before: int) -> Report | None:
-    """Follow a job. Returns None if it wrote a record to verify, and raises ExpspecError if it could not start."""
-    ended = job.follow()
-    if ended is None:
-        fix = f"Follow it again with `expspec run SPEC --run-dir {display_path(run_dir)} --resume`."
-        return Report([JOB_RUNS.unverified(f"{job.name} is still queued or running.", fix=fix)])
-    refusal = _read_refusal(contract, run_dir)
-    if refusal or _count_launches(run_dir) > launches_before:
-        if ended.note:
-            print(ended.note, file=sys.stderr)
-        return refusal
-    if ended.startup_error:
-        raise ended.startup_error
-    return Report([JOB_RUNS.unverified("The job was stopped before it started.", fix="Launch it again.")])
 
 
 def _count_launches(run_dir: Path) -> int:

@@ -1,35 +1,28 @@
 """The fields that differ between two specs, after defaults and `extends`, and the derived values that change."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import ExpspecError
-from expspec.core.hashing import sha256_file
 from expspec.core.jsonio import canonical
 from expspec.core.secrets import redact
-from expspec.core.text import decode
+from expspec.diff.texts import TextDiffs
 from expspec.plan.batch import splits
 from expspec.plan.expectations import inside_missing_section
 from expspec.plan.methods import method_of
 from expspec.plan.steps import count_steps, steps_per_epoch, training_rows, warmup_steps
-from expspec.record.names import BUNDLE
 from expspec.record.versions import VersionChange
-from expspec.sources.fetch import fetch
 from expspec.sources.inputs import Inputs
 from expspec.spec.base import Kind
 from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
-from expspec.spec.pins import TextSource
 
 KINDS: tuple[Kind, ...] = ("experiment", "execution", "label")
 
 
 @dataclass(frozen=True)
 class Change:
-    """One field that differs. None means not set. `text` is a unified diff, for an available prompt or template."""
+    """One field that differs. None means not set. `text` is a unified diff, if a prompt or code can be found."""
 
     field: str
     kind: Kind
@@ -71,8 +64,9 @@ class Diff:
         }
 
 
-def diff(a: Contract, b: Contract) -> Diff:
-    changes = sorted(_changes(a, b), key=lambda change: KINDS.index(change.kind))
+def diff(a: Contract, b: Contract, *, texts: bool = True) -> Diff:
+    """Compare two specs. Without `texts`, no prompt or code is looked for."""
+    changes = sorted(_changes(a, b, TextDiffs(a, b) if texts else None), key=lambda change: KINDS.index(change.kind))
     before, after = _derived(a), _derived(b)
     shared = [name for name in before if before[name] is not None and after.get(name) is not None]
     consequences = [Consequence(name, before[name], after[name]) for name in shared if before[name] != after[name]]
@@ -81,7 +75,7 @@ def diff(a: Contract, b: Contract) -> Diff:
     return Diff(changes, consequences, (a.digest, b.digest))
 
 
-def _changes(a: Contract, b: Contract) -> Iterator[Change]:
+def _changes(a: Contract, b: Contract, texts: TextDiffs | None) -> Iterator[Change]:
     for path in dict.fromkeys([*a.entries, *b.entries]):
         old, new = a.entries.get(path), b.entries.get(path)
         entry = old or b.entries[path]
@@ -89,7 +83,7 @@ def _changes(a: Contract, b: Contract) -> Iterator[Change]:
             continue
         before, after = (side.value if side else None for side in (old, new))
         if canonical(before) != canonical(after):
-            yield Change(path, entry.kind, before, after, _text_diff(path, a, b))
+            yield Change(path, entry.kind, before, after, texts.of(path) if texts else None)
 
 
 def _derived(contract: Contract) -> dict[str, Any]:
@@ -112,29 +106,3 @@ def _derived(contract: Contract) -> dict[str, Any]:
         "adapter scale": spec.lora and spec.lora.alpha / spec.lora.rank ** (0.5 if spec.lora.rslora else 1),
         "sequences per device and update": batch.size // batch.replicas,
     }
-
-
-def _text_diff(path: str, a: Contract, b: Contract) -> str | None:
-    if not any(isinstance(side.pinned.get(path), TextSource) for side in (a, b)):
-        return None
-    old, new = _text(path, a), _text(path, b)
-    if old is None or new is None:
-        return None
-    lines = difflib.unified_diff(old.split("\n"), new.split("\n"), "before", "after", lineterm="")
-    return "\n".join(list(lines)[2:]) or None
-
-
-def _text(path: str, contract: Contract) -> str | None:
-    """Read a pinned text from a bundle's copy or the original. Returns None if it is missing or has changed."""
-    source = contract.pinned.get(path)
-    if not isinstance(source, TextSource):
-        return ""
-    folder = contract.path.parent
-    copies: list[Path] = (
-        [] if contract.tree else [*folder.glob(f"inputs/{path}*"), *folder.glob(f"{BUNDLE}/inputs/{path}*")]
-    )
-    try:
-        file = copies[0] if copies else fetch(source, contract.root, offline=True)
-        return decode(file.read_bytes()) if source.sha256 in (None, sha256_file(file)) else None
-    except (ExpspecError, OSError, UnicodeError):
-        return None

@@ -14,7 +14,9 @@ from pathlib import Path
 
 from expspec.bundle.claim import claimed
 from expspec.bundle.environment import require_secrets
-from expspec.bundle.resume import REFUSAL_VARIABLE, check_resume, earlier_launches
+from expspec.bundle.extension import set_results_aside
+from expspec.bundle.resume import REFUSAL_VARIABLE, ResumePoint, check_resume, earlier_launches
+from expspec.bundle.run_spec import write_run_spec
 from expspec.bundle.storage import keep_bundle, require_intact, sources_root
 from expspec.core.errors import ExpspecError, RuleViolation, as_own_error
 from expspec.core.findings import Finding
@@ -29,7 +31,7 @@ from expspec.plan.plan import Plan, read_plan
 from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
 from expspec.record.events import InputsFound, Lineage, MemoryEstimate, Noted, StoredFinding
-from expspec.record.names import ALREADY_FINISHED, BUNDLE, RECORD, STACKS, STOP_REQUEST
+from expspec.record.names import ALREADY_FINISHED, BUNDLE, RECORD, STACKS, STOP_REQUEST, checkpoint_name
 from expspec.record.reader import Record
 from expspec.record.writer import RecordWriter
 from expspec.runtime.packages import check_packages
@@ -48,7 +50,7 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     if point.finished:
         print(f"The run in {display_path(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
         return ALREADY_FINISHED
-    record, step, findings = point.record, point.step, point.warnings
+    record, findings = point.record, point.warnings
     require_secrets(plan.spec)
     plan = replace(plan, contract=replace(plan.contract, root=sources_root(plan.contract)))
     inputs = resolve(plan.contract, weights=True, carried=unpack(plan.carried, bundle, plan.contract))
@@ -65,7 +67,12 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
         (run_dir / STOP_REQUEST).unlink(missing_ok=True)
         shutil.rmtree(run_dir / STACKS, ignore_errors=True)
         keep_bundle(bundle, run_dir / BUNDLE, plan.contract.root)
-        _open_segment(plan, inputs, findings, bundle, run_dir, step)
+        if record and point.extends:
+            aside = set_results_aside(record)
+            moved = f" Its model so far is now in {display_path(aside)}." if aside else ""
+            print(f"Extending the run from {checkpoint_name(point.step)}.{moved}", file=sys.stderr)
+        _open_segment(plan, inputs, findings, bundle, run_dir, point)
+        write_run_spec(plan, run_dir)
     return 0
 
 
@@ -73,9 +80,14 @@ def _launches(record: Record | None) -> int:
     return len(record.segments) if record else 0
 
 
-def _open_segment(plan: Plan, inputs: Inputs, findings: list[Finding], bundle: Path, run_dir: Path, step: int) -> None:
+def _open_segment(
+    plan: Plan, inputs: Inputs, findings: list[Finding], bundle: Path, run_dir: Path, point: ResumePoint
+) -> None:
     writer = RecordWriter(run_dir)
-    writer.write(start_event(plan.requirements.versions, plan=plan.to_json(run_dir), resume_from=step))
+    extension = {"extends": point.extends} if point.extends else {}
+    writer.write(
+        start_event(plan.requirements.versions, plan=plan.to_json(run_dir), resume_from=point.step, **extension)
+    )
     writer.write(describe_inputs(plan.contract, inputs, bundle, run_dir / BUNDLE))
     writer.write(Lineage(**trace(plan.contract, inputs).run.to_json()))
     for finding in findings:

@@ -66,6 +66,7 @@ class Study:
     file: StudyFile
     tree: Node
     cells: Sequence[Cell]
+    flags: Sequence[str] = ()
 
     @property
     def arms(self) -> dict[str, Cell]:
@@ -89,7 +90,7 @@ def load_study(path: Path, *, target: Path | None = None, flags: Sequence[str] =
     Raises ExpspecError where the file cannot be read, and SpecError where it or one of its arms is malformed.
     """
     own = [flag for flag in flags if re.split("[.=]", flag)[0] in _SET_ON_THE_STUDY]
-    flags = [flag for flag in flags if flag not in own]
+    of_runs = [flag for flag in flags if flag not in own]
     tree = apply_flags(read_tree(path), own, path.parent)
     if isinstance(tree.value, dict):
         tree = replace(tree, value={key: node for key, node in tree.value.items() if not key.startswith("x-")})
@@ -98,14 +99,14 @@ def load_study(path: Path, *, target: Path | None = None, flags: Sequence[str] =
     file = parse_section(StudyFile, tree)
     if found := list(_study_errors(file, tree)):
         raise SpecError(*found)
-    cells = [cell for arm in file.arms or [None] for cell in _cells(path, file, arm, target, flags)]
+    cells = [cell for arm in file.arms or [None] for cell in _cells(path, file, arm, target, of_runs)]
     names = [cell.name.lower() for cell in cells]
     if twice := next((cell for cell in cells if names.count(cell.name.lower()) > 1), None):
         message = f"Two runs would be named {twice.name}."
         raise SpecError(STUDY_VALID.fail(message, fix="Rename an arm, or remove a value.", **place(twice.entry)))
     if len({cell.arm for cell in cells}) == 1:
         file = file.model_copy(update={"vary": ()})  # its runs are replicates of one arm
-    return Study(path, file, tree, cells)
+    return Study(path, file, tree, cells, flags)
 
 
 def place(node: Node) -> dict[str, Any]:

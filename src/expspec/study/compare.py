@@ -76,7 +76,11 @@ def compare(
         note = f"`--scorer` can choose {join_words(others)}" if others else ""
     arms = group_into_arms(candidates, vary)
     found = confounds([candidate.side for candidate in candidates], vary) if candidates else []
-    findings += [UNCONFOUNDED.fail(c.message, field=c.field, observed=dict(c.values)) for c in found]
+    for confound in found:
+        fix = confound.own_fix or UNCONFOUNDED.fix
+        findings.append(
+            UNCONFOUNDED.fail(confound.message, fix=fix, field=confound.field, observed=dict(confound.values))
+        )
     findings += (
         [] if found else [UNCONFOUNDED.ok(f"Nothing differs but {_quoted(vary) + ' and ' if vary else ''}the seed.")]
     )

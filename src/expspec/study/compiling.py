@@ -115,10 +115,10 @@ def _check_arms(study: Study) -> Iterator[Finding]:
         where = {"field": confound.field, "observed": dict(confound.values), **place(cell.entry)}
         follows_from_data = confound.field == LABELLER and covers(file.vary, "data.train")
         if follows_from_data or covers(file.known_confounds, confound.field):
-            yield UNCONFOUNDED.warn(confound.message, **where)
+            yield UNCONFOUNDED.warn(confound.message, fix=confound.own_fix or UNCONFOUNDED.fix, **where)
         else:
             fix = f"Make the arms agree, or add `{confound.field}` to `vary` or to `known_confounds`."
-            yield UNCONFOUNDED.fail(confound.message, fix=fix, **where)
+            yield UNCONFOUNDED.fail(confound.message, fix=confound.own_fix or fix, **where)
     if not found:
         yield UNCONFOUNDED.ok(f"The {'arms' if file.vary else 'runs'} differ only in {_varied(study)}.")
     seen: dict[str, Cell] = {}

@@ -1,5 +1,6 @@
 """Finding confounds: differences between runs other than the fields that are meant to vary."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ UNCONFOUNDED = Rule(
 
 LABELLER = "data.train.labeller"
 _SCALE = ("data.eval", "eval.scorer", "eval.id", "eval.lower_is_better")
+_MAX_CHARACTERS = 200
+_OF_TRAINING = ("sft.", "grpo.")
 _DATA_METADATA = ("labeller", "origin", "licence")
 
 
@@ -46,11 +49,38 @@ class Confound:
         return f"the data's teacher (`{LABELLER}`)" if self.field == LABELLER else f"`{self.field}`"
 
     @property
+    def training_fields(self) -> list[str]:
+        """The training fields through which one built-in scorer differs, such as the weight of a reward."""
+        scorers = list(self.values.values())
+        if self.field != "eval.scorer" or not all(isinstance(scorer, dict) for scorer in scorers):
+            return []
+        keys = dict.fromkeys(key for scorer in scorers for key in scorer)
+        differing = [key for key in keys if len({canonical(scorer.get(key)) for scorer in scorers}) > 1]
+        return differing if all(key.startswith(_OF_TRAINING) for key in differing) else []
+
+    @property
+    def own_fix(self) -> str | None:
+        """The fix, where making the arms agree in the field is not it."""
+        if not self.training_fields:
+            return None
+        return (
+            'Give every arm the same scorer, in the base spec: `eval: {scorer: {function: "FILE.py:NAME"}}`, which '
+            "may be one of the rewards, or a built-in one such as `exact_match`."
+        )
+
+    @property
     def message(self) -> str:
+        if fields := self.training_fields:
+            return (
+                f"The held-out `{next(iter(self.values.values()))['builtin']}` score is computed with "
+                f"{join_words((f'`{field}`' for field in fields), 'and', most=3)}, in which the arms differ. Their "
+                "scores would be on different scales."
+            )
         names_by_value: dict[str, list[str]] = {}
         for name, value in self.values.items():
-            names_by_value.setdefault(format_value(value), []).append(name)
-        parts = (f"{value} in {join_words(names, 'and', most=4)}" for value, names in names_by_value.items())
+            names_by_value.setdefault(canonical(value), []).append(name)
+        groups = names_by_value.values()
+        parts = (f"{format_value(self.values[names[0]])} in {join_words(names, 'and', most=4)}" for names in groups)
         return f"{self.title[0].upper()}{self.title[1:]} differs: {'; '.join(parts)}."
 
 
@@ -64,7 +94,8 @@ def covers(names: Sequence[str], field: str) -> bool:
 def confounds(sides: Sequence[Side], vary: Sequence[str]) -> list[Confound]:
     """Every difference in the experiment outside `vary`. The seed is not a confound."""
     first = sides[0].contract
-    changed = [c.field for side in sides[1:] for c in diff(first, side.contract).changes if c.kind == "experiment"]
+    changes = [change for side in sides[1:] for change in diff(first, side.contract, texts=False).changes]
+    changed = [change.field for change in changes if change.kind == "experiment"]
     unpinned = [field for side in sides for field in side.contract.pinned]
     fields = [field for field in dict.fromkeys([*changed, *unpinned]) if _affects_training(field)]
     found = [Confound(field, {side.name: _field_value(side.contract, field) for side in sides}) for field in fields]
@@ -108,7 +139,7 @@ def _evaluation_setup(side: Side) -> dict[str, Any]:
     if setup is None:
         setup = Scoring.of(side.contract).setup if spec.eval or spec.data.held_out_fields() else {}
     table = {path: value for path, value in setup.items() if path.startswith(("eval.", "data.eval"))}
-    if from_training := {path: value for path, value in setup.items() if path.startswith(("sft.", "grpo."))}:
+    if from_training := {path: value for path, value in setup.items() if path.startswith(_OF_TRAINING)}:
         table["eval.scorer"] = {**table["eval.scorer"], **from_training}
     return table
 
@@ -120,7 +151,7 @@ def score_scale(side: Side) -> dict[str, Any]:
 
 def consequences(sides: Sequence[Side]) -> Iterator[tuple[str, list[Any]]]:
     """Derived values that differ, such as the number of steps, with each side's value."""
-    diffs = [{c.name: c for c in diff(sides[0].contract, side.contract).consequences} for side in sides]
+    diffs = [{c.name: c for c in diff(sides[0].contract, side.contract, texts=False).consequences} for side in sides]
     for name, seen in {name: c for table in diffs for name, c in table.items()}.items():
         if name in ("steps", "epochs", "rows", "adapter scale"):
             yield name, [table[name].after if name in table else seen.before for table in diffs]
@@ -131,7 +162,10 @@ def format_value(value: Any) -> str:
         return " + ".join(value)
     if isinstance(value, dict) and all(isinstance(item, str) for item in value.values()):
         return " ".join(item[:12] if key in ("sha256", "revision") else item for key, item in value.items()) or "{}"
-    return "not set" if value is None else value if isinstance(value, str) else dumps(value)
+    if value is None or isinstance(value, str):
+        return "not set" if value is None else value
+    text = re.sub(r"\b([0-9a-f]{12})[0-9a-f]{28,52}\b", r"\1", dumps(value))
+    return text if len(text) <= _MAX_CHARACTERS else f"{text[: _MAX_CHARACTERS - 1]}…"
 
 
 def _affects_training(field: str) -> bool:

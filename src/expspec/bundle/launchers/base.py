@@ -19,6 +19,8 @@ class JobExit:
     """Raised if the job wrote no record. None if the user stopped the job."""
     note: str | None = None
     """Printed if it did write one: what a record cannot know, such as a time limit or a lost node."""
+    was_interrupted: bool = False
+    """Whether this process got Ctrl-C or SIGTERM while it followed the job."""
 
 
 class Job(Protocol):

@@ -52,6 +52,13 @@ class LocalJob:
 
     def follow(self) -> JobExit:
         """Run the script. SIGTERM is forwarded to it, and Ctrl-C reaches it from the terminal."""
+        signals: list[int] = []
+
+        def on_signal(number: int, _: object) -> None:
+            signals.append(number)
+            if number == signal.SIGTERM:
+                process.terminate()
+
         reader, writer = os.pipe()
         environment = self._environment | ({LIFELINE: str(reader)} if self._dies_with_parent else {})
         try:
@@ -59,13 +66,14 @@ class LocalJob:
                 subprocess.Popen(
                     self._command, env=environment, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[reader]
                 ) as process,
-                handling(signal.SIGTERM, lambda *_: process.terminate()),
-                handling(signal.SIGINT, lambda *_: None),
+                handling(signal.SIGTERM, on_signal),
+                handling(signal.SIGINT, on_signal),
             ):
                 status = process.wait()
         finally:
             os.close(reader)
             os.close(writer)
         if status in (3, -signal.SIGTERM, -signal.SIGINT):
-            return JobExit(startup_error=None)
-        return JobExit(ExpspecError("The job did not start. It printed the reason on standard error."))
+            return JobExit(startup_error=None, was_interrupted=bool(signals))
+        error = ExpspecError("The job did not start. It printed the reason on standard error.")
+        return JobExit(error, was_interrupted=bool(signals))

@@ -3,12 +3,16 @@
 import math
 from collections.abc import Iterator
 
-from expspec.core.findings import Finding
+from expspec.core.errors import ExpspecError
+from expspec.core.findings import Finding, Table
 from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
 from expspec.plan.expectations import RESUMABLE
+from expspec.plan.extension import EXTENSION, LENGTH, changed_fields
+from expspec.plan.plan import plan_from_json
 from expspec.plan.steps import learning_rate
 from expspec.record.events import Begin, Checkpoint, Step
+from expspec.record.reader import Segment
 from expspec.verify.context import Result, RunContext, check
 
 SCHEDULE = Rule(
@@ -55,7 +59,8 @@ def schedule_followed(context: RunContext) -> Iterator[Finding]:
 def resumes_keep_data_order(context: RunContext) -> Iterator[Result]:
     trained = [segment for segment in context.record.segments if segment.resumed_from is not None]
     yield {"segments": [{"resumed_from": s.resumed_from, "steps": len(s.steps)} for s in trained]}
-    if len({segment.start.plan and str(segment.start.plan.get("digest")) for segment in trained}) > 1:
+    digests = {segment.start.plan and str(segment.start.plan.get("digest")) for segment in trained}
+    if len(digests) > 1 and not all(_is_shorter_form(segment, context) for segment in trained):
         yield RESUMABLE.fail("The launches in this record belong to different experiments.")
     if len(trained) < 2:
         return
@@ -73,6 +78,34 @@ def resumes_keep_data_order(context: RunContext) -> Iterator[Result]:
                 yield DATA_ORDER.fail(f"After the resume, step {step.step} used different rows than before.")
                 return
     yield DATA_ORDER.ok(f"The data kept its order over {len(trained)} launches.")
+
+
+def _is_shorter_form(segment: Segment, context: RunContext) -> bool:
+    """Whether a launch is of the run's experiment, or differs only by a length that the record says was extended."""
+    extended = {own.start.extends.digest for own in context.record.segments if own.start.extends}
+    try:
+        contract, launched = plan_from_json(segment.start.plan, context.record.path).contract, context.launched.contract
+    except ExpspecError:
+        return False
+    return contract.digest in {launched.digest, *extended} and changed_fields(contract, launched).keys() <= LENGTH
+
+
+@check(order=42)
+def extensions_disclosed(context: RunContext) -> Iterator[Result]:
+    """Say that the run's length was chosen after it had started. `schedule_followed` checks the earlier steps too."""
+    starts = [(segment.start, shorter) for segment in context.record.segments if (shorter := segment.start.extends)]
+    if not starts:
+        return
+    lengths = [*(shorter.steps for _, shorter in starts[1:]), context.begin.steps if context.begin else None]
+    extensions = [
+        {"from_steps": shorter.steps, "to_steps": steps, "resumed_from": start.resume_from, "digest": shorter.digest}
+        for (start, shorter), steps in zip(starts, lengths, strict=True)
+    ]
+    yield {"extensions": extensions}
+    columns = ("from steps", "to steps", "checkpoint", "digest before")
+    yield Table("Extended after it had started", columns, [tuple(extension.values()) for extension in extensions])
+    earlier = join_words((f"{shorter.steps:,}" for _, shorter in starts), "and then")
+    yield EXTENSION.ok(f"The run was planned with {earlier} steps, and extended afterwards.", field="train.steps")
 
 
 @check(order=45)
