@@ -11,7 +11,7 @@ from expspec.spec.writing import as_yaml, fields_from
 from support.cli import ROOT, expspec
 from support.forked import fork_jobs
 from support.git import commit, git
-from support.project import REWARDS
+from support.project import REWARDS, Project
 from support.runs import same_weights
 
 SHIPPED = [
@@ -76,6 +76,16 @@ def test_code_that_is_pinned_by_commit_is_read_from_that_commit(project, tmp_pat
     commit(project)
     report = api.validate(copy, offline=True)
     assert (report.verdict, report.digest) == ("pass", digest)
+
+
+def test_a_clone_beside_the_spec_keeps_the_digest_from_run_to_run(project):
+    project.write("lab/rewards.py", REWARDS)
+    git(project / "lab", "init", "-q")
+    commit(Project(project / "lab"))
+    spec = project.spec("grpo", {"code.git": "lab", "grpo.rewards.0.function": "lab/rewards.py:odd"})
+    first = prepared(spec, project / "runs/a")
+    second = api.validate(prepared(first, project / "b"))
+    assert (second.verdict, second.digest) == ("pass", api.load(spec).digest)
 
 
 def test_a_users_own_file_of_that_name_is_kept(project):

@@ -19,6 +19,7 @@ from expspec.record.skim import Skim, skim_record
 from expspec.record.writer import is_running
 
 MAX_DEPTH = 4
+_NO_UPDATES = Updates(0, 0, 0)
 State = Literal["queued", "starting", "running", "paused", "finished", "failed", "killed", "unreadable"]
 
 
@@ -31,7 +32,7 @@ class ListedRun:
     state: State
     verdict: str = "unverified"
     digest: str | None = None
-    updates: Updates = Updates(0, 0, 0)
+    updates: Updates = _NO_UPDATES
     step: int = 0
     planned_steps: int | None = None
     seconds_since_progress: float | None = None

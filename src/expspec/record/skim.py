@@ -1,12 +1,12 @@
 """Reading only the progress of a run from its record, much faster than parsing every event."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from expspec.core.findings import Updates
+from expspec.record.reader import json_object
 
 _STEP = re.compile(rb'\{"event":"step","step":(\d{1,18}),"applied":(true|false),"effective":(true|false),.*\}\n')
 _KIND = re.compile(rb'\{"event":"(\w+)"')
@@ -50,13 +50,5 @@ def skim_record(path: Path) -> Skim:
             if step := _STEP.match(line):
                 skim.steps.append((int(step[1]), step[2] == b"true", step[3] == b"true"))
             elif (kind := _KIND.match(line)) is None or kind[1] in _READ:
-                skim.see(_json_object(line) or {})
+                skim.see(json_object(line) or {})
     return skim
-
-
-def _json_object(line: bytes) -> dict[str, Any] | None:
-    try:
-        content = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return content if isinstance(content, dict) else None

@@ -50,9 +50,9 @@ def fields_from(contract: Contract, folder: Path, copies: Mapping[str, str]) -> 
     def function_file(function: Function) -> str:
         if code is None or function.sha256 is not None:
             return copy_of.get(id(function)) or moved(function.source_file)
-        if clone or is_url(code.git):
-            return contract.context.in_repository(function.source_file)
-        return os.path.relpath(contract.local(function.source_file), folder)
+        if is_url(code.git):
+            return function.source_file
+        return os.path.relpath(contract.local(function.source_file), clone or folder)
 
     def relocate(section: Section, own: dict[str, Any]) -> None:
         for name, info in type(section).model_fields.items():
@@ -70,22 +70,34 @@ def fields_from(contract: Contract, folder: Path, copies: Mapping[str, str]) -> 
     relocate(contract.spec, fields)
     if clone:
         fields["code"]["git"] = clone.as_uri()
-    if "train" in fields["data"] and len(fields["data"]["train"]) == 1:
+        if prefix := _digest_prefix(contract, clone):
+            fields["code"]["digest_prefix"] = prefix
+    if len(fields["data"]["train"]) == 1:
         fields["data"]["train"] = fields["data"]["train"][0]
     return fields
 
 
 def _clone_to_read_commit_from(contract: Contract, folder: Path) -> Path | None:
-    """The local clone that `code` pins, if it can be named by a `file://` URL.
+    """The local clone that `code` pins, if it should be named by a `file://` URL.
 
-    A URL's files come from the commit, so the spec still runs once the working tree has moved on. It cannot give a
-    submodule with a relative address, nor the digest of a spec that lies outside the clone.
+    A URL's files come from the commit, so the spec still runs once the working tree has moved on. But a submodule's
+    relative address does not resolve against it, so such a clone keeps its path where that keeps the digest.
     """
     code = contract.spec.code
-    if code is None or is_url(code.git) or contract.context.folder.split("/")[0] == "..":
+    if code is None or is_url(code.git):
         return None
     top = clone_top(contract.local(code.git))
-    return None if folder.is_relative_to(top) and (top / ".gitmodules").exists() else top
+    keeps_digest = folder.is_relative_to(top) and not _digest_prefix(contract, top)
+    return None if keeps_digest and (top / ".gitmodules").exists() else top
+
+
+def _digest_prefix(contract: Contract, top: Path) -> str:
+    """What the digest has before a function's path in the clone. It is empty for a spec inside the clone."""
+    for function in contract.pinned.values():
+        if isinstance(function, Function) and function.function and function.sha256 is None:
+            inside = os.path.relpath(contract.local(function.source_file), top)
+            return contract.context.in_repository(function.source_file).removesuffix(inside).rstrip("/")
+    return ""
 
 
 def _each_section(value: Any, own: Any, visit: Callable[[Section, dict[str, Any]], None]) -> None:
