@@ -65,7 +65,9 @@ def display_path(path: Path | str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """Format a duration as '45 s', '12 min' or '3.5 h'."""
+    """Format a duration as '45 s', '12 min', '3.5 h' or '6 days'."""
     if seconds < 120:
         return f"{max(seconds, 0):.0f} s"
+    if seconds >= 3 * 86400:
+        return f"{seconds / 86400:.0f} days"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -57,6 +57,13 @@ class Release(Part):
     commit: str | None = None
 
 
+class ShorterRun(Part):
+    """The length and the digest that a run had before it was extended."""
+
+    steps: Natural
+    digest: str
+
+
 class Start(Event, kind="start"):
     """The first event of each launch. A script that uses the callback has no `plan`."""
 
@@ -68,6 +75,7 @@ class Start(Event, kind="start"):
     packages: dict[str, str | None] = {}
     plan: dict[str, Any] | None = None
     resume_from: Natural = 0
+    extends: ShorterRun | None = None
 
 
 class InputsFound(Event, kind="inputs"):

@@ -115,11 +115,11 @@ def read_lineage(folder: Path) -> Model | None:
     Raises `RuleViolation` if it is damaged.
     """
     if event := _recorded_lineage(folder):
-        return replace(_parsed(event.models, folder / RECORD), verdict=_verdict(folder / MODEL))
+        return replace(_parsed(event.models, folder / RECORD), verdict=stored_verdict(folder / MODEL))
     if not (folder / LINEAGE).is_file():
         return None
     model = _parsed(_read(folder / LINEAGE).get("models"), folder / LINEAGE)
-    return replace(model, verdict=_verdict(folder)) if model.kind == "run" else model
+    return replace(model, verdict=stored_verdict(folder)) if model.kind == "run" else model
 
 
 def write_lineage(folder: Path, model: Model, hashes: Mapping[str, str]) -> None:
@@ -136,13 +136,13 @@ def weights_described(folder: Path) -> Any:
 def keep_verdict(folder: Path, verdict: str) -> None:
     """Store a run's verdict with its model, for runs that start from it. A read-only folder is skipped."""
     with contextlib.suppress(OSError):
-        known = _verdict(folder)
+        known = stored_verdict(folder)
         # `unverified`, as when the base was deleted since, does not replace an earlier verdict.
         if known is None or verdict not in (known, "unverified"):
             write_atomic(folder / VERDICT, dumps({"verdict": verdict, "lineage": sha256_file(folder / LINEAGE)}) + "\n")
 
 
-def _verdict(folder: Path) -> str | None:
+def stored_verdict(folder: Path) -> str | None:
     with contextlib.suppress(RuleViolation, OSError):
         kept = _read(folder / VERDICT)
         if kept.get("lineage") == sha256_file(folder / LINEAGE):

@@ -57,7 +57,9 @@ class Record:
         return Updates(len(steps), sum(s.applied for s in steps), sum(s.effective for s in steps))
 
     def events(self, kind: type[E]) -> list[E]:
-        """The events of one kind, except those of steps that a resume repeated."""
+        """The events of one kind, except those of steps that a resume repeated, and exports before an extension."""
+        if kind is Export:
+            return [event for segment in self.since_extension for event in segment.events(kind)]
         return [
             e
             for segment, end in self._segments_with_last_step()
@@ -67,6 +69,12 @@ class Record:
 
     def last(self, kind: type[E]) -> E | None:
         return next(reversed(self.events(kind)), None)
+
+    @property
+    def since_extension(self) -> list[Segment]:
+        """The launches at the run's present length: all of them, unless it was extended."""
+        extending = (index for index, segment in enumerate(self.segments) if segment.start.extends)
+        return self.segments[max(extending, default=0) :]
 
     @property
     def inputs(self) -> InputsFound:
@@ -99,7 +107,7 @@ def read_record(run_dir: Path) -> Record | None:
         for number, line in enumerate(file, 1):
             if not line.strip():
                 continue
-            content = _json_object(line)
+            content = json_object(line)
             if incomplete is not None and (content is None or content.get("event") != Start.kind):
                 record.damaged.append(incomplete)
             incomplete = number if content is None else None
@@ -129,7 +137,7 @@ def _add(record: Record, content: dict[str, Any], line: int) -> None:
         record.segments[-1].others.append(event)
 
 
-def _json_object(line: bytes) -> dict[str, Any] | None:
+def json_object(line: bytes) -> dict[str, Any] | None:
     try:
         content = json.loads(line)
     except (ValueError, RecursionError):

@@ -16,6 +16,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from expspec.bundle.resume import manifest
+from expspec.bundle.run_spec import label_checkpoint
 from expspec.core.staging import make_readable
 from expspec.plan.methods import method_of
 from expspec.record.events import Checkpoint, Pause
@@ -102,6 +103,7 @@ class Checkpoints(TrainerCallback):
             return
         folder = run_dir / checkpoint_name(step)
         name_the_base(folder, self.job.spec.model)
+        label_checkpoint(folder, self.job.plan.contract, step)
         make_readable(folder)
         writer.write(Checkpoint(step=step, files=manifest(folder)))
         self.saved.append(step)

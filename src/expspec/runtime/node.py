@@ -168,7 +168,9 @@ class Node:
         if self._stopping:
             raise _Leave(3)
         if (record := read_record(self.run_dir)) and record.finished:
-            raise _Leave(0)
+            digest = (record.segments[-1].start.plan or {}).get("digest")
+            if os.environ.get("EXPSPEC_DIGEST", digest) == digest:  # otherwise node 0 is about to extend the run
+                raise _Leave(0)
         self._require_time()
         time.sleep(5 * TICK_SECONDS)
 

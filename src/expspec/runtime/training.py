@@ -14,6 +14,7 @@ from expspec.core.hashing import hash_files
 from expspec.core.jsonio import to_jsonable
 from expspec.core.staging import make_readable
 from expspec.plan.expectations import mismatch, mismatches
+from expspec.plan.methods import method_of
 from expspec.plan.steps import count_steps
 from expspec.record.events import Begin, Export
 from expspec.record.lineage import LINEAGE, read_lineage, write_lineage
@@ -127,7 +128,8 @@ class _TrainBegin(transformers.TrainerCallback):
             skip_training(trainer)
         if job.writer.is_main:
             done = sum(step.effective for step in job.record.steps if step.step <= state.global_step)
-            self.progress = ProgressBar(state.max_steps, state.global_step, done)
+            rollout = method_of(job.spec).steps_per_rollout(job.plan.batch)
+            self.progress = ProgressBar(state.max_steps, state.global_step, done, rollout)
             self.recorder.listeners.append(self.progress.show)
 
 

@@ -137,6 +137,12 @@ class Code(Pinned):
     paths: Many[InnerPath] = setting(
         (), doc="Other files or folders of the code, relative to the repository root.", pin=True
     )
+    digest_prefix: str = setting(
+        ".",
+        doc="With a URL, what the digest puts before each function's path. expspec writes it into a run's `spec.yaml`, "
+        "to keep the digest of a spec that lay outside its clone.",
+        pin=True,
+    )
 
     def identity(self, context: "Context") -> dict[str, Any]:
         return {"revision": self.revision}
@@ -209,7 +215,7 @@ class Context:
     @classmethod
     def of(cls, code: Code | None, root: Path) -> "Context":
         if code is None or is_url(code.git):
-            return cls(code is not None)
+            return cls(True, code.digest_prefix) if code else cls()
         return cls(True, os.path.relpath(root, clone_top(locate(root, code.git))))
 
     def in_repository(self, file: str) -> str:

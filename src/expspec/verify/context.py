@@ -55,7 +55,7 @@ class RunContext:
     @cached_property
     def begin(self) -> Begin | None:
         """The `begin` event of the last launch that reached training."""
-        return next(filter(None, (segment.last(Begin) for segment in reversed(self.record.segments))), None)
+        return next(filter(None, (segment.last(Begin) for segment in reversed(self.record.since_extension))), None)
 
 
 Result = Finding | Table | WeightTotals | dict[str, Any]
