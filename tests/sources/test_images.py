@@ -5,8 +5,8 @@ from pathlib import Path
 import git
 import pytest
 
-from expspec.sources.data import image_paths
 from expspec.sources.inputs import resolve
+from expspec.sources.tally import image_paths
 from expspec.spec.loader import load
 from support.cli import expspec
 

@@ -15,7 +15,9 @@ import pytest
 
 from expspec.core.errors import RuleViolation
 from expspec.sources import data
+from expspec.sources.row_formats import Formats
 from expspec.sources.rows import read_rows
+from expspec.sources.selection import Selection
 from expspec.spec.data import DataSource
 
 ROWS = [
@@ -180,7 +182,8 @@ def test_a_bad_file_is_refused_at_its_line(tmp_path, name, content, line, said):
 
 def survey(folder, rows, **options):
     (folder / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return data.survey([folder / "a.jsonl"], DataSource(path="a.jsonl", **options))
+    source = DataSource(path="a.jsonl", **options)
+    return data.survey([Selection("data.train", source, (folder / "a.jsonl",), Formats())])
 
 
 def test_a_survey_counts_columns_and_finds_each_kind_of_row(tmp_path):
@@ -194,8 +197,8 @@ def test_a_survey_counts_columns_and_finds_each_kind_of_row(tmp_path):
 
 
 def test_sharegpt_rows_become_messages(tmp_path):
-    survey(tmp_path, [{"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}])
-    ((_, _, row),) = data.rows_of([tmp_path / "a.jsonl"], {})
+    facts = survey(tmp_path, [{"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}])
+    ((_, _, row),) = facts.read()
     assert row == {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
 
 

@@ -63,6 +63,7 @@ RULE_MODULES = (
     "features.agents.rules",
     "features.evaluation.rules",
     "plan.rules.formats",
+    "plan.rules.rows",
     "plan.rules.hardware",
     "plan.rules.launch",
     "features.lineage.rules",

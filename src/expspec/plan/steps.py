@@ -7,21 +7,26 @@ from typing import Any
 from expspec.plan.batch import Batch
 from expspec.plan.methods import method_of
 from expspec.plan.mixture import epoch_counts
+from expspec.sources.datasets import training_fields
 from expspec.sources.inputs import Inputs
-from expspec.spec.fields import item_path
+from expspec.spec.data import DataSource
 from expspec.spec.model import Spec
-
-
-def training_fields(spec: Spec) -> list[str]:
-    """The spec field of each training dataset."""
-    return [item_path("data.train", index, len(spec.data.train)) for index in range(len(spec.data.train))]
 
 
 def source_rows(spec: Spec, inputs: Inputs) -> list[int] | None:
     """The row count of each training dataset, from the data or else from its pin."""
     sources = zip(training_fields(spec), spec.data.train, strict=True)
-    counts = [inputs.data[name].rows if name in inputs.data else source.rows for name, source in sources]
+    counts = [inputs.data[name].rows if name in inputs.data else _rows_by_pin(spec, source) for name, source in sources]
     return None if None in counts else [rows or 0 for rows in counts]
+
+
+def _rows_by_pin(spec: Spec, source: DataSource) -> int | None:
+    if source.rows is None or source.filter or any(function.batched for function in source.map):
+        return None
+    if spec.data.holdout is not None or len({part.name for part in source.slices}) > 1:
+        return None
+    sliced = sum(len(part.rows(source.rows)) for part in source.slices)
+    return min(sliced, source.limit or sliced)
 
 
 def training_rows(spec: Spec, inputs: Inputs) -> int | None:

@@ -79,7 +79,11 @@ class Start(Event, kind="start"):
 
 
 class InputsFound(Event, kind="inputs"):
-    """The path, hash and size of each pinned source and function, by spec field."""
+    """The path, hash and size of each pinned source and function, by spec field.
+
+    `rows` and `row_hashes` describe the rows that came out of a dataset's shaping. `function_outputs` names the cached
+    result of its `filter` and `map`.
+    """
 
     paths: dict[str, PathText] = {}
     tops: dict[str, PathText] = {}
@@ -89,6 +93,10 @@ class InputsFound(Event, kind="inputs"):
     has_image_files: Flag = False
     files: dict[str, list[PathText]] = {}
     rows: dict[str, Natural] = {}
+    row_hashes: dict[str, str] = {}
+    function_outputs: dict[str, str] = {}
+    with_images: list[str] = []
+    with_untrained_turns: list[str] = []
     hashes: dict[str, str] = {}
     identities: dict[str, Any] = {}
 

@@ -20,9 +20,12 @@ from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import cache_dir, sha256_file, stamps
 from expspec.core.text import display_path
+from expspec.plan.bundled_files import Carried
 from expspec.runtime.pinned import PinnedInputs
 from expspec.sources.imports import STACK_MODULES
 from expspec.sources.rules import CODE_PINNED, PIN_HOLDS
+from expspec.spec.loader import Contract
+from expspec.spec.pins import Function, clone_top, is_url, locate
 
 MOST_WARNINGS = 20
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/run", "/lib", "/usr/lib", "/usr/share", "/usr/include", "/usr/local/cuda")
@@ -51,6 +54,24 @@ def _as_prefixes(folders: Iterable[str | Path]) -> tuple[str, ...]:
     return tuple(
         {os.path.join(spell(folder), "") for folder in folders for spell in (os.path.abspath, os.path.realpath)}
     )
+
+
+def originals(contract: Contract, carried: Carried) -> dict[str, str]:
+    """The hash of each pinned file by its path in the working tree, which the code may open instead of the copy."""
+    code = contract.spec.code
+    is_remote = code is not None and is_url(code.git)
+    places: dict[str, tuple[str, Path]] = {}
+    for field, name in carried.paths.items():
+        section = contract.pinned[field]
+        if isinstance(section, Function) and (section.sha256 or not is_remote):
+            places[Path(name).parts[0]] = (name, contract.local(section.source_file))
+    if code is not None and not is_remote and "code" in carried.tops:
+        places[Path(carried.tops["code"]).parts[0]] = (carried.tops["code"], clone_top(contract.local(code.git)))
+    hashes = {}
+    for name, digest in carried.sha256.items():
+        if place := places.get(Path(name).parts[0]):
+            hashes[str(locate(place[1], os.path.relpath(name, place[0])))] = digest
+    return hashes
 
 
 class FileReads:

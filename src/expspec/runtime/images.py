@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +14,27 @@ from expspec.core.text import display_path
 from expspec.plan.vision import PIXELS_APPLY
 from expspec.runtime.compat.helpers import qwen_image_size
 from expspec.sources.images import IMAGES_READ, Image
-from expspec.sources.rows import Row
+from expspec.sources.row_store import Located
 from expspec.spec.vision import Vision
 
 PLACE = "expspec_place"
 """The column, in SFT rows with images, that has each row's file and line."""
 
 
-def require_readable(rows: Iterable[tuple[Path, int, Row]]) -> None:
-    """Raise RuleViolation at the first image that cannot be read."""
-    seen: set[Image] = set()
+def readable(rows: Iterable[Located]) -> Iterator[Located]:
+    """The same rows. Raises RuleViolation at the first image that cannot be read."""
+    seen: set[Path | int] = set()
     for file, line, row in rows:
         for number, image in enumerate(row["images"], 1):
-            if image not in seen and (fault := _fault(image)):
+            key = image if isinstance(image, Path) else hash(image)
+            if key not in seen and (fault := _fault(image)):
                 name = display_path(image) if isinstance(image, Path) else f"This row's image {number}"
                 fix = "Restore the image, or remove the row, and pin again."
                 raise RuleViolation(
                     IMAGES_READ.fail(f"{name} cannot be read: {fault}.", fix=fix, file=display_path(file), line=line)
                 )
-            seen.add(image)
+            seen.add(key)
+        yield file, line, row
 
 
 def _fault(image: Image) -> str | None:

@@ -15,7 +15,7 @@ from expspec.record.reader import Record, read_record
 from expspec.runtime.compat.types import Trainer
 from expspec.runtime.pinned import PinnedInputs
 from expspec.runtime.recorder import Recorder
-from expspec.runtime.usercode import PinnedCode
+from expspec.runtime.usercode import PinnedCode, pinned_function
 from expspec.runtime.writer import RankWriter
 from expspec.sources.rows import Row
 from expspec.spec.model import Spec
@@ -69,7 +69,7 @@ class Job:
         """The function or class at this field of the spec, imported from the verified copy."""
         section = self.plan.contract.pinned[name]
         assert isinstance(section, Function)
-        return getattr(self.code.load(name, self.path(name), Path(self.inputs.tops[name])), section.symbol)
+        return pinned_function(self.code, self.inputs, name, section)
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,13 @@ from expspec.core.hashing import stamps
 from expspec.core.jsonio import digest_of
 from expspec.core.text import decode, display_path
 from expspec.record.events import InputsFound
-from expspec.sources.data import image_paths, rows_of
-from expspec.sources.inputs import content_hash, is_held_out
+from expspec.runtime.dataset.shaping import SAME_ROWS_FIX, run_functions, stored_rows
+from expspec.sources.datasets import Datasets, is_held_out
+from expspec.sources.inputs import content_hash
+from expspec.sources.row_store import Located
 from expspec.sources.rows import Row
-from expspec.sources.rules import PIN_HOLDS
-from expspec.spec.data import DataSource
+from expspec.sources.rules import PIN_HOLDS, ROWS_SHAPED
+from expspec.sources.selection import Selection
 from expspec.spec.loader import Contract
 from expspec.spec.pins import ModelSource, Source
 
@@ -35,6 +37,7 @@ class PinnedInputs:
 
     def __init__(self, contract: Contract, inputs: InputsFound) -> None:
         self.contract, self.inputs = contract, inputs
+        self.datasets = Datasets(contract, {field: self.path(field) for field in inputs.files}, self._shaped)
         self.owners: dict[str, str] = {}
         """The field of each data file and image that has been checked, by its path."""
         self._stamps: Stamps = {}
@@ -54,24 +57,46 @@ class PinnedInputs:
             self._texts[field] = decode(content)
         return self._texts[field]
 
-    def rows(self, field: str) -> list[tuple[Path, int, Row]]:
-        """Every row of a data source, with its file and line."""
-        source, files = self.contract.pinned[field], [Path(file) for file in self.inputs.files[field]]
-        assert isinstance(source, DataSource)
-        before = stamps(files)
+    @contextlib.contextmanager
+    def reading(self, field: str) -> Iterator[None]:
+        """Check that the data behind a field is the pinned content while the block reads it."""
+        sources = self.datasets.sources_of(field)
+        before = {name: stamps(map(Path, self.inputs.files[name])) for name in sources}
         try:
-            rows = list(rows_of(files, source.columns))
-        except (RuleViolation, FileNotFoundError):  # they could all be read when they were checked
-            raise changed_since_check(self.path(field), field) from None
-        with_images = (located for located in rows if "image" in located[2] or "images" in located[2])
-        self._images[field] = {image for file, _, row in with_images for image in image_paths(file, row)}
-        before |= stamps(self._images[field])
-        self._require_hash(field)
-        self._require_unwritten(field, before)
-        self._stamps |= before
-        self.owners |= dict.fromkeys(map(str, before), field)
+            for name in sources:
+                names_images = self.inputs.has_image_files
+                self._images[name] = self.datasets.tally(name).images if names_images else set()
+                before[name] |= stamps(self._images[name])
+            yield
+        except (RuleViolation, FileNotFoundError):  # a change is the likely cause, since `prepare` read every row
+            for name in sources:
+                self._require_hash(name)
+            raise
+        for name in sources:
+            self._require_hash(name)
+            self._require_unwritten(name, before[name])
+            self._stamps |= before[name]
+            self.owners |= dict.fromkeys(map(str, before[name]), name)
+
+    def stream(self, field: str) -> Iterator[Located]:
+        """Every row of a dataset, with its file and line. The pin is checked after the last one."""
+        with self.reading(field):
+            for selection in self.datasets.selections(field):
+                yield from selection
+
+    def rows(self, field: str) -> list[Located]:
+        rows = list(self.stream(field))
         self._first_rows[field] = rows[0][2] if rows else {}
         return rows
+
+    def _shaped(self, selection: Selection) -> Path:
+        """The rows that `prepare` got from the functions. A node with a cache of its own applies them again."""
+        expected = self.inputs.function_outputs[selection.field]
+        file = stored_rows(expected) or run_functions(self.contract, self.inputs, selection, {})[0]
+        if file.parent.name != expected:
+            message = "The functions gave other rows on this node than when the job started."
+            raise RuleViolation(ROWS_SHAPED.fail(message, fix=SAME_ROWS_FIX, field=selection.field))
+        return file
 
     def first_row(self, field: str) -> Row:
         if field not in self._first_rows:

@@ -9,6 +9,7 @@ import contextlib
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,22 +25,22 @@ from expspec.core.jsonio import dumps, write_atomic
 from expspec.core.secrets import redact
 from expspec.core.text import display_path
 from expspec.plan.allocation import PREFETCH
-from expspec.plan.bundled_files import unpack
 from expspec.plan.context import ValidationContext, apply_rules
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.plan import Plan, read_plan
 from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
-from expspec.record.events import InputsFound, Lineage, MemoryEstimate, Noted, StoredFinding
+from expspec.record.events import Lineage, MemoryEstimate, Noted, StoredFinding
 from expspec.record.names import ALREADY_FINISHED, BUNDLE, RECORD, STACKS, STOP_REQUEST, checkpoint_name
 from expspec.record.reader import Record
 from expspec.record.writer import RecordWriter
+from expspec.runtime.dataset.shaping import SAME_ROWS_FIX
+from expspec.runtime.job_inputs import describe_inputs, resolve_for_job
 from expspec.runtime.packages import check_packages
 from expspec.runtime.provenance import start_event
-from expspec.sources.inputs import Inputs, resolve
+from expspec.sources.inputs import Inputs
 from expspec.sources.lineage import trace
-from expspec.sources.rules import AVAILABLE
-from expspec.spec.loader import Contract
+from expspec.sources.rules import AVAILABLE, ROWS_SHAPED
 from expspec.spec.pins import Source
 
 
@@ -53,7 +54,8 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     record, findings = point.record, point.warnings
     require_secrets(plan.spec)
     plan = replace(plan, contract=replace(plan.contract, root=sources_root(plan.contract)))
-    inputs = resolve(plan.contract, weights=True, carried=unpack(plan.carried, bundle, plan.contract))
+    inputs = resolve_for_job(plan.contract, bundle, plan.carried)
+    findings += _other_rows(record, inputs) if record and point.step else []
     findings += [*apply_rules(ValidationContext(plan.contract, inputs, plan.batch))[0], *check_packages(plan, inputs)]
     if failures := [finding for finding in findings if finding.status == "fail"]:
         raise RuleViolation(*(_with_advice(plan, failure) for failure in failures))
@@ -74,6 +76,14 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
         _open_segment(plan, inputs, findings, bundle, run_dir, point)
         write_run_spec(plan, run_dir)
     return 0
+
+
+def _other_rows(record: Record, inputs: Inputs) -> Iterator[Finding]:
+    """A resumed run must get the rows that it started with."""
+    for field, before in record.inputs.row_hashes.items():
+        if field in inputs.data and (now := inputs.data[field].sha256) != before:
+            message = f"`{field}` gives other rows than when the run started, though its pins are the same."
+            yield ROWS_SHAPED.fail(message, fix=SAME_ROWS_FIX, field=field, expected=before, observed=now)
 
 
 def _launches(record: Record | None) -> int:
@@ -139,30 +149,6 @@ def _with_advice(plan: Plan, finding: Finding) -> Finding:
             finding, fix="Copy it there, or set EXPSPEC_ROOT to the folder that the spec's paths start from."
         )
     return replace(finding, fix=PREFETCH) if plan.spec.target.offline else finding
-
-
-def describe_inputs(contract: Contract, inputs: Inputs, bundle: Path, copy: Path) -> InputsFound:
-    """The event that records each input's location and hash."""
-
-    def kept(path: Path) -> str:
-        return str(copy / path.relative_to(bundle) if path.is_relative_to(bundle) else path)
-
-    identities = {name: pinned.identity(contract.context) for name, pinned in contract.pinned.items()}
-    for name, identity in identities.items():
-        if "sha256" in identity:
-            identity["sha256"] = inputs.hashes.get(name)
-    return InputsFound(
-        paths={name: kept(path) for name, path in inputs.paths.items()},
-        tops={name: kept(facts.top) for name, facts in inputs.functions.items()},
-        roots={name: [kept(root) for root in facts.found.roots] for name, facts in inputs.functions.items()},
-        code={kept(path): digest for path, digest in inputs.code_hashes.items()},
-        stamps=inputs.stamps,
-        has_image_files=any(facts.images for facts in inputs.data.values()),
-        files={name: [str(file) for file in facts.files] for name, facts in inputs.data.items()},
-        rows={name: facts.rows for name, facts in inputs.data.items()},
-        hashes=inputs.hashes,
-        identities=identities,
-    )
 
 
 if __name__ == "__main__":

@@ -12,8 +12,10 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
+from expspec.record.events import InputsFound
 from expspec.runtime.file_reads import is_library
 from expspec.runtime.pinned import changed_since_check
+from expspec.spec.pins import Function
 
 
 class PinnedCode:
@@ -151,3 +153,8 @@ def _is_installed(name: str) -> bool:
     """Whether a folder without `__init__.py` is shadowed by a real package of the same name."""
     spec = PathFinder.find_spec(name)
     return spec is not None and spec.origin is not None and is_library(spec.origin)
+
+
+def pinned_function(code: PinnedCode, inputs: InputsFound, field: str, section: Function) -> Any:
+    """The function or class at this field of the spec, imported from the verified copy."""
+    return getattr(code.load(field, Path(inputs.paths[field]), Path(inputs.tops[field])), section.symbol)

@@ -1,127 +1,107 @@
-"""Reading a dataset's rows, collecting statistics on them, and finding the image files that they name."""
+"""Statistics on a dataset's rows, for the validation rules."""
 
-import os
+import hashlib
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from expspec.core.cache import remembered
 from expspec.core.errors import RuleViolation
-from expspec.core.hashing import files_below
-from expspec.core.text import display_path, join_words
-from expspec.sources.parts import lifted
-from expspec.sources.rows import Row, read_rows
-from expspec.sources.rules import AVAILABLE, DATA_READS
-from expspec.sources.splits import choose
-from expspec.spec.data import DataSource
-from expspec.spec.pins import is_url
+from expspec.core.text import display_path
+from expspec.sources.parts import CONVERSATIONS
+from expspec.sources.row_formats import TRAINED_ON, is_untrained
+from expspec.sources.row_store import Located, encoded
+from expspec.sources.rows import Row
+from expspec.sources.rules import DATA_READS
+from expspec.sources.selection import Selection
+from expspec.sources.tally import collect_images
+from expspec.sources.unused_text import UnusedText
 
-_CONVERSATIONS = ("prompt", "completion", "messages")
-_TRAINED_ON = (*_CONVERSATIONS, "text", "input_ids")
-_WITH_IMAGES = {"image", "images", *_CONVERSATIONS}
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+Place = tuple[Path, int]
 
 
 @dataclass
 class DataFacts:
-    """Statistics from one pass over the rows, after `columns` renamed them.
+    """Statistics from one pass over the rows of `parts`, which are several only for `data.holdout` of a mixture.
 
     `shapes` maps each row format, such as ("prompt", "completion") or ("messages",) with a flag for conversations, to
     its first file and line. `columns` counts the non-null values of each column. `images` are the files that rows name.
     The longest prompt and row are in bytes of text. `image_parts` is true if any message has an image or video.
+    `unused` has a row for each text column that the trained columns leave out. `sha256` is the hash of the rows, if
+    they differ from those in the files.
     """
 
-    files: list[Path]
+    parts: Sequence[Selection]
     rows: int = 0
     columns: Counter[str] = field(default_factory=Counter)
-    shapes: dict[tuple[tuple[str, ...], bool], tuple[Path, int]] = field(default_factory=dict)
-    first_system_message: tuple[Path, int] | None = None
+    shapes: dict[tuple[tuple[str, ...], bool], Place] = field(default_factory=dict)
+    first_system_message: Place | None = None
+    first_untrained_turn: Place | None = None
+    unused: dict[str, Place] = field(default_factory=dict)
     images: set[Path] = field(default_factory=set)
     longest_prompt: int = 0
     longest_row: int = 0
     image_parts: bool = False
+    sha256: str | None = None
+
+    @property
+    def files(self) -> list[Path]:
+        return [file for part in self.parts for file in part.files]
+
+    def read(self) -> Iterator[Located]:
+        """Stream the rows again."""
+        return itertools.chain.from_iterable(self.parts)
 
 
-def data_files(path: Path, source: DataSource, held_out: bool) -> list[Path]:
-    if not path.is_dir():
-        if source.split or source.subset:
-            message = f"{display_path(path)} is one file, which has no splits or subsets to choose from."
-            raise RuleViolation(AVAILABLE.fail(message, fix="Remove `split` and `subset`, or name a folder."))
-        return [path]
-    return [path / name for name in choose(files_below(path), source, held_out, path / "README.md")]
-
-
-def rows_of(files: Sequence[Path], columns: Mapping[str, str]) -> Iterator[tuple[Path, int, Row]]:
-    """Every row with its file and line, and its columns renamed to TRL's names."""
-    for path in files:
-        for line, row in read_rows(path):
-            if columns:
-                row = _renamed(row, columns, path, line)
-            yield path, line, lifted(_from_sharegpt(row) if "conversations" in row else row)
-
-
-def image_paths(data_file: Path, row: Row) -> list[Path]:
-    """The files that a row names in `image` and `images`, in order, resolved against the data file's folder.
-
-    Embedded images (Parquet bytes, `data:` URLs) are skipped. So is other text in these columns, such as the name of a
-    container image: a value counts only if it has an image file extension or the file exists.
-    """
-    paths = []
-    for name in _image_names(row):
-        path = Path(os.path.normpath(data_file.parent / name.replace("\\", "/")))
-        if not is_url(name) and (name.lower().endswith(_IMAGE_SUFFIXES) or os.path.isfile(path)):
-            paths.append(path)
-    return paths
-
-
-def survey(files: list[Path], source: DataSource) -> DataFacts:
+def survey(parts: Sequence[Selection]) -> DataFacts:
     """Collect statistics in one pass. Raises RuleViolation at the first row that cannot be trained on."""
-    facts = DataFacts(files)
+    what, files = ["survey", [part.identity for part in parts]], DataFacts(parts).files
+    # Image files can appear and vanish while the data files stay the same.
+    found = remembered(what, files, lambda: _to_json(_surveyed(parts)), keep=lambda found: not found["images"])
+    return _from_json(found, parts)
+
+
+def _surveyed(parts: Sequence[Selection]) -> DataFacts:
+    facts, unused = DataFacts(parts), UnusedText()
+    digest = hashlib.sha256() if any(p.source.is_shaped or p.held_out or p.is_holdout for p in parts) else None
     layouts: Counter[tuple[str, ...]] = Counter()
     shapes: dict[tuple[str, ...], tuple[str, ...]] = {}
-    for path, line, row in rows_of(files, source.columns):
-        present = tuple(name for name in row if row[name] is not None) if None in row.values() else tuple(row)
-        layouts[present] += 1
-        if present not in shapes:
-            shapes[present] = tuple(name for name in _TRAINED_ON if name in present)
-        conversation = _first_conversation(row, path, line)
-        facts.shapes.setdefault((shapes[present], conversation is not None), (path, line))
-        if conversation and conversation[0]["role"] == "system" and facts.first_system_message is None:
-            facts.first_system_message = (path, line)
-        sizes = {name: _measure(row[name], facts) for name in shapes[present]}
-        facts.longest_prompt = max(facts.longest_prompt, sizes.get("prompt", 0))
-        facts.longest_row = max(facts.longest_row, sum(sizes.values()))
-        if "image" in row or "images" in row:
-            _collect_images(facts, source, row, path, line)
+    for part in parts:
+        for path, line, row in part:
+            present = tuple(name for name in row if row[name] is not None) if None in row.values() else tuple(row)
+            layouts[present] += 1
+            if present not in shapes:
+                shapes[present] = tuple(name for name in TRAINED_ON if name in present)
+            _add_row(facts, row, shapes[present], path, line)
+            if len(present) > len(shapes[present]):
+                unused.add(row, (path, line))
+            if "image" in row or "images" in row:
+                collect_images(facts.images, part.source, row, path, line)
+            if digest:
+                digest.update(encoded(row))
     for present, rows in layouts.items():
         facts.rows += rows
         facts.columns.update(dict.fromkeys(present, rows))
+    facts.unused, facts.sha256 = unused.columns(), digest.hexdigest() if digest else None
     return facts
 
 
-def tally(files: list[Path], source: DataSource) -> DataFacts:
-    """Collect only `rows` and `images`, which is all that pinning needs. Does not validate the rows."""
-    facts = DataFacts(files)
-    columns = {ours: theirs for ours, theirs in source.columns.items() if {ours, theirs} & _WITH_IMAGES}
-    for path, line, row in rows_of(files, columns):
-        facts.rows += 1
-        if "image" in row or "images" in row:
-            _collect_images(facts, source, row, path, line)
-    return facts
-
-
-def _renamed(row: Row, columns: Mapping[str, str], path: Path, line: int) -> Row:
-    if absent := [name for name in columns.values() if name not in row]:
-        message = f"`columns` names {join_words(absent, 'and')}, and this row has only {join_words(row, 'and')}."
-        raise RuleViolation(DATA_READS.fail(message, fix="Correct `columns`.", file=display_path(path), line=line))
-    kept = {name: value for name, value in row.items() if name not in columns.values()}
-    return kept | {ours: row[theirs] for ours, theirs in columns.items()}
+def _add_row(facts: DataFacts, row: Row, shape: tuple[str, ...], path: Path, line: int) -> None:
+    conversation = _first_conversation(row, path, line)
+    facts.shapes.setdefault((shape, conversation is not None), (path, line))
+    if conversation and conversation[0]["role"] == "system" and facts.first_system_message is None:
+        facts.first_system_message = (path, line)
+    sizes = {name: _measure(row[name], facts, (path, line)) for name in shape}
+    facts.longest_prompt = max(facts.longest_prompt, sizes.get("prompt", 0))
+    facts.longest_row = max(facts.longest_row, sum(sizes.values()))
 
 
 def _first_conversation(row: Row, path: Path, line: int) -> list[dict[str, Any]] | None:
     first = None
-    for name in _CONVERSATIONS:
+    for name in CONVERSATIONS:
         value = row.get(name)
         if value is None or (isinstance(value, str) and name != "messages"):
             continue
@@ -133,15 +113,17 @@ def _first_conversation(row: Row, path: Path, line: int) -> list[dict[str, Any]]
     return first
 
 
-def _measure(value: Any, facts: DataFacts) -> int:
-    """The bytes of text in a column's value, with 4 for a token id. Notes in `facts` if it holds an image."""
+def _measure(value: Any, facts: DataFacts, place: Place) -> int:
+    """The bytes of text in a column's value, with 4 for a token id. Notes in `facts` what its messages hold."""
     if isinstance(value, str):
         return len(value) if value.isascii() else len(value.encode(errors="replace"))
     if isinstance(value, dict):
         facts.image_parts |= value.get("type") in ("image", "image_url", "video")
-        return _measure(value.get("content") or value.get("text"), facts)
+        if "weight" in value and facts.first_untrained_turn is None and is_untrained(value):
+            facts.first_untrained_turn = place
+        return _measure(value.get("content") or value.get("text"), facts, place)
     if isinstance(value, list):
-        return 4 * len(value) if value and isinstance(value[0], int) else sum(_measure(v, facts) for v in value)
+        return 4 * len(value) if value and isinstance(value[0], int) else sum(_measure(v, facts, place) for v in value)
     return 0
 
 
@@ -149,39 +131,29 @@ def _is_conversation(value: Any) -> bool:
     return bool(value) and isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
 
 
-def _image_names(row: Row) -> Iterator[str]:
-    for value in (row.get("image"), row.get("images")):
-        for item in value if isinstance(value, list) else [value]:
-            name = item.get("path") if isinstance(item, dict) and not item.get("bytes") else item
-            if isinstance(name, str) and name and not name.startswith("data:"):
-                yield name
+def _to_json(facts: DataFacts) -> dict[str, Any]:
+    def text(place: Place | None) -> tuple[str, int] | None:
+        return place and (str(place[0]), place[1])
+
+    return {name: value for name, value in vars(facts).items() if name != "parts"} | {
+        "shapes": [(*shape, text(place)) for shape, place in facts.shapes.items()],
+        "first_system_message": text(facts.first_system_message),
+        "first_untrained_turn": text(facts.first_untrained_turn),
+        "unused": {name: text(place) for name, place in facts.unused.items()},
+        "images": list(facts.images),
+    }
 
 
-def _collect_images(facts: DataFacts, source: DataSource, row: Row, path: Path, line: int) -> None:
-    def violation(message: str, fix: str) -> RuleViolation:
-        return RuleViolation(AVAILABLE.fail(message, fix=fix, file=display_path(path), line=line))
+def _from_json(found: dict[str, Any], parts: Sequence[Selection]) -> DataFacts:
+    def place(text: Any) -> Any:
+        return text and (Path(text[0]), text[1])
 
-    for name in _image_names(row):
-        if is_url(name) and name.partition("?")[0].lower().endswith(_IMAGE_SUFFIXES):
-            raise violation(
-                "This row names an image by its URL, which no pin covers.", "Download it, and name the file."
-            )
-    for image in image_paths(path, row):
-        if image not in facts.images and not os.path.isfile(image):
-            fix = "Give each image's path relative to the data file's folder."
-            if source.path is None:
-                fix = "Only the rows of a repository are fetched. Download it with its images, and pin it by `path`."
-            raise violation(f"This row names the image {display_path(image)}, which does not exist.", fix)
-        facts.images.add(image)
-
-
-def _from_sharegpt(row: Row) -> Row:
-    turns = row["conversations"]
-    if "messages" in row or not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
-        return row
-    roles = {"human": "user", "gpt": "assistant"}
-    messages = [
-        {"role": roles.get(str(turn["from"]), turn["from"]), "content": turn.get("value")} if "from" in turn else turn
-        for turn in turns
-    ]
-    return {name: value for name, value in row.items() if name != "conversations"} | {"messages": messages}
+    typed = {
+        "columns": Counter(found["columns"]),
+        "shapes": {(tuple(columns), is_chat): place(first) for columns, is_chat, first in found["shapes"]},
+        "first_system_message": place(found["first_system_message"]),
+        "first_untrained_turn": place(found["first_untrained_turn"]),
+        "unused": {name: place(first) for name, first in found["unused"].items()},
+        "images": set(found["images"]),
+    }
+    return DataFacts(parts, **found | typed)

@@ -9,9 +9,9 @@ from typing import Any
 from expspec.core.errors import RuleViolation
 from expspec.core.rules import Rule
 from expspec.core.text import LFS_POINTER, display_path, pluralize
-from expspec.sources.data import image_paths
 from expspec.sources.parts import CONVERSATIONS, image_parts, inline_image, is_image
 from expspec.sources.rows import Row
+from expspec.sources.tally import image_paths
 
 IMAGES_READ = Rule(
     "images-usable",

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,11 +12,14 @@ from expspec.core.hashing import files_below, hash_files, sha256_file, sha256_li
 from expspec.core.jsonio import digest_of
 from expspec.core.secrets import holds_secret
 from expspec.core.text import decode, display_path, join_words, pluralize
-from expspec.sources import code, data, hub
-from expspec.sources.data import DataFacts
+from expspec.sources import code, hub
+from expspec.sources.data import DataFacts, survey
+from expspec.sources.datasets import HOLDOUT_FIELD, Datasets, is_held_out
 from expspec.sources.fetch import altered_in_cache, broken_pin, fetch, missing_pins
 from expspec.sources.model import ModelFacts, model_facts, read_config
-from expspec.sources.rules import AVAILABLE, PIN_HOLDS, SourceUnavailable
+from expspec.sources.rules import AVAILABLE, PIN_HOLDS, ROWS_SHAPED, SourceUnavailable
+from expspec.sources.selection import Selection
+from expspec.sources.tally import Tally, data_files, tally
 from expspec.spec.credentials import NO_SECRET
 from expspec.spec.data import DataSource
 from expspec.spec.loader import Contract
@@ -29,13 +32,16 @@ class Inputs:
 
     `hashes` has the SHA-256 of each; a Hub model has one only once its weights are downloaded. `code_files` are the
     files of `code.paths`, under the repository root `code_top`; `code_hashes` has the SHA-256 of all code. `stamps` has
-    a fingerprint of each model's file sizes and times, taken before hashing.
+    a fingerprint of each model's file sizes and times, taken before hashing. `files` and `images` are those that each
+    dataset's pin covers. `data` lacks the datasets whose `filter` or `map` has not run.
     """
 
     paths: dict[str, Path] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
     models: dict[str, ModelFacts] = field(default_factory=dict)
     data: dict[str, DataFacts] = field(default_factory=dict)
+    files: dict[str, list[Path]] = field(default_factory=dict)
+    images: dict[str, set[Path]] = field(default_factory=dict)
     texts: dict[str, str] = field(default_factory=dict)
     functions: dict[str, code.FunctionFacts] = field(default_factory=dict)
     code_top: Path | None = None
@@ -46,9 +52,17 @@ class Inputs:
 
 
 def resolve(
-    contract: Contract, *, offline: bool = False, weights: bool = False, carried: Inputs | None = None
+    contract: Contract,
+    *,
+    offline: bool = False,
+    weights: bool = False,
+    carried: Inputs | None = None,
+    run_functions: Callable[[Inputs, Selection], Path] | None = None,
 ) -> Inputs:
-    """Fetch and check every pin. `carried` has a bundle's copies, which are used instead of the originals."""
+    """Fetch and check every pin. `carried` has a bundle's copies, which are used instead of the originals.
+
+    The job passes `run_functions`, which applies a dataset's `filter` and `map` once every pin holds.
+    """
     resolver = _Resolver(contract, offline, weights, carried or Inputs())
     for name, pinned in contract.pinned.items():
         if isinstance(pinned, Source):
@@ -59,11 +73,10 @@ def resolve(
     inputs.findings += code.unpinned_files(contract, inputs.functions, inputs.code_files)
     for file in (*inputs.code_files, *(f for facts in inputs.functions.values() for f in (*facts.files, *facts.data))):
         inputs.code_hashes[file] = resolver.carried.code_hashes.get(file) or sha256_file(file)
+    if run_functions and not any(finding.status == "fail" for finding in inputs.findings):
+        resolver.datasets.run_functions = lambda selection: run_functions(inputs, selection)
+    resolver.shaped_data()
     return inputs
-
-
-def is_held_out(name: str) -> bool:
-    return name.split(".")[:2] in (["data", "eval"], ["data", "extra_eval"])
 
 
 def content_hash(source: Source, path: Path, held_out: bool, images: Collection[Path] | None = None) -> str:
@@ -76,9 +89,9 @@ def content_hash(source: Source, path: Path, held_out: bool, images: Collection[
         return sha256_listing(hash_files(path, hub.model_files(files_below(path))))
     if not isinstance(source, DataSource):
         return sha256_path(path)
-    files = data.data_files(path, source, held_out)
+    files = data_files(path, source, held_out)
     if source.path is not None:
-        return _with_images(path, data.tally(files, source).images if images is None else images)
+        return _with_images(path, tally(files, source).images if images is None else images)
     if path.is_dir():
         return sha256_listing(hash_files(path, [file.relative_to(path).as_posix() for file in files]))
     return sha256_path(path)
@@ -123,6 +136,16 @@ def _texts(files: Collection[Path]) -> dict[Path, str]:
     return {file: file.read_text(errors="replace") for file in files if file.stat().st_size <= 1 << 20}
 
 
+def _left_to_the_job(name: str, source: DataSource) -> Finding:
+    """Defer a source's rows. Raises RuleViolation if its template does not parse."""
+    if source.template:
+        from expspec.sources.row_template import RowTemplate
+
+        RowTemplate(source.template, f"{name}.template")
+    functions = join_words((f"`{function.symbol}`" for function in (*source.filter, *source.map)), "and")
+    return ROWS_SHAPED.deferred(f"The job applies {functions} when it starts, and then checks the rows.", field=name)
+
+
 @dataclass
 class _Resolver:
     contract: Contract
@@ -130,6 +153,9 @@ class _Resolver:
     weights: bool
     carried: Inputs
     inputs: Inputs = field(default_factory=Inputs)
+
+    def __post_init__(self) -> None:
+        self.datasets = Datasets(self.contract, self.inputs.paths)
 
     @contextlib.contextmanager
     def checking(self, name: str) -> Iterator[None]:
@@ -164,8 +190,7 @@ class _Resolver:
         inputs.paths[name] = path
         images: Collection[Path] = ()
         if isinstance(source, DataSource):
-            inputs.data[name] = data.survey(data.data_files(path, source, is_held_out(name)), source)
-            images = inputs.data[name].images
+            rows, images = self.data(name, source)
         complete = self.weights or source.repo is None or not isinstance(source, ModelSource)
         if complete and isinstance(source, ModelSource):
             inputs.stamps[name] = digest_of(list(stamps([path]).values()))
@@ -177,11 +202,49 @@ class _Resolver:
         if isinstance(source, ModelSource):
             self.model(name, source, path, complete)
         elif isinstance(source, DataSource):
-            self.size(f"{name}.rows", path, None if broken else source.rows, inputs.data[name].rows, "row")
+            self.size(f"{name}.rows", path, None if broken else source.rows, rows, "row")
         elif isinstance(source, TextSource):
             inputs.texts[name] = read_text(path)
             self.size(f"{name}.bytes", path, None if broken else source.bytes, path.stat().st_size, "byte")
             self.no_secret(name, {path: inputs.texts[name]})
+
+    def data(self, name: str, source: DataSource) -> tuple[int, set[Path]]:
+        """The number of rows in a source's files, and the images that they name."""
+        inputs, datasets = self.inputs, self.datasets
+        found: DataFacts | Tally
+        if source.is_shaped or datasets.is_split(name):
+            found = datasets.tally(name)
+        else:  # one pass gives both the pin and the statistics
+            found = inputs.data[name] = survey(datasets.selections(name))
+        inputs.files[name], inputs.images[name] = datasets.files(name), found.images
+        return found.rows, found.images
+
+    def shaped_data(self) -> None:
+        """Survey the rows that slices, functions, templates and `data.holdout` give."""
+        inputs, datasets = self.inputs, self.datasets
+        for name in [*inputs.files, *([HOLDOUT_FIELD] if datasets.is_split(HOLDOUT_FIELD) else [])]:
+            sources = datasets.sources_of(name)
+            if name in inputs.data or not all(source in inputs.files for source in sources):
+                continue
+            try:
+                if datasets.can_read(name):
+                    facts = survey(datasets.selections(name))
+                    self.require_pinned_images(sources, facts.images)
+                    inputs.data[name] = facts
+                elif name in inputs.files and datasets.source(name).runs_functions:
+                    inputs.findings.append(_left_to_the_job(name, datasets.source(name)))
+            except RuleViolation as violation:
+                inputs.findings += [replace(finding, field=finding.field or name) for finding in violation.findings]
+                if datasets.is_split(name):  # the other side would report the same
+                    return
+
+    def require_pinned_images(self, sources: list[str], images: set[Path]) -> None:
+        unlisted = images.difference(*(self.inputs.images[name] for name in sources))
+        folders = [self.inputs.paths[name] for name in sources if self.datasets.source(name).path]
+        if loose := [image for image in unlisted if not any(map(image.is_relative_to, folders))]:
+            message = f"The shaped rows name the image {display_path(min(loose))}, which the pin does not cover."
+            fix = "Pin the folder that holds both the data file and the images."
+            raise RuleViolation(ROWS_SHAPED.fail(message, fix=fix))
 
     def model(self, name: str, source: ModelSource, path: Path, complete: bool) -> None:
         if source.repo and complete and (altered := altered_in_cache(path)):

@@ -11,9 +11,9 @@ from typing import Any
 from expspec.core.hashing import cache_dir
 from expspec.core.jsonio import digest_of, write_atomic
 from expspec.sources import checkout, git, hub
-from expspec.sources.data import data_files
 from expspec.sources.readers.files import IMAGE_SUFFIXES
 from expspec.sources.rows import read_rows
+from expspec.sources.tally import data_files
 from expspec.spec.data import DataSource
 
 

@@ -9,11 +9,12 @@ from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import sha256_file
 from expspec.core.text import pluralize
-from expspec.sources import code, data, git, hub
+from expspec.sources import code, git, hub
 from expspec.sources.changed_files import limit_advice
 from expspec.sources.fetch import fetch
 from expspec.sources.inputs import broken_data_pin, content_hash, is_held_out
 from expspec.sources.rules import AVAILABLE, PIN_HOLDS, PINNED
+from expspec.sources.tally import data_files, tally
 from expspec.spec.data import DataSource
 from expspec.spec.editing import node_of
 from expspec.spec.loader import Contract
@@ -81,7 +82,7 @@ class Pinner:
         path = fetch(source, self.contract.root, offline=False, held_out=held_out)
         sizes, images = {}, set()
         if isinstance(source, DataSource):
-            facts = data.tally(data.data_files(path, source, held_out), source)
+            facts = tally(data_files(path, source, held_out), source)
             sizes["rows"], images = facts.rows, facts.images
         elif isinstance(source, TextSource):
             sizes["bytes"] = path.stat().st_size

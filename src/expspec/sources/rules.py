@@ -30,6 +30,12 @@ DATA_READS = Rule(
     reason="Every row must parse. Skipping a row would silently change the experiment.",
     fix="Correct the row, then run `expspec pin --update` on the spec.",
 )
+ROWS_SHAPED = Rule(
+    "rows-shaped",
+    reason="A dataset's slice, `filter`, `map` and `template` must work on every row, and give the same rows at each "
+    "launch. `validate` runs none of your code, so the job applies `filter` and `map` when it starts.",
+    fix="Correct the function or the template, or filter such rows out.",
+)
 MODEL_WHOLE = Rule(
     "model-complete",
     reason="A model folder needs its config, its tokenizer and weights in safetensors, which can be audited safely.",

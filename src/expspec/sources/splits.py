@@ -33,7 +33,12 @@ class Split:
 
 def choose(names: Sequence[str], source: DataSource, held_out: bool, card: Path | None = None) -> list[str]:
     """The files of the source's split, in the order in which they are read."""
-    return find_split(names, source, held_out, card).files
+    return [name for whole in whole_splits(source) for name in find_split(names, whole, held_out, card).files]
+
+
+def whole_splits(source: DataSource) -> list[DataSource]:
+    """The source for each split that its `split` names, without the slices."""
+    return [source.model_copy(update={"split": name}) for name in dict.fromkeys(part.name for part in source.slices)]
 
 
 def find_split(names: Sequence[str], source: DataSource, held_out: bool, card: Path | None = None) -> Split:

@@ -1,7 +1,7 @@
 """Flattening a spec into a table of fields, for the digest, `diff` and `verify`."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,9 +58,18 @@ def pinned(spec: Spec) -> dict[str, Pinned]:
     return {path: value for path, _, value, _ in _walk(spec, "", "experiment") if isinstance(value, Pinned)}
 
 
+def own_settings(section: Section, but: Collection[str] = ()) -> dict[str, Any]:
+    """The values of a section's own experiment fields: without its pins, its labels and the sections inside it."""
+    plain = (
+        name for name, info, has_sections in _settings(type(section)) if not (has_sections or marker(info, "kind"))
+    )
+    return {name: getattr(section, name) for name in plain if name not in but}
+
+
 def item_path(path: str, index: int, length: int) -> str:
-    """The dotted path of a list item. A single training dataset is `data.train`, without an index."""
-    return path if path == "data.train" and length == 1 else f"{path}.{index}"
+    """The dotted path of a list item. A single training dataset, `filter` or `map` has no index."""
+    is_usually_single = path == "data.train" or path.endswith((".filter", ".map"))
+    return path if is_usually_single and length == 1 else f"{path}.{index}"
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from expspec.plan.hardware.suggestions import changed
 from expspec.plan.hardware.workload import models_of
 from expspec.plan.rules.memory import search_for
 from expspec.plan.validation import validate
-from expspec.sources import data
+from expspec.sources import selection
 from expspec.spec.loader import load
 from support.models import QWEN3_8B, QWEN3_VL_8B, planned
 from support.project import pairs
@@ -97,7 +97,7 @@ def test_the_search_for_a_suggestion_reads_no_data(project, monkeypatch):
     assert memory(project, {"data.eval": {"path": "held.jsonl"}})[0]["status"] == "fail"
     context, read = context_of(project), []
     assert context.inputs.data["data.eval"].rows == 10
-    monkeypatch.setattr(data, "read_rows", lambda path: read.append(path) or ())
+    monkeypatch.setattr(selection, "read_rows", lambda path, encoding: read.append(path) or ())
     assert search_for(context, models_of(context.inputs), gpu_of(context.spec)).suggestions()
     assert read == []
 

@@ -88,7 +88,7 @@ def _local_inputs(plan: Plan, inputs: Inputs) -> list[str]:
             continue
         if not source.location.startswith(("/", "~")):
             paths.add(source.location)
-            images = inputs.data[name].images if name in inputs.data and source.path else ()
+            images = inputs.images.get(name, ()) if source.path else ()
             paths.update(os.path.relpath(image.parent, plan.contract.root) for image in images)
     return sorted(path for path in paths if not any(_contains(other, path) for other in paths - {path}))
 

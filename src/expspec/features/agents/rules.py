@@ -9,7 +9,7 @@ from expspec.core.rules import Rule
 from expspec.core.text import pluralize
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.rules.settings import SETTINGS_AGREE
-from expspec.plan.steps import training_fields
+from expspec.plan.steps import source_rows, training_fields
 from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
 from expspec.spec.environment import Environment
 from expspec.spec.grpo import Grpo
@@ -162,10 +162,8 @@ def _step_conflicts(context: ValidationContext, grpo: Grpo) -> dict[str, str]:
 def pool_has_enough_tasks(context: ValidationContext) -> Iterator[Finding]:
     if (grpo := context.spec.grpo) is None or grpo.environment is None:
         return
-    sources = zip(training_fields(context.spec), context.spec.data.train, strict=True)
-    rows = [context.inputs.data[name].rows if name in context.inputs.data else source.rows for name, source in sources]
-    pool = grpo.environment.pool
-    listed_tasks = pool.requested if None in rows else sum(number or 0 for number in rows)
+    rows, pool = source_rows(context.spec, context.inputs), grpo.environment.pool
+    listed_tasks = pool.requested if rows is None else sum(rows)
     if pool.requested is not None and listed_tasks != pool.requested:
         message = f"The contract requests {pluralize(pool.requested, 'task')}, and the data lists {listed_tasks:,}."
         details = {"expected": pool.requested, "observed": listed_tasks, "field": f"{FIELD}.pool.requested"}

@@ -19,7 +19,6 @@ from expspec.features.distillation.teachers import (
 )
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.steps import training_fields
-from expspec.sources.data import rows_of
 from expspec.sources.model import read_config
 from expspec.sources.rows import label
 from expspec.spec.grpo import Grpo
@@ -56,8 +55,8 @@ def _duplicate_routes(grpo: Grpo) -> Iterator[Finding]:
 
 def _routed(context: ValidationContext, grpo: Grpo, column: str) -> Iterator[Finding]:
     owners, rows, first = routes(grpo), Counter[str | None](), dict[str | None, tuple[Path, int]]()
-    for field, source in zip(training_fields(context.spec), context.spec.data.train, strict=True):
-        for file, line, row in rows_of(context.inputs.data[field].files, source.columns):
+    for field in training_fields(context.spec):
+        for file, line, row in context.inputs.data[field].read():
             value = label(row.get(column))
             rows[value] += 1
             first.setdefault(value, (file, line))

@@ -9,7 +9,7 @@ from expspec.core.text import display_path, join_words, pluralize
 from expspec.features.evaluation.checks import SCORES_COVER
 from expspec.features.evaluation.heldout import label_of
 from expspec.record.reader import Record
-from expspec.sources.data import data_files, rows_of
+from expspec.sources.datasets import HOLDOUT_FIELD, Datasets, is_held_out
 from expspec.sources.fetch import fetch
 from expspec.sources.inputs import content_hash
 from expspec.sources.rows import Row
@@ -21,11 +21,10 @@ def require_coverage(ids: Sequence[str], contract: Contract, record: Record, fil
 
     A file names the rows by `eval.id` or, if that is unset, by their number or by any one column.
     """
-    source = contract.spec.data.eval
-    if source is None:
+    if HOLDOUT_FIELD not in contract.spec.data.held_out_fields():
         return
     rows = _held_out_rows(contract)
-    size = len(rows) if rows is not None else source.rows or record.inputs.rows.get("data.eval")
+    size = len(rows) if rows is not None else record.inputs.rows.get(HOLDOUT_FIELD)
     if size is None:
         return
     possible = _possible_ids(rows or [], size, contract.spec.eval.id if contract.spec.eval else None)
@@ -43,13 +42,17 @@ def require_coverage(ids: Sequence[str], contract: Contract, record: Record, fil
 
 
 def _held_out_rows(contract: Contract) -> list[Row] | None:
-    """Read the pinned held-out rows. Returns None if this machine does not have them."""
-    source = contract.spec.data.eval
-    assert source is not None
+    """Read the pinned held-out rows. Returns None if this machine lacks them, or if only the job can shape them."""
+    paths: dict[str, Path] = {}
+    datasets = Datasets(contract, paths)
     with contextlib.suppress(RuleViolation, OSError):
-        path = fetch(source, contract.root, offline=True, held_out=True)
-        if source.sha256 in (None, content_hash(source, path, held_out=True)):
-            return [row for _, _, row in rows_of(data_files(path, source, held_out=True), source.columns)]
+        for field in datasets.sources_of(HOLDOUT_FIELD):
+            source, held_out = datasets.source(field), is_held_out(field)
+            paths[field] = fetch(source, contract.root, offline=True, held_out=held_out)
+            if source.sha256 not in (None, content_hash(source, paths[field], held_out)):
+                return None
+        if datasets.can_read(HOLDOUT_FIELD):
+            return [row for part in datasets.selections(HOLDOUT_FIELD) for _, _, row in part]
     return None
 
 

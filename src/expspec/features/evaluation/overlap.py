@@ -10,8 +10,8 @@ from typing import Any
 from expspec.core.hashing import sha256_file
 from expspec.core.jsonio import canonical
 from expspec.features.evaluation.heldout import label_of, normalised, question_and_answer, text_of
-from expspec.sources.data import image_paths
 from expspec.sources.rows import Row
+from expspec.sources.tally import image_paths
 
 Place = tuple[Path, int]
 PlacedRow = tuple[Path, int, Row]

@@ -14,10 +14,9 @@ from expspec.plan.context import ValidationContext, check
 from expspec.plan.methods import method_of
 from expspec.plan.rules.rewards import FROM_TRAINER
 from expspec.plan.steps import training_fields
-from expspec.sources.data import DataFacts, rows_of
+from expspec.sources.data import DataFacts
 from expspec.sources.rows import Row
 from expspec.spec import trl_keys
-from expspec.spec.data import DataSource
 from expspec.spec.evaluation import Eval
 
 DISJOINT = Rule(
@@ -222,9 +221,7 @@ def _trains_on_images(context: ValidationContext) -> bool:
 
 
 def _rows(context: ValidationContext, field: str) -> Iterator[PlacedRow]:
-    source = context.contract.pinned[field]
-    assert isinstance(source, DataSource)
-    return rows_of(context.inputs.data[field].files, source.columns)
+    return context.inputs.data[field].read()
 
 
 def _at(field: str, place: Place) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from expspec.plan.methods import method_of
 from expspec.plan.mixture import kept_rows
 from expspec.plan.rules.settings import SETTINGS_AGREE
 from expspec.plan.steps import training_fields
-from expspec.sources.data import rows_of
 from expspec.sources.rows import label
 from expspec.spec.sampling import Sampling
 
@@ -70,7 +69,7 @@ def _kept_categories(context: ValidationContext, settings: Sampling) -> Iterator
     for field, part in zip(training_fields(context.spec), context.spec.data.train, strict=True):
         facts = context.inputs.data[field]
         kept = set(kept_rows(part, facts.rows, context.spec.seed))
-        for number, (file, line, row) in enumerate(rows_of(facts.files, part.columns)):
+        for number, (file, line, row) in enumerate(facts.read()):
             if name := next((name for name in settings.by if row.get(name) is None), None):
                 match = None if name in facts.columns else closest(name, facts.columns)
                 fix = f"Did you mean `{match}`?" if match else f"Give every row {join_words(settings.by, 'and')}."

@@ -16,9 +16,7 @@ from expspec.plan.rules.settings import SETTINGS_AGREE
 from expspec.plan.steps import training_fields
 from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
 from expspec.plan.vision import PARTS_AS_ASKED, PIXELS_APPLY, TILED_TYPES, asked_of, field_of, part_of
-from expspec.sources.data import rows_of
 from expspec.sources.images import IMAGES_READ, placed
-from expspec.spec.data import DataSource
 
 SEES_IMAGES = Rule(
     "model-sees-images",
@@ -31,13 +29,10 @@ SEES_IMAGES = Rule(
 def images_usable(context: ValidationContext) -> Iterator[Finding]:
     training, with_images = training_fields(context.spec), 0
     for field, facts in context.inputs.data.items():
-        source = context.contract.pinned[field]
-        if not isinstance(source, DataSource) or not (facts.columns["image"] or facts.columns["images"]):
+        if not (facts.columns["image"] or facts.columns["images"]):
             continue
         try:
-            counts = [
-                len(placed(row, file, line)["images"]) for file, line, row in rows_of(facts.files, source.columns)
-            ]
+            counts = [len(placed(row, file, line)["images"]) for file, line, row in facts.read()]
         except RuleViolation as violation:
             yield from (replace(finding, field=field) for finding in violation.findings)
             continue

@@ -15,7 +15,7 @@ from expspec.sources.layout.patterns import KEYWORDS
 from expspec.sources.readers.files import format_of
 from expspec.sources.readers.tables import count_repeated_headers
 from expspec.sources.rules import PIN_HOLDS
-from expspec.sources.splits import Split, all_names, find_split, holding_rows, stem_of, wanted_splits
+from expspec.sources.splits import Split, all_names, find_split, holding_rows, stem_of, wanted_splits, whole_splits
 from expspec.spec.data import DataSource
 
 SPLIT_AS_MEANT = Rule(
@@ -38,17 +38,19 @@ _EARLIER_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 def split_files(context: ValidationContext) -> Iterator[Finding]:
     failed = [f.field or "" for f in context.inputs.findings if f.rule == PIN_HOLDS.id and f.status == "fail"]
     for field, source in context.contract.pinned.items():
-        if not isinstance(source, DataSource) or field not in context.inputs.data:
+        if not isinstance(source, DataSource) or field not in context.inputs.files:
             continue
-        path, facts = context.inputs.paths[field], context.inputs.data[field]
+        path, files = context.inputs.paths[field], context.inputs.files[field]
         if f"{field}.rows" in failed:
-            yield from _repeated_headers(field, source, facts.files)
+            yield from _repeated_headers(field, source, files)
         if not path.is_dir():
             continue
         names, held_out = all_names(files_below(path), source), is_held_out(field)
-        split = find_split(names, source, held_out, path / "README.md")
-        for message in _surprises(split):
-            yield SPLIT_AS_MEANT.warn(message, field=field)
+        splits = [find_split(names, whole, held_out, path / "README.md") for whole in whole_splits(source)]
+        yield from (SPLIT_AS_MEANT.warn(message, field=field) for split in splits for message in _surprises(split))
+        if source.is_shaped or context.spec.data.holdout:  # no earlier release had such a spec
+            continue
+        (split,) = splits
         earlier = _earlier_files(names, source, held_out, split)
         if not earlier or earlier == split.files:
             continue
@@ -59,7 +61,7 @@ def split_files(context: ValidationContext) -> Iterator[Finding]:
         elif f"{field}.rows" in failed or (f"{field}.sha256" in failed and source.path is None):
             yield SPLIT_UNCHANGED.warn(message, field=field)
         elif source.rows is None and (source.sha256 is None or source.path is not None):
-            fix = f"If these files are the ones meant, add `rows: {facts.rows}` to the source."
+            fix = f"If these files are the ones meant, add `rows: {context.inputs.data[field].rows}` to the source."
             yield SPLIT_UNCHANGED.warn(message, fix=fix, field=field)
 
 

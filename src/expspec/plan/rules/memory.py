@@ -32,7 +32,7 @@ def search_for(context: ValidationContext, models: Models, gpu: Gpu) -> Search:
     """Set up the search for changes that make the spec fit in memory without failing another rule."""
     # No suggestion changes the rows, so the trials get the statistics of the data and no files to read. Rules that
     # read rows then give the same findings for every trial, and those cancel out in the comparison.
-    data = {name: replace(facts, files=[]) for name, facts in context.inputs.data.items()}
+    data = {name: replace(facts, parts=[]) for name, facts in context.inputs.data.items()}
     inputs = replace(context.inputs, data=data)
 
     def failures(spec: Spec) -> set[tuple[str, str | None]]:

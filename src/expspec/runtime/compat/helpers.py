@@ -109,3 +109,11 @@ def qwen_image_size(height: int, width: int, factor: int, min_pixels: int, max_p
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
     return smart_resize(height, width, factor, min_pixels, max_pixels)  # type: ignore[no-any-return]
+
+
+def end_tokens(processor: Any) -> list[int]:
+    """The EOS token, and the token with which the chat template ends a turn."""
+    tokens = [getattr(processor, "tokenizer", processor).eos_token_id]
+    if processor.chat_template:
+        tokens.append(end_of_turn_token(processor))
+    return [token for token in tokens if token is not None]

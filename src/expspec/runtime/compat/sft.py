@@ -1,5 +1,8 @@
 """Hooks into TRL's SFT trainer."""
 
+import contextlib
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,10 +21,23 @@ class SftMixin(SftTrainer):
     def on_tokenized(self, rows: int, dataset: Any, processor: Any, args: SftArguments) -> None:
         """Called from the trainer's constructor, with the training data that `rows` rows were tokenized into."""
 
+    def while_tokenizing(self, dataset: Any, args: SftArguments) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def relabeller(self, dataset: Any, processor: Any, args: SftArguments) -> Callable[[Any], Any] | None:
+        """A function that changes the `labels` of each tokenized row, before it is truncated or packed."""
+        return None
+
     def _prepare_dataset(self, dataset: Any, processor: Any, args: SftArguments, packing: bool, *rest: Any) -> Any:
-        prepared = private(super())._prepare_dataset(dataset, processor, args, packing, *rest)
-        if TRL < (1, 9):
-            prepared = _labelled(prepared, self.completion_only_loss, args, packing)
+        prepare, prepared = private(super())._prepare_dataset, dataset
+        with self.while_tokenizing(dataset, args):
+            if TRL >= (1, 9) and (relabel := self.relabeller(dataset, processor, args)):
+                whole = private(copy.copy(args))
+                whole.max_length, whole.shuffle_dataset = None, False
+                prepared = prepare(dataset, processor, whole, False, *rest).map(relabel)
+            prepared = prepare(prepared, processor, args, packing, *rest)
+            if TRL < (1, 9):
+                prepared = _labelled(prepared, self.completion_only_loss, args, packing)
         if rest[-1] == "train":
             self.on_tokenized(len(dataset), prepared, processor, args)
         return prepared

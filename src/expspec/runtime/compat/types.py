@@ -38,6 +38,7 @@ class Arguments:
     """`transformers.TrainingArguments`."""
 
     output_dir: str
+    process_index: int
     seed: int
     max_steps: int
     num_train_epochs: float
@@ -134,6 +135,7 @@ class SftTrainer(Trainer):
 
     args: SftArguments
     completion_only_loss: bool
+    chat_template: str | None
 
 
 class GrpoTrainer(Trainer):

@@ -1,108 +1,87 @@
 """Building the dataset: the pinned rows, their images, the system prompt, and the mixture of several sources."""
 
-import json
+import contextlib
+import functools
+import os
 from collections import Counter
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import pyarrow
-from datasets import Dataset, Features, Image, Json, List, concatenate_datasets
+import datasets
+from datasets import Dataset
 
-from expspec.core.text import display_path
+from expspec.core.cache import locked
 from expspec.plan.mixture import epoch_counts, epoch_order, kept_count, kept_rows, weighted_shares
-from expspec.plan.steps import training_fields
-from expspec.runtime.compat.types import Trainer
-from expspec.runtime.images import PLACE, require_readable
+from expspec.runtime.compat.helpers import end_tokens
+from expspec.runtime.compat.sft import SftMixin
+from expspec.runtime.compat.types import SftArguments, Trainer
+from expspec.runtime.dataset.progress import with_progress
+from expspec.runtime.dataset.store import folder_of, stored_dataset
+from expspec.runtime.dataset.trainer_rows import for_trainer, has_images, prepared
+from expspec.runtime.dataset.turn_weights import without_untrained_turns
 from expspec.runtime.job import Build, Declared, Feature, Job, PartSizes
-from expspec.sources.images import placed
+from expspec.sources.datasets import training_fields
+from expspec.sources.row_store import Located
 from expspec.sources.rows import Row
-from expspec.spec.data import DataSource
+from expspec.spec.data import DataSource, RowFunction
+from expspec.spec.fields import own_settings
 
 PART = "expspec_part"
 """In a mixture, the column with the index of the dataset that a row came from."""
 
-_Located = tuple[Path, int, Row]
-_IMAGE_ROWS_AT_ONCE = 256
+PROGRESS_FROM_ROWS = 5000
 
 
 def load_rows(job: Job, field: str) -> list[Row]:
-    """All rows of the data source at this field, as the trainer gets them.
+    """All rows of the dataset at this field, in memory, as the trainer gets them.
 
     If any row has an image, every row has a list of paths or bytes in `images`, which `as_dataset` decodes.
     """
-    return [row for _, _, row in _prepared(job, job.pinned.rows(field))]
+    rows = job.pinned.rows(field)
+    return [row for _, _, row in prepared(rows, has_images(rows), _prompt(job), job.spec.method)]
 
 
-def _prepared(job: Job, rows: list[_Located]) -> list[_Located]:
-    if any(row.get("image") or row.get("images") for _, _, row in rows):
-        rows = [(file, line, placed(row, file, line)) for file, line, row in rows]
-        require_readable(rows)
-    else:  # TRL treats any dataset with one of these columns as a vision dataset
-        rows = [(file, line, _without(row, "image", "images")) for file, line, row in rows]
-    if job.spec.prompt is None:
-        return rows
-    prompt = job.pinned.text("prompt")
-    return [(file, line, with_system_prompt(row, prompt, job.spec.method)) for file, line, row in rows]
+def _prompt(job: Job) -> str | None:
+    return job.pinned.text("prompt") if job.spec.prompt else None
 
 
-def with_system_prompt(row: Row, prompt: str, method: str) -> Row:
-    """Put the system prompt first. A plain-text row is converted to a conversation for that."""
-    row = dict(row)
-    if method == "grpo" and row.get("prompt") is None:  # with an environment, the prompt is optional
-        row["prompt"] = ""
-    for column, role in {"prompt": "user", **({"completion": "assistant"} if method == "sft" else {})}.items():
-        if isinstance(row.get(column), str):
-            row[column] = [{"role": role, "content": row[column]}]
-    column = "messages" if method == "sft" and row.get("completion") is None and row.get("messages") else "prompt"
-    in_parts = isinstance(row[column][0].get("content"), list)
-    system = {"role": "system", "content": [{"type": "text", "text": prompt}] if in_parts else prompt}
-    return row | {column: [system, *row[column]]}
+class StoredRowsMixin(SftMixin):
+    """Tokenizes a stored dataset once for all jobs, and applies the weights of its turns."""
 
+    def __init__(self, *, has_untrained_turns: bool, **keywords: Any) -> None:
+        self.has_untrained_turns = has_untrained_turns
+        super().__init__(**keywords)
 
-def as_dataset(rows: list[Row]) -> Dataset:
-    """Build a dataset column by column, since `from_list` drops columns that the first row lacks.
+    @contextlib.contextmanager
+    def while_tokenizing(self, dataset: Any, args: SftArguments) -> Iterator[None]:
+        folder = folder_of(dataset)
+        with contextlib.ExitStack() as stack:
+            if folder and args.process_index == 0:  # TRL makes the other ranks wait
+                stack.enter_context(locked(folder / "tokenizing.lock"))
+                if len(dataset) >= PROGRESS_FROM_ROWS:
+                    datasets.enable_progress_bars()
+                    stack.callback(datasets.disable_progress_bars)
+            yield
 
-    Images decode lazily.
-    """
-    names = dict.fromkeys(name for row in rows for name in row)
-    columns = [_column(name, [row.get(name) for row in rows]) for name in names]
-    return concatenate_datasets(columns, axis=1) if columns else Dataset.from_dict({})
-
-
-def _column(name: str, values: list[Any]) -> Dataset:
-    """One column with its values unchanged. By default `datasets` adds missing keys, and may read "42" as 42."""
-    if name == "images":
-        stored = [[str(image) if isinstance(image, Path) else image for image in images or ()] for images in values]
-        pieces = (stored[start:][:_IMAGE_ROWS_AT_ONCE] for start in range(0, len(stored), _IMAGE_ROWS_AT_ONCE))
-        return concatenate_datasets([Dataset.from_dict({name: p}, Features({name: List(Image())})) for p in pieces])
-    try:
-        if (array := pyarrow.array(values)).to_pylist() == values:
-            return Dataset(pyarrow.table({name: array}))
-    except (pyarrow.ArrowException, OverflowError):
-        pass
-    try:
-        texts = [None if value is None else json.dumps(value, allow_nan=False) for value in values]
-    except (TypeError, ValueError):
-        return Dataset.from_dict({name: values}, on_mixed_types="use_json")
-    return Dataset.from_dict({name: texts}, Features({name: Json()}))
-
-
-def _without(row: Row, *columns: str) -> Row:
-    return {name: value for name, value in row.items() if name not in columns}
+    def relabeller(self, dataset: Any, processor: Any, args: SftArguments) -> Callable[[Row], Row] | None:
+        if not self.has_untrained_turns or "input_ids" in dataset.column_names:
+            return None
+        return functools.partial(
+            without_untrained_turns,
+            processor=getattr(processor, "tokenizer", processor),
+            template=self.chat_template or processor.chat_template,
+            end_tokens=end_tokens(processor),
+            assistant_only=args.assistant_only_loss,
+        )
 
 
 class Data(Feature[Trainer]):
     def configure(self, build: Build) -> None:
-        parts, seed = self.spec.data.train, self.spec.seed
-        self._sizes, kept, located = [], [], []
-        for index, field in enumerate(training_fields(self.spec)):
-            rows = self.job.pinned.rows(field)
-            chosen = [rows[number] for number in kept_rows(parts[index], len(rows), seed)]
-            located += [(file, line, row | {PART: index} if len(parts) > 1 else row) for file, line, row in chosen]
-            self._sizes.append(len(rows))
-            kept.append(len(chosen))
-        dataset = as_dataset(self._for_trainer(located))
+        parts, seed, fields = self.spec.data.train, self.spec.seed, training_fields(self.spec)
+        self._sizes = [self.job.inputs.rows[field] for field in fields]
+        kept = [kept_count(part, rows) for part, rows in zip(parts, self._sizes, strict=True)]
+        fractions = [part.fraction for part in parts]
+        dataset = self._stored(fields, self._training_rows, sum(kept), [fractions, min(fractions) < 1 and seed])
         self._first = dataset[0]
         self._kept = _by_part(dataset)
         if len(parts) > 1 and weighted_shares(parts):
@@ -112,29 +91,57 @@ class Data(Feature[Trainer]):
         kept, in_epoch = ([counts[index] for index in range(len(parts))] for counts in (self._kept, self._in_epoch))
         build.parts = PartSizes(self._sizes, kept, in_epoch)
         if self.spec.trl.get("eval_strategy", "no") != "no":
-            build.keywords["eval_dataset"] = as_dataset(self._for_trainer(self.job.pinned.rows("data.eval")))
+            rows = functools.partial(self.job.pinned.stream, "data.eval")
+            build.keywords["eval_dataset"] = self._stored(["data.eval"], rows, self.job.inputs.rows["data.eval"])
+        if self.spec.sft is not None:
+            build.mixins.append(StoredRowsMixin)
+            build.keywords["has_untrained_turns"] = bool(self.job.inputs.with_untrained_turns)
 
-    def _for_trainer(self, located: list[_Located]) -> list[Row]:
-        located = _prepared(self.job, located)
-        rows, sft = [row for _, _, row in located], self.spec.sft
-        if sft is None or not rows:
-            return rows
-        if "images" in rows[0]:
-            rows = [row | {PLACE: f"{display_path(file)}:{line}"} for file, line, row in located]
-        if rows[0].get("completion") is None:  # TRL treats any row with a `prompt` as prompt-completion
-            return [_without(row, "prompt") for row in rows]
-        if "images" in rows[0] and sft.loss_on == "assistant":  # with images, TRL finds the turns only in `messages`
-            return [_without(r, "prompt", "completion") | {"messages": r["prompt"] + r["completion"]} for r in rows]
-        return [_without(row, "messages", "text") for row in rows] if "images" in rows[0] else rows
+    def _training_rows(self) -> Iterator[Located]:
+        parts = self.spec.data.train
+        for index, (field, part) in enumerate(zip(training_fields(self.spec), parts, strict=True)):
+            chosen = None if part.fraction == 1 else set(kept_rows(part, self._sizes[index], self.spec.seed))
+            for number, (file, line, row) in enumerate(self.job.pinned.stream(field)):
+                if chosen is None or number in chosen:
+                    yield file, line, row | {PART: index} if len(parts) > 1 else row
+
+    def _stored(
+        self, fields: list[str], rows: Callable[[], Iterator[Located]], count: int, choice: Any = ()
+    ) -> Dataset:
+        """The dataset of these fields, from the cache if it is there. `choice` decides which of their rows it has."""
+        job, spec, prompt = self.job, self.spec, _prompt(self.job)
+        may_have_images = not set(fields).isdisjoint(job.inputs.with_images)
+
+        def trainer_rows() -> Iterator[Row]:
+            images = may_have_images and has_images(rows())
+            located = iter(with_progress(rows(), "Preparing the data", count))
+            return for_trainer(prepared(located, images, prompt, spec.method), spec)
+
+        what = [[self._content(field) for field in fields], choice, prompt, spec.method]
+        if may_have_images:  # the rows name each image, and their own place, by path
+            what += [job.inputs.files, job.inputs.hashes, os.getcwd(), spec.sft and spec.sft.loss_on]
+        with contextlib.ExitStack() as checks:
+            for field in fields:
+                checks.enter_context(job.pinned.reading(field))
+            return stored_dataset(what, trainer_rows)
+
+    def _content(self, field: str) -> Any:
+        """What identifies a dataset's rows, wherever its files are."""
+        inputs = self.job.inputs
+        if field in inputs.row_hashes:
+            return inputs.row_hashes[field]
+        (selection,) = self.job.pinned.datasets.selections(field)
+        names = [os.path.relpath(file, self.job.path(field)) for file in selection.files]
+        settings = own_settings(selection.source, but=("weight", "fraction"))
+        return [inputs.hashes[field], names, selection.files[0].suffixes, settings, selection.formats]
 
     def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         observed = self._mixture()
+        observed["data.holdout"] = Declared(self.spec.data.holdout)
         for field, source in self.job.plan.contract.pinned.items():
-            if isinstance(source, DataSource):
-                observed |= {
-                    f"{field}.{name}": Declared(getattr(source, name))
-                    for name in ("split", "subset", "columns", "encoding")
-                }
+            if isinstance(source, DataSource | RowFunction):
+                settings = own_settings(source, but=("weight", "fraction"))
+                observed |= {f"{field}.{name}": Declared(value) for name, value in settings.items()}
         if self.spec.prompt:
             live = trainer.train_dataset[0]
             row = live if live.get("prompt") or live.get("messages") else self._first

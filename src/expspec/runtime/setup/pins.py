@@ -1,7 +1,5 @@
 """Reporting files that the job opened which are unpinned, or differ from their pin."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -9,9 +7,8 @@ from transformers import TrainerCallback
 
 from expspec.core.findings import Finding
 from expspec.runtime.compat.types import Trainer
-from expspec.runtime.file_reads import FileReads
+from expspec.runtime.file_reads import FileReads, originals
 from expspec.runtime.job import Build, Feature, Job
-from expspec.spec.pins import Function, clone_top, is_url, locate
 
 
 class WatchedFiles(Feature[Trainer]):
@@ -19,31 +16,18 @@ class WatchedFiles(Feature[Trainer]):
 
     def configure(self, build: Build) -> None:
         job = self.job
-        self.reads = FileReads(job.pinned, _originals(job) | job.inputs.code, job.plan.contract.root, job.run_dir)
+        self.reads = FileReads(
+            job.pinned,
+            originals(job.plan.contract, job.plan.carried) | job.inputs.code,
+            job.plan.contract.root,
+            job.run_dir,
+        )
         if job.inputs.code or job.inputs.has_image_files:
             self.reads.start()
 
     def attach(self, trainer: Trainer) -> None:
         if self.job.inputs.code:
             trainer.add_callback(_Reports(self.job, self.reads))
-
-
-def _originals(job: Job) -> dict[str, str]:
-    """The hash of each pinned file by its path in the working tree, which the code may open instead of the copy."""
-    contract, code, carried = job.plan.contract, job.spec.code, job.plan.carried
-    is_remote = code is not None and is_url(code.git)
-    places: dict[str, tuple[str, Path]] = {}
-    for field, name in carried.paths.items():
-        section = contract.pinned[field]
-        if isinstance(section, Function) and (section.sha256 or not is_remote):
-            places[Path(name).parts[0]] = (name, contract.local(section.source_file))
-    if code is not None and not is_remote and "code" in carried.tops:
-        places[Path(carried.tops["code"]).parts[0]] = (carried.tops["code"], clone_top(contract.local(code.git)))
-    originals = {}
-    for name, digest in carried.sha256.items():
-        if place := places.get(Path(name).parts[0]):
-            originals[str(locate(place[1], os.path.relpath(name, place[0])))] = digest
-    return originals
 
 
 class _Reports(TrainerCallback):

@@ -10,10 +10,11 @@ from expspec.core.findings import Finding
 from expspec.core.text import pluralize
 from expspec.plan.expectations import SUPERVISED, TOKENS_KEPT, TURN_ENDS
 from expspec.record.events import Tokens
-from expspec.runtime.compat.helpers import end_of_turn_token, with_images
+from expspec.runtime.compat.helpers import end_tokens, with_images
 from expspec.runtime.compat.sft import SftMixin
 from expspec.runtime.compat.trainer import tokenizer_of
 from expspec.runtime.compat.types import GrpoTrainer, SftArguments, SftTrainer, Trainer
+from expspec.runtime.dataset.store import derived
 from expspec.runtime.images import PLACE
 from expspec.runtime.job import Build, Feature
 from expspec.runtime.lengths import row_lengths
@@ -59,7 +60,9 @@ class SftTokens(Feature[SftTrainer]):
 
     def check(self, rows: int, dataset: Any, processor: Any, args: SftArguments) -> None:
         limit = args.max_length
-        counts = count_tokens(rows, dataset, _end_tokens(processor), limit)
+        ends = end_tokens(processor)
+        what = ["tokens", rows, ends, limit]
+        counts = TokenCounts(**derived(dataset, what, lambda: asdict(count_tokens(rows, dataset, ends, limit))))
         if args.packing and args.packing_strategy != "bfd":  # a long row continues in the next sequence
             counts = replace(counts, kept=rows, truncated=0)
         self.job.writer.write(Tokens(**asdict(counts)))
@@ -85,7 +88,7 @@ class ImageTokens(Feature[SftTrainer]):
         too_long = [index for index, length in enumerate(lengths) if limit and length > limit]
         whole = replace(trainer.data_collator, max_length=None, pad_to_multiple_of=None)
         image_token = getattr(trainer.model.config, "image_token_id", -1)
-        end_tokens = _end_tokens(trainer.processing_class)
+        ends = end_tokens(trainer.processing_class)
         counts = TokenCounts(len(dataset), kept=len(dataset), sequences=len(dataset), truncated=len(too_long))
         taught_images = 0
         sample = range(0, len(dataset), -(-len(dataset) // SAMPLED_ROWS))
@@ -98,7 +101,7 @@ class ImageTokens(Feature[SftTrainer]):
             ids, taught = ids[:limit], taught[:limit]
             counts.tokens += len(ids)
             counts.supervised += int(taught.sum())
-            counts.ended += bool(np.isin(ids[taught], end_tokens).any())
+            counts.ended += bool(np.isin(ids[taught], ends).any())
             taught_images += int((ids[taught] == image_token).sum())
         looked_at = len({*too_long, *sample})
         writer.write(Tokens(**asdict(counts), looked_at=looked_at, longest=max(lengths)))
@@ -134,7 +137,7 @@ class PromptTokens(Feature[GrpoTrainer]):
         """Warn if a prompt plus its completion exceeds the context length. TRL does not truncate prompts."""
         dataset = trainer.train_dataset
         positions = getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
-        prompts = dataset["prompt"][:] if "prompt" in dataset.column_names else [None]
+        prompts = derived(dataset, "longest prompts", lambda: _longest_prompts(dataset))
         if not all(prompts):  # an environment supplies the prompts
             return
         if "images" in dataset.column_names:
@@ -151,9 +154,21 @@ class PromptTokens(Feature[GrpoTrainer]):
             self.job.writer.report(TOKENS_KEPT.warn(message, fix=fix, field="grpo.max_completion_tokens"))
 
 
+def _longest_prompts(dataset: Any) -> list[Any]:
+    """The prompts with the most text, or [None] if any row has none."""
+    if "prompt" not in dataset.column_names:
+        return [None]
+    longest: list[Any] = []
+    for batch in dataset.select_columns("prompt").iter(batch_size=1024):
+        if not all(batch["prompt"]):
+            return [None]
+        longest = sorted([*longest, *batch["prompt"]], key=lambda prompt: len(str(prompt)))[-LONGEST_PROMPTS:]
+    return longest
+
+
 def _longest_text(prompts: list[Any], trainer: Trainer) -> int:
     processor, tokenizer, texts = trainer.processing_class, tokenizer_of(trainer), []
-    for prompt in sorted(prompts, key=lambda prompt: len(str(prompt)))[-LONGEST_PROMPTS:]:
+    for prompt in prompts:
         if not isinstance(prompt, str):
             messages = prompt if processor is tokenizer else with_images(prompt)
             prompt = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
@@ -201,10 +216,3 @@ def token_findings(counts: TokenCounts, limit: int | None, looked_at: int | None
         yield TOKENS_KEPT.warn(f"{counts.truncated:,} of {rows} were truncated to {limit} tokens.", field=field)
     if not counts.ended and counts.truncated < counts.kept:
         yield TURN_ENDS.warn("No row has an end-of-turn token among its supervised tokens.", field="sft.loss_on")
-
-
-def _end_tokens(processor: Any) -> list[int]:
-    tokens = [getattr(processor, "tokenizer", processor).eos_token_id]
-    if processor.chat_template:
-        tokens.append(end_of_turn_token(processor))
-    return [token for token in tokens if token is not None]

@@ -17,9 +17,10 @@ from expspec.features.evaluation.runtime.generation import HeldOutGenerator, Los
 from expspec.features.evaluation.scores import Evaluation, Item, as_score
 from expspec.features.evaluation.settings import MATCHERS, Scoring
 from expspec.runtime.compat.types import SftTrainer, Trainer
+from expspec.runtime.dataset.columns import as_dataset
 from expspec.runtime.failures import UserCodeError
 from expspec.runtime.job import Build, Job
-from expspec.runtime.setup.data import as_dataset, load_rows
+from expspec.runtime.setup.data import load_rows
 from expspec.runtime.setup.rewards import Rewards, bound
 from expspec.sources.rows import Row
 

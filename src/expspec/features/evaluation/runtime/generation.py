@@ -19,7 +19,7 @@ from expspec.runtime.compat.helpers import unwrapped_for_generation, with_images
 from expspec.runtime.compat.sft import has_image_rows, summed_loss, tokenize_eval_rows
 from expspec.runtime.compat.trainer import prepare_inputs
 from expspec.runtime.compat.types import SftTrainer, Trainer
-from expspec.runtime.setup.data import as_dataset
+from expspec.runtime.dataset.columns import as_dataset
 from expspec.sources.rows import Row
 
 _INDEX = "expspec_row"

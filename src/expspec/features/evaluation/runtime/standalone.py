@@ -25,18 +25,17 @@ from expspec.features.evaluation.rules import held_out_disjoint, held_out_scorab
 from expspec.features.evaluation.runtime.feature import HeldOut
 from expspec.features.evaluation.scores import Evaluation
 from expspec.features.evaluation.settings import EVALUATED, SCORABLE, Scoring
-from expspec.plan.bundled_files import Carried, unpack
+from expspec.plan.bundled_files import Carried
 from expspec.plan.context import ValidationContext
 from expspec.plan.plan import contract_at, make_plan, read_plan
 from expspec.record.names import BUNDLE
 from expspec.record.reader import Record, Segment
 from expspec.runtime.assembly import build_trainer
 from expspec.runtime.job import Feature, Job
-from expspec.runtime.prepare import describe_inputs
+from expspec.runtime.job_inputs import describe_inputs, resolve_for_job
 from expspec.runtime.provenance import start_event
 from expspec.runtime.recorder import Recorder
 from expspec.runtime.writer import RankWriter
-from expspec.sources.inputs import resolve
 from expspec.spec.grpo import Grpo, Reward
 from expspec.spec.loader import Contract
 from expspec.spec.target import Target
@@ -111,8 +110,8 @@ def _on_one_device(contract: Contract, with_lora: bool) -> Contract:
 def _job(contract: Contract, source: Path, scratch: Path) -> Job:
     """A job for scoring. Every pin is checked as at a launch, and a run's prompt and code come from its own bundle."""
     bundle = (source / BUNDLE if (source / BUNDLE).is_dir() else source).resolve()
-    carried = unpack(read_plan(bundle).carried, bundle, contract) if source.is_dir() else None
-    context = ValidationContext(contract, resolve(contract, weights=True, carried=carried))
+    carried = read_plan(bundle).carried if source.is_dir() else Carried()
+    context = ValidationContext(contract, resolve_for_job(contract, bundle, carried))
     results = [*context.inputs.findings, *held_out_disjoint(context), *held_out_scorable(context)]
     findings = [result for result in results if isinstance(result, Finding)]
     if faults := [replace(f, status="fail") for f in findings if f.status == "fail" or f.rule == SCORABLE.id]:
