@@ -10,7 +10,11 @@ from expspec.cli.output import Json, Verbose, finish
 def command(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A run, checkpoint, model or adapter folder, or a log.")],
     base: Annotated[
-        str | None, typer.Option(metavar="DIR|REPO@REVISION", help="The model that training started from.")
+        str | None,
+        typer.Option(
+            metavar="DIR|REPO[@REVISION]",
+            help="The model that training started from. Default: the one that the run names.",
+        ),
     ] = None,
     adapter: Annotated[
         Path | None,
@@ -31,6 +35,8 @@ def command(
     Examples:
       expspec audit outputs/checkpoint-500 --base models/base
       expspec audit trainer_state.json --log-only
+      expspec audit slurm-1234.out --log-only
+      expspec audit outputs --base Qwen/Qwen3-0.6B
       expspec audit merged --base models/base --adapter outputs/checkpoint-500
     """
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the work is already spread over threads

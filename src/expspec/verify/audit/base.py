@@ -1,7 +1,7 @@
 """Finding the base model of an audited folder, and checking that it is the one that training started from."""
 
 import os
-import re
+from dataclasses import replace
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError, RuleViolation
@@ -13,22 +13,30 @@ from expspec.weights.folder import ADAPTER_CONFIG, holds_weights, is_adapter, re
 
 
 def find_base(base: Path | str | None) -> Path | None:
-    """The folder of a base that was named by its path or as REPO@REVISION."""
+    """The folder of a base that was named by its path, or on the Hub as REPO or REPO@REVISION."""
     if base is None:
         return None
     if Path(base).exists():
         return Path(base).parent if Path(base).is_file() else Path(base)
-    if pin := re.fullmatch(r"((?:\w[\w.-]*/)?\w[\w.-]*)@([\w./-]+)", str(base)):
-        from expspec.sources.hub import snapshot
+    from expspec.verify.audit.hub_base import parse_hub_name
 
-        return snapshot(pin[1], pin[2], offline=False)
-    raise ExpspecError(
-        f"There is no folder {base}.", fix="Name the base by its folder, or on the Hub as REPO@REVISION."
-    )
+    fix = "Name the base by its folder, or on the Hub as OWNER/NAME or OWNER/NAME@REVISION."
+    model = parse_hub_name(str(base))
+    if model and (cached := model.in_cache()):
+        return cached
+    if model is None or model.looks_like_a_path:
+        raise ExpspecError(f"There is no folder {base}.", fix=fix)
+    try:
+        return model.download()
+    except RuleViolation as violation:
+        if model.revision:
+            raise
+        first = violation.findings[0]
+        raise type(violation)(replace(first, message=f"There is no folder {base}. {first.message}")) from None
 
 
 def known_base(layout: Layout) -> Path | None:
-    """The base named by the record or by an adapter's config, if it is in a local folder or the Hub cache."""
+    """The base named by the record or by an adapter's config, if it is in a local folder or on the Hub."""
     if layout.record and layout.record.has_plan:
         from expspec.verify.audit.recorded import launched_base
 
@@ -42,11 +50,13 @@ def known_base(layout: Layout) -> Path | None:
     try:
         config = read_json(layout.weights / ADAPTER_CONFIG)
         name, revision = config.get("base_model_name_or_path"), config.get("revision")
-        if isinstance(name, str) and isinstance(revision, str) and not Path(name).exists():
-            from expspec.sources.hub import snapshot
+        if not (isinstance(name, str) and name):
+            return None
+        if holds_weights(Path(name)):
+            return Path(name)
+        from expspec.verify.audit.hub_base import adapter_base
 
-            return snapshot(name, revision, offline=True)
-        return Path(name) if isinstance(name, str) and name and holds_weights(Path(name)) else None
+        return adapter_base(name, revision if isinstance(revision, str) else None)
     except (RuleViolation, OSError, ValueError):
         return None
 

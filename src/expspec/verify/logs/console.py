@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from expspec.verify.logs.crashes import CrashFinder
-from expspec.verify.logs.entries import Crash, Entry, LogFile, Start
+from expspec.verify.logs.entries import Entry, LogFile, Start
 from expspec.verify.steps.metrics import Row, is_training, number, parse_row
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -16,7 +16,7 @@ _PRINTED_ITEM = re.compile(r"'([^']{1,200})': '?([^,'}]*)")
 _JSON_AFTER_TEXT = re.compile(r'\{"[^{}]*\}')
 _VERL = re.compile(r"\bstep:\d+ - [^\s:]+:")
 _BANNERS = ("***** Running training *****", "Unsloth - 2x faster free finetuning")
-_NEW_PROGRESS_BAR = re.compile(r"\| *0/\d+ \[00:00<\?")
+_NEW_BAR = re.compile(r"\| *0/\d+ \[00:00<\?")
 # Redirected stdout is buffered and stderr is not, so this much of a process's output may follow its own traceback.
 _STDOUT_BUFFER = 8192
 
@@ -27,7 +27,7 @@ def read_lines(lines: Iterable[str], log: LogFile, *, embedded: bool = False) ->
     An incomplete last line, as a crash leaves it, is not damage.
     """
     finder = CrashFinder()
-    crash: Crash | None = None
+    after_crash: list[Row] | None = None  # held back until it is clear whether a new launch printed them
     printed_since_crash, incomplete, is_json_lines = 0, None, None
     for line_number, raw in enumerate(lines, 1):
         if "\x1b" in raw or "\0" in raw:
@@ -49,22 +49,26 @@ def read_lines(lines: Iterable[str], log: LogFile, *, embedded: bool = False) ->
                 else:
                     incomplete = line_number
             continue
-        if any(rows):
+        if rows := [row for row in rows if row]:
             log.is_console |= not is_json
             finder.training_went_on()
+            if after_crash is None:
+                yield from rows
+                continue
+            after_crash += rows
             printed_since_crash += len(line)
-            if crash and printed_since_crash > _STDOUT_BUFFER:
-                crash = None
-                yield Start()
-            yield from filter(None, rows)
-        elif any(banner in line for banner in _BANNERS) or (crash and _NEW_PROGRESS_BAR.search(line)):
-            crash = None
-            yield Start()
-        elif found := finder.feed(raw, None if embedded else line_number):
-            crash, printed_since_crash = found, 0
-            yield found
-    if found := finder.at_end():
-        yield found
+            if printed_since_crash > _STDOUT_BUFFER:
+                yield from (Start(), *after_crash)
+                after_crash = None
+        elif any(banner in line for banner in _BANNERS) or (after_crash is not None and _NEW_BAR.search(line)):
+            yield from (*(after_crash or ()), Start())
+            after_crash = None
+        elif crash := finder.feed(raw, None if embedded else line_number):
+            yield from (*(after_crash or ()), crash)
+            after_crash, printed_since_crash = [], 0
+    yield from after_crash or ()
+    if crash := finder.at_end():
+        yield crash
 
 
 def _row(values: dict[str, Any]) -> Row:
