@@ -26,8 +26,9 @@ def base_of(tmp_path):
         folder = write_adapter(tmp_path / "run", base_model_name_or_path=name, **config)
         write_log(folder, sft_entries())
         report = audit(folder, base)
-        assert report.verdict == "pass"
-        return getattr(report.details["evidence"]["base"], "name", None)
+        found = report.details["evidence"]["base"]
+        assert report.verdict == ("pass" if found else "unverified")
+        return found and found.name
 
     return run
 

@@ -128,7 +128,7 @@ def test_of_several_launches_the_last_is_checked(audited, earlier, options):
 
 
 def test_an_earlier_healthy_launch_does_not_hide_a_dead_one(audited):
-    assert audited(printed() + FINISHED + printed(last=10, grad_norm=0.0)).verdict == "fail"
+    assert audited(printed() + FINISHED + printed(last=10, loss=2.0, grad_norm=0.0)).verdict == "fail"
 
 
 @pytest.mark.parametrize("numbered", [False, True])

@@ -33,8 +33,9 @@ def test_every_table_gives_the_same_steps(tmp_path, name):
     assert (log.damaged_lines, log.warnings) == ((), ())
 
 
-def test_steps_with_grouped_digits(tmp_path):
-    log = read(tmp_path, 'step,loss\n500,3\n"1,000",2\n"1,500",1\n')
+@pytest.mark.parametrize("steps", ["500 1,000 1,500", "500 1.000 1.500", "500.000 1000.000 1500.000"])
+def test_steps_with_grouped_digits(tmp_path, steps):
+    log = read(tmp_path, "step;loss\n" + "".join(f"{step};2\n" for step in steps.split()))
     assert [step.step for step in log.steps] == [500, 1000, 1500]
 
 

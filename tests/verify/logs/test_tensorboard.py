@@ -10,7 +10,7 @@ import pytest
 from expspec.core.errors import RuleViolation
 from expspec.verify.audit import audit
 from expspec.verify.steps.from_log import read_log
-from support.tensors import messages, sft_entries, statuses, write_adapter, write_log
+from support.tensors import language_model, messages, sft_entries, statuses, write_adapter, write_log, write_model
 
 event_file_writer = pytest.importorskip("tensorboard.summary.writer.event_file_writer")
 from tensorboard.compat.proto.event_pb2 import Event  # noqa: E402
@@ -93,7 +93,7 @@ def test_a_damaged_byte_never_gives_a_wrong_value(tmp_path):
 
 
 def test_audit_finds_the_events_of_a_run_and_joins_a_resume(tmp_path):
-    run = write_adapter(tmp_path / "run")
+    run = write_adapter(tmp_path / "run", base_model_name_or_path=str(write_model(tmp_path / "base", language_model())))
     write_events(run / "runs/Oct31_host", sft_entries(10) + sft_entries(12, grad_norm=0.0)[10:], created=999)
     write_events(run / "runs/Nov01_host", sft_entries(20)[10:], created=1000)
     write_events(run / "runs/Nov01_host", [{"step": 20, "eval/loss": 1.5}], created=1001)
@@ -106,7 +106,7 @@ def test_audit_finds_the_events_of_a_run_and_joins_a_resume(tmp_path):
 
 def test_a_run_that_started_over_is_judged_by_its_last_launch(tmp_path):
     write_events(tmp_path / "runs/a", sft_entries(20), created=1)
-    write_events(tmp_path / "runs/b", sft_entries(10, grad_norm=0.0), created=2)
+    write_events(tmp_path / "runs/b", sft_entries(10, loss=2.0, grad_norm=0.0), created=2)
     report = audit(tmp_path, log_only=True)
     assert report.verdict == "fail"
     assert "2 launches. Only the last one was checked (10 logged steps)" in messages(report)

@@ -11,7 +11,7 @@ from expspec.core.errors import RuleViolation
 from expspec.sources import hub
 
 MAX_UNASKED_DOWNLOAD_BYTES = 4 * 10**9
-"""A larger base is downloaded only if the user names it, since an adapter can be audited without its base."""
+"""A larger base is downloaded only if the user names it: a check should not fill a disk unasked."""
 
 _WORD = r"\w(?:[\w-]|\.(?!\.))*"
 _NAME = re.compile(rf"((?:{_WORD}/)?{_WORD})(?:@({_WORD}(?:/{_WORD})*))?", re.ASCII)

@@ -8,7 +8,7 @@ from expspec.verify.logs.console import read_lines
 from expspec.verify.logs.entries import Entry, LogFile
 
 _STRING = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
-_PIECE = re.compile(rf'\{{(?:\s*"(?:stream_name|time|data)"\s*:\s*(?:{_STRING}|[\d.eE+-]+)\s*,?){{3}}\}}')
+_PIECE = re.compile(rf'\{{(?:\s*"\w+"\s*:\s*(?:{_STRING}|[\w.+-]+)\s*,?)+\}}')
 _START = re.compile(r'\[?\s*\{\s*"(stream_name|time|data)"')
 
 
@@ -32,7 +32,7 @@ def _lines(text: str) -> Iterator[str]:
     for match in _PIECE.finditer(text):
         try:
             piece = json.loads(match[0])
-            stream, data = str(piece["stream_name"]), str(piece["data"])
+            stream, data = str(piece.get("stream_name")), str(piece["data"])
         except (ValueError, KeyError):
             continue
         *lines, unfinished[stream] = re.split(r"[\r\n]", unfinished.get(stream, "") + data)

@@ -106,9 +106,7 @@ def _split(entries: list[Entry], key: str, until: int | None) -> tuple[list[Laun
         if until is not None and row.get("step", 0) > until:
             continue
         if _is_step(row):
-            last = launch.last
-            # Some scripts call `train` again and again, and the steps count on.
-            if last and (has_ended or (row[key] < last[key] if key in row and key in last else launch.summary)):
+            if launch.last is not None and (has_ended or _starts_over(row, launch.last, launch, key)):
                 launch = Launch()
                 launches.append(launch)
             if launch.last is None:
@@ -121,6 +119,13 @@ def _split(entries: list[Entry], key: str, until: int | None) -> tuple[list[Laun
         else:
             _add(row, launch.rows, numbered=key == "step")
     return launches, crash
+
+
+def _starts_over(row: Row, last: Row, launch: Launch, key: str) -> bool:
+    if launch.summary is None:
+        return key in row and key in last and row[key] < last[key]
+    # Some scripts call `train` again and again, and the steps count on.
+    return not (key in row and key in last and row[key] > last[key])
 
 
 def _add(row: Row, rows: list[Row], *, numbered: bool) -> None:

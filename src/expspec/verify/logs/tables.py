@@ -85,6 +85,7 @@ def _wide(header: list[str], lines: Iterable[tuple[int, list[str]]], log: LogFil
         columns |= {index: name for index, name in enumerate(names) if field_of(name) == "step"}
     else:
         columns[step] = "step"
+        lines = _ungrouped(lines, step)
     for line_number, cells in lines:
         values = {name: cells[index] for index, name in columns.items() if index < len(cells)}
         if cells != header and (row := _row(values, line_number, log)):
@@ -96,7 +97,7 @@ def _long(
 ) -> list[Row]:
     """Read a table with a row for each value, as tbparse and MLflow write it."""
     rows, runs = [], set()
-    for line_number, cells in lines:
+    for line_number, cells in _ungrouped(lines, step):
         if len(cells) > max(step, name, value, run or 0) and field_of(cells[name]) not in (None, "step", "runtime"):
             rows.append(_row({"step": cells[step], cells[name]: cells[value]}, line_number, log))
             runs.add("" if run is None else cells[run])
@@ -104,11 +105,20 @@ def _long(
     return _joined(rows)
 
 
+def _ungrouped(lines: Iterable[tuple[int, list[str]]], step: int) -> list[tuple[int, list[str]]]:
+    """Remove the thousands separators of the steps, unless the column is just printed with three decimals."""
+    lines = list(lines)
+    numbered = [cells for _, cells in lines if step < len(cells) and cells[step][:1].isdigit()]
+    if not all(cells[step].endswith(".000") for cells in numbered):
+        for cells in numbered:
+            if _GROUPED_DIGITS.fullmatch(cells[step]):
+                cells[step] = re.sub(r"\D", "", cells[step])
+    return lines
+
+
 def _row(values: dict[str, str], line_number: int, log: LogFile) -> Row:
     """The metrics of a line. It counts as damaged if a cell is neither empty nor a number."""
     values = {name: text for name, text in values.items() if text.lower() not in _NO_VALUE}
-    if (step := values.get("step")) and _GROUPED_DIGITS.fullmatch(step) and not step.endswith(".000"):
-        values["step"] = re.sub(r"\D", "", step)
     row = parse_row(values)
     if len(row) < len(values) and any(number(text) is None and "/" not in text for text in values.values()):
         log.damaged.append(line_number)
