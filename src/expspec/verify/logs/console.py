@@ -58,7 +58,8 @@ def read_lines(lines: Iterable[str], log: LogFile, *, embedded: bool = False) ->
             after_crash += rows
             printed_since_crash += len(line)
             if printed_since_crash > _STDOUT_BUFFER:
-                yield from (Start(), *after_crash)
+                yield Start()
+                yield from after_crash
                 after_crash = None
         elif any(banner in line for banner in _BANNERS) or (after_crash is not None and _NEW_BAR.search(line)):
             yield from (*(after_crash or ()), Start())
