@@ -32,6 +32,7 @@ class LoraSettings(Protocol):
     rank: int
     targets: tuple[str, ...]
     train_fully: tuple[str, ...]
+    dora: bool
 
     def __hash__(self) -> int: ...
 
@@ -49,15 +50,16 @@ class Adapter:
     stacked: tuple[Module, ...]
     whole: tuple[Module, ...]
     unsupported: tuple[str, ...]
+    dora: bool = False
 
     @functools.cached_property
     def elements(self) -> int:
-        pairs = sum(self.rank * _pair_width(module) for module in (*self.modules, *self.stacked))
+        pairs = sum(self._elements_of(module) for module in (*self.modules, *self.stacked))
         return pairs + sum(module.elements for module in self.whole)
 
     @functools.cached_property
     def vision_elements(self) -> int:
-        pairs = sum(self.rank * _pair_width(module) for module in self.modules if module.vision)
+        pairs = sum(self._elements_of(module) for module in self.modules if module.vision)
         return pairs + sum(module.elements for module in self.whole if module.vision)
 
     @functools.cached_property
@@ -68,6 +70,10 @@ class Adapter:
     @functools.cached_property
     def trains_head(self) -> bool:
         return any(module.kind == "head" for module in self.whole)
+
+    def _elements_of(self, module: Module) -> int:
+        """The elements of A and B, and of DoRA's magnitude for each output."""
+        return self.rank * _pair_width(module) + (module.shapes["weight"][0] if self.dora else 0)
 
 
 def _pair_width(module: Module) -> int:
@@ -145,7 +151,7 @@ def adapter_of(architecture: Architecture, lora: LoraSettings, frozen: str | Non
             stacked.append(module)
         else:
             unsupported.append(name)
-    return Adapter(lora.rank, tuple(modules), tuple(stacked), whole, tuple(unsupported))
+    return Adapter(lora.rank, tuple(modules), tuple(stacked), whole, tuple(unsupported), lora.dora)
 
 
 def old_experts(architecture: Architecture) -> list[Module]:

@@ -84,6 +84,11 @@ class Architecture:
         return sum(module.elements for module in self.modules if not module.tied)
 
     @cached_property
+    def elements_without_head(self) -> int:
+        """The size as a sequence classifier, which has no output head over the vocabulary."""
+        return sum(module.elements for module in self.modules if module.kind != "head")
+
+    @cached_property
     def vision_elements(self) -> int:
         return sum(module.elements for module in self.modules if module.vision)
 

@@ -1,5 +1,6 @@
 """Importing the functions that a spec pins, only from the verified copies."""
 
+import ast
 import builtins
 import hashlib
 import importlib
@@ -15,6 +16,8 @@ from typing import Any
 from expspec.record.events import InputsFound
 from expspec.runtime.file_reads import is_library
 from expspec.runtime.pinned import changed_since_check
+from expspec.sources.scripts import definitions_for
+from expspec.spec.loader import Contract
 from expspec.spec.pins import Function
 
 
@@ -27,8 +30,20 @@ class PinnedCode:
 
     def __init__(self, hashes: Mapping[str, str], roots: Mapping[str, Sequence[str]]) -> None:
         self.hashes, self.roots = hashes, roots
+        self.symbols: dict[str, set[str]] = {}
+        """For each file that is loaded with `definitions_only`, the names that are wanted from it."""
         self._root_of: dict[str, Path] = {}
         self._names_for: dict[str, dict[str, Path]] = {}
+
+    def function(self, field: str, contract: Contract, inputs: InputsFound) -> Any:
+        """The function or class at this field of the spec."""
+        section, file = contract.pinned[field], inputs.paths[field]
+        assert isinstance(section, Function)
+        # One module serves all of a script's functions, so that they share its globals as they do in the script.
+        for name, other in contract.pinned.items():
+            if isinstance(other, Function) and other.definitions_only and name in inputs.paths:
+                self.symbols.setdefault(inputs.paths[name], set()).add(other.symbol)
+        return getattr(self.load(field, Path(file), Path(inputs.tops[field])), section.symbol)
 
     def load(self, field: str, file: Path, top: Path) -> types.ModuleType:
         """Import a function's file once: in its package if it imports from that, or else under a private name."""
@@ -128,6 +143,8 @@ class _CheckingLoader(SourceFileLoader):
         source = self.get_data(self.path)
         if hashlib.sha256(source).hexdigest() != self._code.hashes[self.path]:
             raise changed_since_check(self.path)
+        if symbols := self._code.symbols.get(self.path):
+            return compile(definitions_for(ast.parse(source), symbols, self.path), self.path, "exec", dont_inherit=True)
         return self.source_to_code(source, self.path)
 
     def exec_module(self, module: types.ModuleType) -> None:

@@ -9,9 +9,9 @@ from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import files_below, sha256_file
 from expspec.core.text import display_path, join_words
-from expspec.sources import checkout, git, python, working_tree
+from expspec.sources import checkout, git, python, scripts, working_tree
 from expspec.sources.fetch import broken_pin
-from expspec.sources.imports import STACK_MODULES, Imports, follow, is_installed, neighbours, package_root
+from expspec.sources.imports import STACK_MODULES, Imports, follow, is_installed, neighbours, package_root, restricted
 from expspec.sources.rules import AVAILABLE, CODE_PINNED, PIN_HOLDS, PINNED, SourceUnavailable
 from expspec.spec.loader import Contract
 from expspec.spec.pins import Code, Function, clone_top, is_url, locate
@@ -100,7 +100,12 @@ def facts_of(function: Function, found: Imports, top: Path | None) -> FunctionFa
     data = {locate(file.parent, name) for name in function.files}.union(*map(neighbours, found.files))
     data = {path for path in data if path.is_file() and (top is None or path.is_relative_to(top))}
     top = top or Path(os.path.commonpath([*found.roots, *(path.parent for path in (*found.files, *data))]))
-    return FunctionFacts(top, file, found, python.find(file, function.symbol), tuple(sorted(data)))
+    signature = python.find(file, function.symbol)
+    if function.definitions_only:
+        found = restricted(found, scripts.definitions_for(python.parse(file), {function.symbol}, file))
+    else:
+        scripts.require_importable(python.parse(file), function.symbol, file)
+    return FunctionFacts(top, file, found, signature, tuple(sorted(data)))
 
 
 def _in_repository(file: Path, top: Path) -> Imports:

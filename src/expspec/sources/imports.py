@@ -7,7 +7,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -96,6 +96,13 @@ def follow(
     if any(re.search(rb"\bsys\.path\b|\baddsitedir\b", module.read_bytes()) for module in found.files):
         found.external = dict.fromkeys(found.external, Need.OPTIONAL)  # it changes its own import path
     return found
+
+
+def restricted(found: Imports, executed: ast.Module) -> Imports:
+    """Drop the packages that are imported only by the statements of the first file that are not `executed`."""
+    trees = (executed, *map(parse, found.files[1:]))
+    imported = {name for tree in trees for _, name, _ in _statements(tree, Need.ALWAYS)}
+    return replace(found, external={name: need for name, need in found.external.items() if name in imported})
 
 
 def package_root(file: Path) -> Path:

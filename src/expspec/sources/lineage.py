@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
@@ -17,6 +17,8 @@ from expspec.spec.data import DataSource
 from expspec.spec.lineage import Declared
 from expspec.spec.loader import Contract
 from expspec.spec.pins import ModelSource
+
+_RELATIONS: dict[str, Literal["base", "adapter"]] = {"model": "base", "lora.start_from": "adapter"}
 
 
 @dataclass
@@ -48,7 +50,7 @@ def trace(contract: Contract, inputs: Inputs) -> Trace:
         found: dict[str, Any] = {"repo": source.repo, "revision": source.revision}
         found["sha256"] = source.sha256 or inputs.hashes.get(name)
         model = replace(recorded or Model(_name(source), "outside"), **found)
-        parents[name] = Parent("base" if name == "model" else "teacher", _declared(model, source.lineage))
+        parents[name] = Parent(_RELATIONS.get(name, "teacher"), _declared(model, source.lineage))
     data = data_of(contract, inputs.hashes)
     method = f"lora {spec.method}" if spec.lora else spec.method
     run = Model(spec.name, "run", spec.role, method, digest=contract.digest, data=tuple(data.values()))
@@ -56,9 +58,13 @@ def trace(contract: Contract, inputs: Inputs) -> Trace:
 
 
 def model_sources(contract: Contract) -> dict[str, ModelSource]:
-    """The starting model, then the teachers, by field."""
-    teachers = contract.spec.grpo.teachers if contract.spec.grpo else {}
-    return {"model": contract.spec.model} | {f"grpo.teachers.{name}": source for name, source in teachers.items()}
+    """The starting model, the starting adapter and the teachers, by field."""
+    spec = contract.spec
+    sources = {"model": spec.model}
+    if spec.lora and spec.lora.start_from:
+        sources["lora.start_from"] = spec.lora.start_from
+    teachers = spec.grpo.teachers if spec.grpo else {}
+    return sources | {f"grpo.teachers.{name}": source for name, source in teachers.items()}
 
 
 def data_of(contract: Contract, hashes: Mapping[str, str]) -> dict[str, Data]:

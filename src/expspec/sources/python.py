@@ -25,6 +25,7 @@ def find(path: Path, name: str) -> Signature | None:
     """The signature of `name` in the file, or None if it cannot be determined statically."""
     definitions = dict(_definitions(parse(path).body))
     if name not in definitions and "*" not in definitions:
+        _refuse_nested(path, name)
         own = [key for key, node in definitions.items() if isinstance(node, _CALLABLES)]
         match = closest(name, own)
         fix = f"Did you mean `{match}`?" if match else f"It defines {join_words(own, 'and') or 'no function or class'}."
@@ -42,6 +43,21 @@ def find(path: Path, name: str) -> Signature | None:
 
 
 _CALLABLES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def _refuse_nested(path: Path, name: str) -> None:
+    """Explain why a function that the file defines inside another function or a class cannot be used."""
+    for outer in (node for _, node in _definitions(parse(path).body) if isinstance(node, _CALLABLES)):
+        for inner in ast.walk(outer):
+            if isinstance(inner, _CALLABLES) and inner.name == name:
+                message = f"`{name}` is defined inside `{outer.name}`, so it cannot be imported."
+                fix = "Move it to the top level of the file, and give it the values that it needs through `args`."
+                raise RuleViolation(FUNCTION_EXISTS.fail(message, fix=fix, file=display_path(path), line=inner.lineno))
+
+
+def definition_of(path: Path, name: str) -> ast.AST | None:
+    """The last statement at the top level of the file that binds `name`."""
+    return dict(_definitions(parse(path).body)).get(name)
 
 
 def parse(path: Path) -> ast.Module:

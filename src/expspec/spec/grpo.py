@@ -1,24 +1,43 @@
 """The `grpo` section."""
 
 import math
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import model_validator
 
 from expspec.spec.base import Count, Many, MethodSection, Natural, NonNegative, Positive, Share, setting
 from expspec.spec.dapo import DynamicSampling, Overlong
 from expspec.spec.environment import Environment, Shaping
-from expspec.spec.pins import FunctionOrBuiltin
+from expspec.spec.pins import Context, Function, FunctionOrBuiltin, ModelSource
 from expspec.spec.teachers import Routing, Teacher, TeacherName
 
 PROMPTS_PER_ROLLOUT = 4
 
 
 class Reward(FunctionOrBuiltin):
-    """A reward function with TRL's signature, or one of TRL's own."""
+    """A reward function with TRL's signature, one of TRL's own, or a reward model."""
 
     builtin: str | None = setting(
         None, doc="The name of a reward in `trl.rewards`, in place of `function`; `args` configures it.", pin=True
     )
+    model: ModelSource | None = setting(
+        None, doc="A reward model, in place of `function`: a sequence classifier with one label."
+    )
     weight: float = setting(1.0, doc="The reward's weight in the sum.", trl="reward_weights")
+
+    @model_validator(mode="after")
+    def _named(self) -> Self:
+        if sum(kind is not None for kind in (self.function, self.builtin, self.model)) != 1:
+            raise ValueError("needs either `function: file.py:name` or `builtin: NAME` or `model`")
+        return self
+
+    @property
+    def name(self) -> str:
+        """The reward's name in metrics. It does not depend on where a model is stored."""
+        return "reward_model" if self.model else self.builtin or self.symbol
+
+    def identity(self, context: Context) -> dict[str, Any]:
+        return {"model": self.model.identity(context)} if self.model else super().identity(context)
 
 
 class Grpo(MethodSection):
@@ -40,6 +59,14 @@ class Grpo(MethodSection):
     )
     rewards: Many[Reward] = setting(
         (), doc="The reward functions. The reward is their weighted sum.", trl="reward_funcs"
+    )
+    tools: Many[Function] = setting(
+        (), doc="Functions that the model may call. Each needs type hints and a Google-style docstring.", trl="tools"
+    )
+    max_tool_rounds: Count | None = setting(
+        None,
+        doc="The maximum number of rounds of calls to `tools`. Default: until the completion reaches its length limit.",
+        trl="max_tool_calling_iterations",
     )
     environment: Environment | None = setting(
         None, doc="A multi-turn environment. Each turn of an episode is one completion.", trl="environment_factory"

@@ -1,10 +1,11 @@
-"""The `train`, `lora`, `sft` and `logging` sections."""
+"""The `train`, `lora`, `tokens`, `sft` and `logging` sections."""
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from expspec.spec.base import Count, Many, MethodSection, Natural, NonNegative, Section, Share, setting
+from expspec.spec.pins import AdapterSource
 
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "bf16"]
 Schedule = Literal[
@@ -97,6 +98,12 @@ class Lora(Section):
         trl=("lora_modules_to_save", "modules_to_save"),
     )
     rslora: bool = setting(False, doc="Rank-stabilized LoRA: scale by alpha / √rank.", trl="use_rslora")
+    dora: bool = setting(False, doc="DoRA: also train the magnitude of each adapted weight's rows.", trl="use_dora")
+    start_from: AdapterSource | None = setting(
+        None,
+        doc="An adapter to continue training. The other `lora` fields must describe it. It is the KL reference, and "
+        "the run's changes are measured against it.",
+    )
     quantize: Literal["nf4"] | None = setting(
         None, doc="Load the frozen base model in 4 bits (QLoRA).", trl="load_in_4bit"
     )
@@ -104,6 +111,15 @@ class Lora(Section):
         False,
         doc="With `quantize`, also quantize the quantization constants.",
         trl=("use_bnb_nested_quant", "bnb_4bit_use_double_quant"),
+    )
+
+
+class Tokens(Section):
+    """New tokens, which get their ids in the order written. The embeddings and the output head grow to hold them."""
+
+    add: Many[Annotated[str, Field(min_length=1)]] = setting((), doc="Ordinary tokens, as in `tokenizer.add_tokens`.")
+    add_special: Many[Annotated[str, Field(min_length=1)]] = setting(
+        (), doc="Special tokens, added after those. Decoding leaves them out, so rewards do not see them in the text."
     )
 
 

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from expspec.core.findings import Finding, Table
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
-from expspec.features.agents.rules import ENVIRONMENT_WORKS, FIELD
+from expspec.features.agents.rules import ENVIRONMENT_WORKS, FIELD, TOOL_FIX, TOOLS
 from expspec.record.events import Episodes, EpisodeSummary, TaskPool
 from expspec.spec.environment import Environment, Shaping
 from expspec.verify.context import Result, RunContext, check
@@ -58,8 +59,22 @@ def episodes(context: RunContext) -> Iterator[Result]:
     yield from _summary(context, completed, attempts, errors.total(), "episodes" if stepped else "tool_calls")
 
 
-def _errors(errors: Counter[str], attempts: int, noun: str) -> Finding:
-    details = {"field": FIELD, "observed": errors.total()}
+@check(order=35)
+def tool_calls(context: RunContext) -> Iterator[Result]:
+    grpo = context.launched.spec.grpo
+    if grpo is None or not grpo.tools or not context.steps:
+        return
+    events = context.record.events(Episodes)
+    errors = sum((Counter(event.errors) for event in events), Counter[str]())
+    attempts = sum(event.attempts for event in events)
+    if events and not (context.stop and context.stop.rule == ENVIRONMENT_WORKS.id):
+        finding = _errors(errors, attempts, "tool call", TOOLS)
+        yield replace(finding, fix=TOOL_FIX) if errors else finding
+    yield {"tools": {"calls": attempts, "errors": errors.total()}}
+
+
+def _errors(errors: Counter[str], attempts: int, noun: str, field: str = FIELD) -> Finding:
+    details = {"field": field, "observed": errors.total()}
     if not attempts:
         fix = "Tell the policy about the tools in the prompt, or start from a model that calls tools."
         return ENVIRONMENT_WORKS.warn("The policy never called a tool.", fix=fix, **details)

@@ -13,8 +13,11 @@ from expspec.plan.steps import source_rows, training_fields
 from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
 from expspec.spec.environment import Environment
 from expspec.spec.grpo import Grpo
+from expspec.spec.model import Spec
 
 FIELD = "grpo.environment"
+TOOLS = "grpo.tools"
+TOOL_FIX = "Fix the error in the tool. The record's `episodes` events list every error."
 
 FOLLOWS_PROTOCOL = Rule(
     "environment-follows-protocol",
@@ -120,7 +123,7 @@ def environment_settings_agree(context: ValidationContext) -> Iterator[Finding]:
 
 
 def _tool_conflicts(context: ValidationContext, grpo: Grpo) -> dict[str, str]:
-    target, conflicts = context.spec.target, {}
+    conflicts = {}
     for name in ("history", "order", "coordinates"):
         if getattr(grpo.environment, name) != Environment.model_fields[name].default:
             conflicts[f"{FIELD}.{name}"] = (
@@ -130,12 +133,19 @@ def _tool_conflicts(context: ValidationContext, grpo: Grpo) -> dict[str, str]:
         conflicts["grpo.shaping"] = (
             "Shaping needs `protocol: steps`; TRL would offer `potential` to the model as a tool."
         )
-    if target.strategy in ("fsdp2", "zero3") and target.vllm is None:
-        conflicts["target.strategy"] = (
-            f"Under `{target.strategy}` all ranks must generate equally often, and TRL's tool loop does not ensure "
-            "that. It needs `ddp`, `zero2` or `target.vllm`."
-        )
+    if message := sharded_tool_loop(context.spec):
+        conflicts["target.strategy"] = message
     return conflicts
+
+
+def sharded_tool_loop(spec: Spec) -> str | None:
+    """Why TRL's tool loop would hang on this target, if it would."""
+    if spec.target.strategy not in ("fsdp2", "zero3") or spec.target.vllm is not None:
+        return None
+    return (
+        f"Under `{spec.target.strategy}` all ranks must generate equally often, and TRL's tool loop does not ensure "
+        "that. It needs `ddp`, `zero2` or `target.vllm`."
+    )
 
 
 def _step_conflicts(context: ValidationContext, grpo: Grpo) -> dict[str, str]:

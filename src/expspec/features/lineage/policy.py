@@ -189,7 +189,7 @@ def _matches(pattern: str, name: str | None) -> bool:
 
 def _describe_ancestor(links: Links) -> str:
     """The start of a sentence about the last model of the links."""
-    start = "The starting model" if links[0].relation == "base" else "A teacher"
+    start = {"base": "The starting model", "adapter": "The starting adapter"}.get(links[0].relation, "A teacher")
     names = [link.model.name for link in links]
     if len(names) == 1:
         return f"{start} is {names[0]},"

@@ -96,6 +96,9 @@ def _cannot_learn(lora: Lora, adapter: Adapter, images: bool | None) -> Finding 
         return TARGETS_MATCH.fail(
             "Every target is frozen or in `train_fully`, so no module gets an adapter.", field=FIELD
         )
+    if lora.dora and (others := [m.name for m in (*adapter.modules, *adapter.stacked) if m.kind != "linear"]):
+        message = f"DoRA is for linear layers, and the targets match `{others[0]}`, which is not one."
+        return TARGETS_MATCH.fail(message, fix="Target only linear layers, or remove `dora`.", field="lora.dora")
     if adapter.elements == adapter.vision_elements and images is False:
         message = "The targets match only the vision tower, and the data has no images, so the adapter cannot learn."
         return TARGETS_MATCH.fail(message, fix="Add modules of the language model, such as `q_proj`.", field=FIELD)

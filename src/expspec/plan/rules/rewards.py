@@ -22,6 +22,12 @@ REWARD_CALLABLE = Rule(
     reason="TRL calls a reward with keywords: `prompts`, `completions`, `completion_ids`, each data column, and more.",
     fix="Write it as `def reward(completions, **kwargs)`, naming only columns that the data has.",
 )
+REWARD_MODEL_SCORES = Rule(
+    "reward-model-scores",
+    reason="A model without a trained head for one score still loads as a reward model, with a random head.",
+    fix="Use a model that was saved as a sequence classifier with one label, as TRL's RewardTrainer saves it.",
+)
+NO_TEMPLATE = "The prompts are conversations, and the reward model has no chat template."
 
 FROM_TRAINER = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"})
 
@@ -46,6 +52,8 @@ def rewards_callable(context: ValidationContext) -> Iterator[Finding]:
         field = f"{context.method.name}.rewards.{index}"
         if reward.builtin:
             yield from _builtin(context, field, reward.builtin, reward)
+        elif reward.model:
+            yield from _model(context, field, reward)
         elif (facts := context.inputs.functions.get(field)) and facts.signature:
             yield from _custom(context, field, reward, facts.signature)
 
@@ -60,6 +68,39 @@ def _custom(context: ValidationContext, field: str, reward: Reward, signature: S
     elif unknown := sorted(reward.args.keys() - set(signature.names)):
         message = f"`{reward.symbol}` has no parameter {join_words(unknown)}."
         yield REWARD_CALLABLE.fail(message, fix="Correct `args`.", field=f"{field}.args")
+
+
+def _model(context: ValidationContext, reward_field: str, reward: Reward) -> Iterator[Finding]:
+    field = f"{reward_field}.model"
+    if reward.args:
+        yield REWARD_CALLABLE.fail("A reward model takes no `args`.", fix="Remove them.", field=f"{reward_field}.args")
+    if (model := context.inputs.models.get(field)) is None:
+        yield REWARD_MODEL_SCORES.deferred("The job checks the reward model when it loads it.", field=field)
+        return
+    classes, names = model.config.get("architectures"), model.config.get("id2label")
+    saved_as = str(classes[0]) if isinstance(classes, list) and classes else None
+    labels = len(names) if isinstance(names, dict) else model.config.get("num_labels", 1)
+    if saved_as and saved_as.endswith(("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ForMaskedLM")):
+        yield REWARD_MODEL_SCORES.fail(f"This is a {saved_as}, which has no head that gives a score.", field=field)
+    elif labels != 1:
+        fix = "Use a model with one label, or load this one in a reward class that chooses the label."
+        yield REWARD_MODEL_SCORES.fail(
+            f"The model has {labels} labels, and a reward is one score.", fix=fix, field=field
+        )
+    elif model.has_chat_template is False and has_conversations(context):
+        fix = "Use a reward model with a chat template, or prompts of plain text."
+        yield REWARD_MODEL_SCORES.fail(NO_TEMPLATE, fix=fix, field=field)
+    else:
+        yield REWARD_MODEL_SCORES.ok("The reward model gives one score.", field=field)
+
+
+def has_conversations(context: ValidationContext) -> bool | None:
+    """Whether the trainer gets its prompts as conversations. None if that is known only in the job."""
+    if context.spec.prompt is not None:
+        return True
+    parts = (context.inputs.data.get(source) for source in training_fields(context.spec))
+    kinds = [is_chat for part in parts if part for columns, is_chat in part.shapes if "prompt" in columns]
+    return any(kinds) if kinds else None
 
 
 def _builtin(context: ValidationContext, field: str, name: str, reward: Reward) -> Iterator[Finding]:

@@ -110,6 +110,13 @@ def wrap_tools(trainer: GrpoTrainer, wrap: Callable[[Callable[..., Any]], Callab
     live._tool_call_loop = wrapped_loop
 
 
+def tool_schema(tool: Callable[..., Any]) -> dict[str, Any]:
+    """The JSON schema that a chat template shows for the tool. Raises if its hints or docstring are incomplete."""
+    from transformers.utils import get_json_schema
+
+    return dict(get_json_schema(tool))
+
+
 def token_logprobs(trainer: GrpoTrainer, model: Any, *arguments: Any, **keywords: Any) -> torch.Tensor:
     """Score tokens as the loss does, through every mixin and hook."""
     return private(trainer)._get_per_token_logps_and_entropies(model, *arguments, **keywords)[0]

@@ -1,11 +1,15 @@
 """Hooks into any transformers trainer. They patch the instance, so they also work on a trainer that the user built."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, cast
 
 from expspec.runtime.compat.types import Arguments, Batch, Trainer
-from expspec.runtime.wrapping import listen
+from expspec.runtime.wrapping import listen, overridden
+
+_STACK = ("trl.trainer.", "transformers.", "expspec.", "builtins.")
 
 
 def private(live: object) -> Any:
@@ -16,6 +20,34 @@ def private(live: object) -> Any:
 def compose(base: type, mixins: Sequence[type]) -> Callable[..., Trainer]:
     """A subclass of a TRL trainer in which each mixin wraps the ones before it."""
     return cast(Callable[..., Trainer], type(base.__name__, (*reversed(mixins), base), {}))
+
+
+def own_classes(kind: type) -> list[type]:
+    """The classes among a trainer's bases that come from neither TRL's stable trainers, transformers nor expspec."""
+    return [base for base in kind.__mro__ if not f"{base.__module__}.".startswith(_STACK)]
+
+
+def overrides(trainer: Trainer, *methods: str) -> bool:
+    """Whether the user's subclass defines one of these methods."""
+    return any(method in vars(base) for base in own_classes(type(trainer)) for method in methods)
+
+
+def after_model_load(trainer_class: type, edit: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Inside the block, call `edit` on each model that this TRL trainer loads: the policy, and GRPO's reference."""
+    module = sys.modules[trainer_class.__module__]
+    load = module.create_model_from_path
+
+    def load_and_edit(*arguments: Any, **keywords: Any) -> Any:
+        model = load(*arguments, **keywords)
+        edit(model)
+        return model
+
+    return overridden(module, create_model_from_path=load_and_edit)
+
+
+def on_prepared_batch(trainer: Trainer, listener: Callable[[Any], None]) -> None:
+    """Call `listener` with each batch as the loss would get it: on the device and, for GRPO, after the rollout."""
+    listen(trainer, "_prepare_inputs", lambda batch, *_: listener(batch))
 
 
 def tokenizer_of(trainer: Trainer) -> Any:

@@ -49,12 +49,13 @@ class Model(Feature[Trainer]):
     def configure(self, build: Build) -> None:
         folder, spec = self.job.path("model"), self.spec
         build.keywords["model"] = str(folder)
-        if spec.chat_template:
+        if spec.chat_template or spec.tokens:
             trusted = bool(spec.trl.get("trust_remote_code"))
             processor = load_processor(
                 folder, for_generation=method_of(spec).samples_rollouts, trust_remote_code=trusted
             )
-            processor.chat_template = self.job.pinned.text("chat_template")
+            if spec.chat_template:
+                processor.chat_template = self.job.pinned.text("chat_template")
             build.keywords["processing_class"] = processor
         if self.job.plan.lora:
             build.keywords["peft_config"] = LoraConfig(**self.job.plan.lora)
@@ -126,6 +127,7 @@ class Model(Feature[Trainer]):
             "lora.targets": [targets] if isinstance(targets, str) else self._target_list(targets),
             "lora.train_fully": sorted(adapter.modules_to_save or ()),
             "lora.rslora": adapter.use_rslora,
+            "lora.dora": any(layer.use_dora.get("default") for layer in layers),
             "lora.quantize": packed.quant_type if packed else None,
             "lora.double_quantize": bool(packed and packed.nested),
         }

@@ -1,4 +1,4 @@
-"""Reward functions: the user's, imported from the verified copy, and TRL's built-in ones."""
+"""Reward functions: the user's, imported from the verified copy, TRL's built-in ones, and reward models."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,10 @@ from expspec.plan.steps import training_fields
 from expspec.runtime.compat.types import GrpoTrainer
 from expspec.runtime.failures import UserCodeError
 from expspec.runtime.job import Build, Declared, Feature
+from expspec.runtime.setup.reward_model import RewardModel
+from expspec.runtime.setup.reward_state import with_own_state
 from expspec.spec import trl_keys
+from expspec.spec.grpo import Reward
 
 
 def bound(
@@ -31,7 +34,7 @@ def bound(
     parameters = inspect.signature(target).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if inspect.isclass(target) or not (open_ended or FROM_TRAINER.intersection(parameters)):
-        with _blamed(name, field):
+        with blamed(name, field):
             target, args = target(**args), {}
         if not callable(target):
             message = f"`{name}` was called with its `args` to make the reward, and returned {_described(target)}."
@@ -42,11 +45,11 @@ def bound(
         return given | texts | dict(args)
 
     def call(**given: Any) -> Any:
-        with _blamed(name, field):
+        with blamed(name, field):
             return _checked(target(**arguments(given)), len(given["completion_ids"]), name, field)
 
     async def call_async(**given: Any) -> Any:
-        with _blamed(name, field):
+        with blamed(name, field):
             return _checked(await target(**arguments(given)), len(given["completion_ids"]), name, field)
 
     is_async = inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__)
@@ -56,7 +59,8 @@ def bound(
 
 
 @contextlib.contextmanager
-def _blamed(name: str, field: str | None) -> Iterator[None]:
+def blamed(name: str, field: str | None) -> Iterator[None]:
+    """Report an exception inside the block as raised by the user's function `name`."""
     try:
         yield
     except (ExpspecError, UserCodeError):
@@ -114,22 +118,41 @@ class Rewards(Feature[GrpoTrainer]):
     def configure(self, build: Build) -> None:
         assert self.spec.grpo is not None
         self.functions: list[Callable[..., Any]] = []
-        names = [reward.builtin or reward.symbol for reward in self.spec.grpo.rewards]
+        names = [reward.name for reward in self.spec.grpo.rewards]
         for index, reward in enumerate(self.spec.grpo.rewards):
             name = names[index] + (f"_{index}" if names.count(names[index]) > 1 else "")
-            field = f"grpo.rewards.{index}"
-            if reward.builtin:
-                types = trl_keys.table()["rewards"][reward.builtin]["args"]
-                args = {key: trl_keys.typed(types[key], value) for key, value in reward.args.items()}
-                self.functions.append(bound(getattr(trl.rewards, reward.builtin), args, name, field=field))
-            else:
-                target = self.job.function(field)
-                self.functions.append(bound(target, reward.args, name, as_text=self._rows_are_text(), field=field))
+            self.functions.append(self._function(reward, name, f"grpo.rewards.{index}"))
         build.keywords["reward_funcs"] = list(self.functions)
+
+    def _function(self, reward: Reward, name: str, field: str) -> Callable[..., Any]:
+        """The reward as TRL calls it. A second call, for held-out scoring, loads nothing again."""
+        built = self.job.reward_objects
+        if reward.builtin:
+            types = trl_keys.table()["rewards"][reward.builtin]["args"]
+            args = {key: trl_keys.typed(types[key], value) for key, value in reward.args.items()}
+            return bound(getattr(trl.rewards, reward.builtin), args, name, field=field)
+        if reward.model:
+            if field not in built:
+                built[field] = RewardModel(self.job, f"{field}.model")
+            return bound(built[field], {}, name, field=field)
+        target, as_text = self.job.function(field), self._rows_are_text()
+        if not inspect.isclass(target):
+            return bound(target, reward.args, name, as_text=as_text, field=field)
+        instance = with_own_state(built[field]) if field in built else None
+        if instance is None:
+            with blamed(name, field):
+                instance = target(**reward.args)
+            built.setdefault(field, instance)
+        return bound(lambda: instance, {}, name, as_text=as_text, field=field)
+
+    def attach(self, trainer: GrpoTrainer) -> None:
+        for built in self.job.reward_objects.values():
+            if isinstance(built, RewardModel):
+                built.model.to(trainer.accelerator.device)
 
     def observe(self, trainer: GrpoTrainer) -> Mapping[str, Any]:
         assert self.spec.grpo is not None
-        observed: dict[str, Any] = {}
+        observed: dict[str, Any] = {"grpo.max_tool_rounds": None}  # the feature that passes tools has its value
         for index, reward in enumerate(self.spec.grpo.rewards):
             field = f"grpo.rewards.{index}"
             if trainer.reward_funcs[index] is not self.functions[index]:
@@ -139,6 +162,6 @@ class Rewards(Feature[GrpoTrainer]):
         return observed
 
     def _rows_are_text(self) -> bool:
-        if self.spec.prompt is None:
+        if self.spec.prompt is None or (self.spec.grpo and self.spec.grpo.tools):  # text would lose the tool calls
             return False
         return isinstance(self.job.pinned.first_row(training_fields(self.spec)[0]).get("prompt"), str)

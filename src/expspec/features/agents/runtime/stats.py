@@ -8,7 +8,7 @@ from typing import Any
 from expspec.core.findings import Finding
 from expspec.core.jsonio import to_jsonable
 from expspec.core.text import pluralize
-from expspec.features.agents.rules import ENVIRONMENT_WORKS, FIELD
+from expspec.features.agents.rules import ENVIRONMENT_WORKS, FIELD, TOOL_FIX, TOOLS
 from expspec.features.agents.runtime.outcome import Outcome
 from expspec.record.events import Episodes, Step
 from expspec.runtime.compat.trainer import add_metric
@@ -42,8 +42,10 @@ class EpisodeStats:
         steps = 0 if self.dead_since is None else step.step - self.dead_since + 1
         if steps < self.job.spec.expect.patience:
             return None
-        message = f"The environment gave nothing but errors for {pluralize(steps, 'step')} in a row: {self.error}."
-        return ENVIRONMENT_WORKS.fail(message, field=FIELD)
+        message = f"gave nothing but errors for {pluralize(steps, 'step')} in a row: {self.error}."
+        if self.job.spec.grpo and self.job.spec.grpo.tools:
+            return ENVIRONMENT_WORKS.fail(f"The tools {message}", fix=TOOL_FIX, field=TOOLS)
+        return ENVIRONMENT_WORKS.fail(f"The environment {message}", field=FIELD)
 
     def _write(self, attempts: Sequence[str | None], **more: Any) -> None:
         step, errors = self.trainer.state.global_step + 1, Counter(filter(None, attempts))

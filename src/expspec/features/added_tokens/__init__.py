@@ -1,0 +1,1 @@
+"""Tokens that are added to the vocabulary."""

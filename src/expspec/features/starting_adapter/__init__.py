@@ -1,0 +1,1 @@
+"""Continuing to train an existing LoRA adapter."""

@@ -1,0 +1,141 @@
+"""Taking functions from a training script, without running the training. This is `definitions_only`."""
+
+import ast
+import functools
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from expspec.core.errors import RuleViolation
+from expspec.core.text import display_path
+from expspec.sources.rules import FUNCTION_EXISTS
+from expspec.sources.statements import DEFINITIONS, Statement, root_of, statements_of
+
+_PARSERS = ("parse_args", "parse_known_args", "parse_args_and_config", "parse_args_into_dataclasses")
+_USE_OPTION = "Add `definitions_only: true` to the function, so that only what it needs is run."
+
+
+def require_importable(tree: ast.Module, symbol: str, file: Path) -> None:
+    """Raise RuleViolation if importing the file would start a training, or would not define `symbol`."""
+    statements = _statements(tree)
+    place = {"fix": _USE_OPTION, "file": display_path(file)}
+    binding = [each for each in statements if symbol in each.binds]
+    if binding and all(each.is_guarded for each in binding) and not any("*" in each.binds for each in statements):
+        message = f'`{symbol}` is defined under `if __name__ == "__main__"`, so importing the file does not define it.'
+        raise RuleViolation(FUNCTION_EXISTS.fail(message, line=binding[0].node.lineno, **place))
+    always = [each for each in statements if not each.is_guarded and not isinstance(each.node, ast.If | ast.Try)]
+    if any(map(_builds_trainer, always)) and (training := next(filter(_trains, always), None)):
+        message = f"Importing {file.name} would run its own training."
+        raise RuleViolation(FUNCTION_EXISTS.fail(message, line=training.node.lineno, **place))
+
+
+def definitions_for(tree: ast.Module, symbols: Collection[str], file: Path | str) -> ast.Module:
+    """The statements that give these names the values that they have when the script starts to train.
+
+    Raises RuleViolation if one of them depends on the script's command line or on its trainer.
+    """
+    statements = _statements(tree)
+    trainer = next((index for index, each in enumerate(statements) if _builds_trainer(each)), len(statements))
+    end = next((index for index in range(trainer, len(statements)) if _trains(statements[index])), len(statements))
+    # What follows the training saves and uploads. Only names that are first defined there are taken from it.
+    earlier = set().union(*(each.binds for each in statements[:end]))
+    later = [each for each in statements[end:] if isinstance(each.node, (*DEFINITIONS, ast.Import, ast.ImportFrom))]
+    usable = [*statements[: end + 1], *(each for each in later if not each.binds & earlier)]
+    kept = {each for each in usable if _is_always_kept(each)}
+    for symbol in sorted(symbols):
+        needed = _needed(usable, {symbol})
+        if problem := next((each for each in usable if each in needed and _obstacle(each)), None):
+            name = f" `{min(problem.binds)}`, and so on" if problem.binds else ""
+            raise RuleViolation(
+                FUNCTION_EXISTS.fail(
+                    f"`{symbol}` depends on{name} this line, which {_obstacle(problem)}.",
+                    fix="Make the value a parameter of the function, and give it in `args`.",
+                    file=display_path(file),
+                    line=problem.node.lineno,
+                )
+            )
+        if not any(symbol in each.binds or "*" in each.binds for each in usable):
+            message = f"{display_path(file)} defines `{symbol}` only after its training."
+            raise RuleViolation(FUNCTION_EXISTS.fail(message, fix="Define it before the trainer."))
+        kept |= needed
+    kept |= _module_settings(usable, kept)
+    return ast.Module([each.node for each in usable if each in kept], [])
+
+
+@functools.lru_cache(maxsize=32)
+def _statements(tree: ast.Module) -> list[Statement]:
+    return statements_of(tree)
+
+
+def _needed(statements: Sequence[Statement], names: set[str]) -> set[Statement]:
+    """The statements that bind or change these names, and in turn the names that those read."""
+    imported = _imported(statements)
+    mutable = set[str]().union(*(each.binds for each in statements if not _binds_constant(each.node))) - imported
+
+    def affects(statement: Statement) -> bool:
+        is_for_trainer = any("trainer" in name.lower() for name in statement.changes) or _builds_trainer(statement)
+        passed = set() if is_for_trainer else statement.passes & mutable
+        return bool((statement.binds | statement.changes - imported | passed) & names)
+
+    needed: set[Statement] = set()
+    while fresh := [each for each in statements if each not in needed and affects(each)]:
+        needed.update(fresh)
+        names = names.union(*(each.reads for each in fresh))
+    return needed
+
+
+def _binds_constant(node: ast.stmt) -> bool:
+    """Whether it binds a function, a class, a number or a text, which a call that is given it does not change."""
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        return isinstance(node.value, ast.Constant)
+    return isinstance(node, DEFINITIONS)
+
+
+def _module_settings(statements: Sequence[Statement], kept: set[Statement]) -> set[Statement]:
+    """The statements that set up the modules in use, such as `random.seed(0)`, unless they need the command line."""
+    modules = _imported(statements) & set().union({"os", "sys"}, *(each.reads for each in kept))
+    settings: set[Statement] = set()
+    for statement in statements:
+        node = statement.node
+        targets = {root_of(node.value)} if isinstance(node, ast.Expr) else statement.changes
+        if targets & modules and not statement.binds and "exit" not in map(_called, statement.calls):
+            needed = _needed(statements, set(statement.reads)) | {statement}
+            is_cheap = all(each in kept or not each.calls for each in needed - {statement})
+            settings |= needed if is_cheap and not any(map(_obstacle, needed)) else set()
+    return settings
+
+
+def _imported(statements: Sequence[Statement]) -> set[str]:
+    return set().union(*(each.binds for each in statements if isinstance(each.node, ast.Import | ast.ImportFrom)))
+
+
+def _is_always_kept(statement: Statement) -> bool:
+    """An import of `*` may bind any name, and one from `__future__` changes how the file is compiled."""
+    node = statement.node
+    return isinstance(node, ast.ImportFrom) and (node.module == "__future__" or "*" in statement.binds)
+
+
+def _obstacle(statement: Statement) -> str | None:
+    """Why a statement cannot run inside a job."""
+    if _builds_trainer(statement):
+        return "builds the script's own trainer"
+    parses = any(_called(call) in _PARSERS and not call.args for call in statement.calls)
+    is_run = not isinstance(statement.node, DEFINITIONS)
+    if parses or (is_run and "sys" in statement.reads and "sys.argv" in ast.unparse(statement.node)):
+        return "reads the script's command line"
+    return None
+
+
+def _builds_trainer(statement: Statement) -> bool:
+    return any(_called(call).endswith("Trainer") for call in statement.calls)
+
+
+def _trains(statement: Statement) -> bool:
+    """Whether it calls `trainer.train()`, which is not to be confused with a torch module's `model.train()`."""
+    calls = (
+        call.func for call in statement.calls if isinstance(call.func, ast.Attribute) and call.func.attr == "train"
+    )
+    return any("model" not in ast.unparse(method.value).partition("(")[0].lower() for method in calls)
+
+
+def _called(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
