@@ -1,6 +1,7 @@
 """Taking functions from a training script, without running the training. This is `definitions_only`."""
 
 import ast
+import builtins
 import functools
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from expspec.sources.rules import FUNCTION_EXISTS
 from expspec.sources.statements import DEFINITIONS, Statement, root_of, statements_of
 
 _PARSERS = ("parse_args", "parse_known_args", "parse_args_and_config", "parse_args_into_dataclasses")
+_BUILTINS = frozenset(vars(builtins))
 _USE_OPTION = "Add `definitions_only: true` to the function, so that only what it needs is run."
 
 
@@ -92,7 +94,7 @@ def _binds_constant(node: ast.stmt) -> bool:
 
 def _module_settings(statements: Sequence[Statement], kept: set[Statement]) -> set[Statement]:
     """The statements that set up the modules in use, such as `random.seed(0)`, unless they need the command line."""
-    modules = _imported(statements) & set().union({"os", "sys"}, *(each.reads for each in kept))
+    modules = _imported(statements) & set().union({"os", "sys", "Path", "pathlib"}, *(each.reads for each in kept))
     settings: set[Statement] = set()
     for statement in statements:
         node = statement.node
@@ -100,6 +102,7 @@ def _module_settings(statements: Sequence[Statement], kept: set[Statement]) -> s
         if targets & modules and not statement.binds and "exit" not in map(_called, statement.calls):
             needed = _needed(statements, set(statement.reads)) | {statement}
             is_cheap = all(each in kept or not each.calls for each in needed - {statement})
+            is_cheap &= all(root_of(call) in modules or root_of(call) in _BUILTINS for call in statement.calls)
             settings |= needed if is_cheap and not any(map(_obstacle, needed)) else set()
     return settings
 

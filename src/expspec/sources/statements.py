@@ -16,8 +16,8 @@ class Statement:
     """A top-level statement. `is_guarded` if it is under `if __name__ == "__main__"`.
 
     `reads` are the global names that it uses, now or when a function that it defines is called. `binds` are the names
-    that it assigns. `changes` are those whose values it may modify in place, `passes` those that it gives to a call whose
-    result it does not use, and `calls` the calls that it makes.
+    that it assigns. `changes` are those whose values it may modify in place, `passes` those that it gives to a
+    call whose result it does not use, and `calls` the calls that it makes.
     """
 
     node: ast.stmt

@@ -17,7 +17,7 @@ from expspec.spec.pins import Function
 
 TOOL_DESCRIBED = Rule(
     "tool-described",
-    reason="The model learns of a tool from a JSON schema, which transformers builds from its type hints and docstring.",
+    reason="The model learns of a tool from a JSON schema, which is built from its type hints and docstring.",
     fix="Give each parameter a type hint, and a line under `Args:` in the docstring.",
 )
 NEEDS_CONVERSATIONS = "Tool calls are messages of a conversation, and the prompts are plain text."
