@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.cli import expspec
-from support.fields import assert_every_field_is_noticed
+from support.fields import assert_every_field_is_noticed, fields_below
 from support.project import Project, prompts
 from support.runs import killed_at, same_weights, train
 
@@ -71,7 +71,7 @@ def test_grpo_continues_an_adapter_which_is_also_its_reference(lab, first):
     for report in (result, expspec("audit", run.folder, "--json")):
         assert "differs from the starting adapter's" in report.findings("pass", "weights-changed")[0]["message"]
     assert [parent["relation"] for parent in result.json["lineage"]["models"][0]["parents"]] == ["base", "adapter"]
-    assert "lora.start_from" in assert_every_field_is_noticed(run)
+    assert fields_below("lora.start_from", "lora.dora") <= assert_every_field_is_noticed(run)
 
     train(run.spec, lab / "resumed", before=killed_at(2))
     assert same_weights(train(run.spec, lab / "resumed", resume=True).folder / "model", run.folder / "model")
@@ -134,7 +134,7 @@ def test_the_model_learns_to_write_added_tokens(lab, tmp_path, lora):
     if lora:
         assert torch.allclose(logits_of(folder, rows=66), logits_of(lab / "base", run.folder / "model", 66), atol=1e-4)
     else:
-        assert {"tokens.add", "tokens.add_special"} <= assert_every_field_is_noticed(run)
+        assert fields_below("tokens") <= assert_every_field_is_noticed(run)
 
 
 def test_grpos_reference_model_gets_the_same_new_rows(lab):

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from expspec.runtime.setup.reward_state import with_own_state
+from support.fields import assert_every_field_is_noticed, fields_below
 from support.models import QWEN3_8B, planned
 from support.project import Project, prompts
 from support.runs import in_ranks, same_weights, train
@@ -50,6 +51,7 @@ def test_a_reward_model_trains_the_weights_that_trl_alone_would(lab):
     assert run.verified().json["updates"]["effective"] == 2
     assert "rewards/reward_model/mean" in run.record.steps[0].metrics
     assert all(event["mean"] for event in run.record.events("evaluation"))
+    assert fields_below("grpo.rewards.model") <= assert_every_field_is_noticed(run)
     log = lab / "plain.log"
     assert in_ranks(PLAIN_SCRIPT.format(folder=str(lab.folder)), log) == [0], log.read_text()
     assert same_weights(run.folder / "model", lab / "plain")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.fields import assert_every_field_is_noticed
+from support.fields import assert_every_field_is_noticed, fields_below
 from support.project import Project
 from support.runs import same_weights, train
 
@@ -140,7 +140,7 @@ def test_a_loss_with_its_own_arguments_config_and_callback(own, plain):
     notes = [json.loads(line) for line in (own / "notes.jsonl").read_text().splitlines()]
     assert notes == [{"init": "hello"}, {"step": 1}, {"step": 2}]
     assert [event["step"] for event in run.record.events("checkpoint")] == [1]
-    assert {"trainer", "trainer.config.args", "callbacks"} <= assert_every_field_is_noticed(run)
+    assert fields_below("trainer", "callbacks") <= assert_every_field_is_noticed(run)
 
 
 def test_a_step_that_computes_the_loss_twice_counts_each_token_once(own, plain):

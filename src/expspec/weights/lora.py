@@ -117,7 +117,7 @@ def read_adapter(folder: Path) -> Adapter:
         name = unwrapped(name).removeprefix(_PREFIX)
         if key := _KEY.fullmatch(name):
             place, label = parts[key["module"]], key["part"] + (key["bias"] or "")
-        elif ".original_module." in name:
+        elif ".original_module." in name or _is_second_copy(tensor.name, tensors):
             continue
         else:
             place, label = adapter.whole, re.sub(r"\.(base_layer|modules_to_save(\.[^.]+(?=\.))?)\.", ".", name)
@@ -125,6 +125,11 @@ def read_adapter(folder: Path) -> Adapter:
             raise damage(tensor.file, f"Duplicate tensor name: {other.name} and {tensor.name} are the same weight.")
     adapter.modules.update({name: _module(adapter, name, found) for name, found in parts.items()})
     return adapter
+
+
+def _is_second_copy(name: str, tensors: dict[str, TensorInfo]) -> bool:
+    """After the embeddings were resized, PEFT saves them under their wrapper's name too, and loads only the other."""
+    return ".modules_to_save." in name and name.replace(".modules_to_save.", ".") in tensors
 
 
 def _module(adapter: Adapter, name: str, parts: dict[str, TensorInfo]) -> Module:

@@ -1,5 +1,6 @@
 """`tokens`: adding tokens to the tokenizer, and rows for them to the embeddings and the output head."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,6 +46,8 @@ class AddedTokens(Feature[Trainer]):
             model.resize_token_embeddings(self.rows)
 
     def attach(self, trainer: Trainer) -> None:
+        if self.spec.lora is None:
+            return
         model = trainer.model
         by_token = (model.get_input_embeddings(), model.get_output_embeddings())
         frozen = [
@@ -53,8 +56,10 @@ class AddedTokens(Feature[Trainer]):
             if module in by_token
             and not any(p.requires_grad and "lora_" not in n for n, p in module.named_parameters())
         ]
-        if frozen and self.spec.lora:
+        if frozen:
             self.job.writer.report(frozen_rows(frozen, self.spec.lora.train_fully))
+        # They are saved as `modules_to_save`. PEFT would add two more copies of each, because they were resized.
+        model.save_pretrained = functools.partial(model.save_pretrained, save_embedding_layers=False)
 
     def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         """A token counts if the live tokenizer has it, and the model has a row for it."""

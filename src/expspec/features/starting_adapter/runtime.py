@@ -38,7 +38,9 @@ def _load(model: Any, folder: str) -> None:
         fix = "Use the model that it was trained on, and list under `tokens` those that were added to it."
         message = f"The starting adapter does not fit the model: {cause}"
         raise RuleViolation(START_MATCHES.fail(message, fix=fix, field=FIELD)) from None
-    for keys, problem in ((loaded.missing_keys, "lacks"), (loaded.unexpected_keys, "has a tensor without a module:")):
+    # With resized embeddings, PEFT saves further copies of them that it does not load.
+    unused = [key for key in loaded.unexpected_keys if not key.endswith("modules_to_save.weight")]
+    for keys, problem in ((loaded.missing_keys, "lacks"), (unused, "has a tensor without a module:")):
         if keys:
             name = keys[0].removeprefix("base_model.model.").replace(".default", "")
             raise RuleViolation(START_MATCHES.fail(f"The starting adapter {problem} {name}.", field=FIELD))
