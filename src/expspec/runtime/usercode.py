@@ -17,6 +17,7 @@ from expspec.record.events import InputsFound
 from expspec.runtime.file_reads import is_library
 from expspec.runtime.pinned import changed_since_check
 from expspec.sources.scripts import definitions_for
+from expspec.spec.data import RowFunction
 from expspec.spec.loader import Contract
 from expspec.spec.pins import Function
 
@@ -35,15 +36,19 @@ class PinnedCode:
         self._root_of: dict[str, Path] = {}
         self._names_for: dict[str, dict[str, Path]] = {}
 
-    def function(self, field: str, contract: Contract, inputs: InputsFound) -> Any:
-        """The function or class at this field of the spec."""
-        section, file = contract.pinned[field], inputs.paths[field]
-        assert isinstance(section, Function)
+    @classmethod
+    def of(cls, contract: Contract, inputs: InputsFound, *, for_rows: bool = False) -> "PinnedCode":
+        """The code of the trainer's process or, with `for_rows`, of the one that runs `filter` and `map`."""
+        code = cls(inputs.code, inputs.roots)
         # One module serves all of a script's functions, so that they share its globals as they do in the script.
-        for name, other in contract.pinned.items():
-            if isinstance(other, Function) and other.definitions_only and name in inputs.paths:
-                self.symbols.setdefault(inputs.paths[name], set()).add(other.symbol)
-        return getattr(self.load(field, Path(file), Path(inputs.tops[field])), section.symbol)
+        functions = [
+            (inputs.paths[field], section)
+            for field, section in contract.pinned.items()
+            if isinstance(section, Function) and isinstance(section, RowFunction) == for_rows and field in inputs.paths
+        ]
+        for script in {file for file, section in functions if section.definitions_only}:
+            code.symbols[script] = {section.symbol for file, section in functions if file == script}
+        return code
 
     def load(self, field: str, file: Path, top: Path) -> types.ModuleType:
         """Import a function's file once: in its package if it imports from that, or else under a private name."""

@@ -47,6 +47,21 @@ def tools_fit_the_spec(context: ValidationContext) -> Iterator[Finding]:
 
 
 @check
+def tool_calls_scorable(context: ValidationContext) -> Iterator[Finding]:
+    """Held-out rows are answered by transformers, so vLLM does not help a sharded model through the tool loop."""
+    spec, grpo = context.spec, context.spec.grpo
+    if grpo is None or spec.target.vllm is None or spec.target.strategy not in ("fsdp2", "zero3"):
+        return
+    scorer = spec.eval.scorer if spec.eval else None
+    kind = (scorer.builtin or "function") if scorer else context.method.default_scorer
+    uses_tools = grpo.tools or (grpo.environment and grpo.environment.protocol == "tools")
+    if uses_tools and spec.data.held_out_fields() and kind not in ("environment", "outside"):
+        message = f"Under `{spec.target.strategy}` the job cannot run TRL's tool loop on held-out rows."
+        fix = "Use `ddp` or `zero2`, or train without held-out rows and score the model with `expspec eval`."
+        yield SETTINGS_AGREE.fail(message, fix=fix, field="target.strategy")
+
+
+@check
 def tools_described(context: ValidationContext) -> Iterator[Finding]:
     tools = context.spec.grpo.tools if context.spec.grpo else ()
     for index, tool in enumerate(tools):

@@ -7,7 +7,6 @@ from pathlib import Path
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.plan.context import ValidationContext, check
-from expspec.plan.methods import METHODS
 from expspec.sources.python import definition_of
 from expspec.spec import trl_keys
 from expspec.spec.errors import field_for
@@ -37,14 +36,17 @@ SET_BY_THE_SPEC = {
 }
 """The trainer's arguments that come from a field of the spec."""
 
+_UNRELATED = {"Trainer", "Seq2SeqTrainer", "SFTTrainer", "GRPOTrainer", "DPOTrainer", "TrainerCallback"}
+_UNRELATED |= {"TrainingArguments", "SFTConfig", "GRPOConfig"}
+"""Classes of which none derives from another that a spec can need."""
+
 
 @check
 def trainer_fits(context: ValidationContext) -> Iterator[Finding]:
     trainer, method = context.spec.trainer, context.method
     if trainer is None:
         return
-    trainers = {kind.trainer_class for kind in METHODS.values()} | {"Trainer", "Seq2SeqTrainer", "DPOTrainer"}
-    yield from _derives(context, "trainer", trainer, method.trainer_class, trainers | {"TrainerCallback"})
+    yield from _derives(context, "trainer", trainer, method.trainer_class)
     for section, names in {"args": trainer.args, "functions": trainer.functions}.items():
         for name in names:
             if ours := SET_BY_THE_SPEC.get(name):
@@ -54,8 +56,7 @@ def trainer_fits(context: ValidationContext) -> Iterator[Finding]:
         yield RIGHT_KIND.fail(f"The trainer would get `{name}` twice.", fix="Remove one.", field=f"trainer.args.{name}")
     if trainer.config is None:
         return
-    configs = {kind.config_class for kind in METHODS.values()} | {"TrainingArguments"}
-    yield from _derives(context, "trainer.config", trainer.config, method.config_class, configs | trainers)
+    yield from _derives(context, "trainer.config", trainer.config, method.config_class)
     for name in trainer.config.args:
         if name in trl_keys.table()[method.name] or name in trl_keys.RESERVED:
             fix = trl_keys.RESERVED.get(name) or f"Use `{field_for(name, method.name) or f'trl.{name}'}`."
@@ -65,9 +66,8 @@ def trainer_fits(context: ValidationContext) -> Iterator[Finding]:
 
 @check
 def callbacks_fit(context: ValidationContext) -> Iterator[Finding]:
-    trainers = {kind.trainer_class for kind in METHODS.values()} | {"Trainer"}
     for index, callback in enumerate(context.spec.callbacks):
-        yield from _derives(context, f"callbacks.{index}", callback, "TrainerCallback", trainers, may_be_function=True)
+        yield from _derives(context, f"callbacks.{index}", callback, "TrainerCallback", may_be_function=True)
 
 
 def not_a_subclass(name: str, wanted: str, instead: str, field: str) -> Finding:
@@ -78,15 +78,9 @@ def not_a_subclass(name: str, wanted: str, instead: str, field: str) -> Finding:
 
 
 def _derives(
-    context: ValidationContext,
-    field: str,
-    section: Function,
-    wanted: str,
-    wrong: set[str],
-    *,
-    may_be_function: bool = False,
+    context: ValidationContext, field: str, section: Function, wanted: str, *, may_be_function: bool = False
 ) -> Iterator[Finding]:
-    """Fail if the source shows that the class does not derive from `wanted`. `wrong` are known not to."""
+    """Fail if the source shows that the class does not derive from `wanted`."""
     if (facts := context.inputs.functions.get(field)) is None:
         return
     node, name = definition_of(facts.file, section.symbol), section.symbol
@@ -95,7 +89,7 @@ def _derives(
         yield not_a_subclass(name, wanted, "is a function", field)
     elif wanted in roots:
         yield RIGHT_KIND.ok(f"`{name}` is a {wanted}.", field=field)
-    elif roots <= wrong:
+    elif roots <= _UNRELATED:
         yield not_a_subclass(name, wanted, f"derives from {min(roots)}" if roots else "has no base class", field)
     else:
         yield RIGHT_KIND.deferred(f"The job checks that `{name}` is a {wanted}.", field=field)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import trl
@@ -12,13 +12,15 @@ from transformers import TrainerCallback
 from expspec.core.errors import RuleViolation
 from expspec.core.text import closest, join_words
 from expspec.features.own_code.rules import RIGHT_KIND, not_a_subclass
+from expspec.plan.expectations import JOB_RUNS
 from expspec.plan.methods import method_of
 from expspec.runtime.compat.trainer import overrides, own_classes
-from expspec.runtime.compat.types import Trainer
+from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.job import Build, Declared, Feature, Job
 from expspec.runtime.setup.rewards import blamed
 from expspec.spec.pins import Function
 
+_MAY_STOP = ("on_step_end", "on_log", "on_evaluate", "on_save", "on_epoch_end")
 _OPTIMIZER_FIELDS = ("optimizer", "learning_rate", "weight_decay")
 _SCHEDULE_FIELDS = ("schedule", "warmup_steps", "warmup_ratio")
 
@@ -106,7 +108,9 @@ class Callbacks(Feature[Trainer]):
         live = trainer.callback_handler.callbacks
         first = next((i for i, other in enumerate(live) if type(other).__module__.startswith("expspec.")), len(live))
         live[first:first] = self.callbacks
-        for callback in self.callbacks:
+        for index, callback in enumerate(self.callbacks):
+            for event in _MAY_STOP:
+                setattr(callback, event, self._noting_stop(index, getattr(callback, event)))
             given = {"model": trainer.model, "processing_class": trainer.processing_class}
             callback.on_init_end(trainer.args, trainer.state, trainer.control, **given)
 
@@ -117,6 +121,23 @@ class Callbacks(Feature[Trainer]):
             if not any(live is callback for live in trainer.callback_handler.callbacks):
                 observed[f"callbacks.{index}"] = None
         return observed
+
+    def _noting_stop(self, index: int, handler: Callable[..., Any]) -> Callable[..., Any]:
+        """The handler, which now also records that it ended the training. Such a run is complete, with a warning."""
+
+        @functools.wraps(handler)
+        def noting(args: Arguments, state: State, control: Control, **keywords: Any) -> Any:
+            was_stopping, step = control.should_training_stop, state.global_step
+            result = handler(args, state, control, **keywords)
+            if (result or control).should_training_stop and not was_stopping and step < state.max_steps:
+                message = (
+                    f"`{self.spec.callbacks[index].symbol}` ended the run at step {step:,} of {state.max_steps:,}."
+                )
+                fix = "This is expected if it is meant to stop early."
+                self.job.writer.report(JOB_RUNS.warn(message, fix=fix, field=f"callbacks.{index}", observed=step))
+            return result
+
+        return noting
 
     def _built(self, index: int, trainer: Trainer) -> Any:
         section, target, field = self.spec.callbacks[index], self.targets[index], f"callbacks.{index}"

@@ -1,13 +1,16 @@
 """Hooks into TRL's GRPO trainer. Features that use `Generation` require a release that returns these fields."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
+from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
-from expspec.runtime.compat.trainer import private
+from expspec.runtime.compat.helpers import parse_tool_calls
+from expspec.runtime.compat.trainer import private, tokenizer_of
 from expspec.runtime.compat.types import Batch, GrpoTrainer, Trainer
-from expspec.runtime.wrapping import listen
+from expspec.runtime.wrapping import listen, overridden
 from expspec.sources.rows import Row
 
 
@@ -128,6 +131,38 @@ def sample_turn(
     """One completion for each tokenized prompt, and its log-probabilities if the sampler reports them."""
     completions, logprobs, *_ = private(trainer)._generate_single_turn(ids, images, fields, 1)
     return completions, logprobs
+
+
+def sample_with_tools(
+    trainer: GrpoTrainer, prompts: list[Any], tools: list[list[Any]], config: Any
+) -> tuple[list[list[int]], list[Any]]:
+    """Run TRL's tool loop on this rank's prompts, each with its own tools, and return the tokens and the messages.
+
+    It samples with transformers and this generation config, and leaves no trace in the trainer or its hooks.
+    """
+
+    def named(is_async: bool) -> list[dict[str, Any]]:
+        return [{tool.__name__: tool for tool in own if iscoroutinefunction(tool) == is_async} for own in tools]
+
+    live, prompts = private(trainer), copy.deepcopy(prompts)
+    with overridden(
+        trainer,
+        use_vllm=False,
+        use_transformers_continuous_batching=False,
+        generation_config=config,
+        generation_kwargs=None,
+        max_completion_length=config.max_new_tokens,
+        _sync_tool_dicts=named(False),
+        _async_tool_dicts=named(True),
+        _batch_environments=[None] * len(prompts),
+    ):
+        prompt_ids, images, fields = live._tokenize_prompts(prompts)
+        ids, _ = sample_turn(trainer, prompt_ids, images, fields)
+        tokenizer = tokenizer_of(trainer)
+        messages = [[parse_tool_calls(tokenizer, *parts)] for parts in zip(ids, prompt_ids, tools, strict=True)]
+        loop = type(live)._tool_call_loop  # not the instance's, which counts the calls as training's
+        _, messages, ids, *_ = loop(live, prompts, prompt_ids, ids, messages, None, None, images, fields)
+    return ids, messages
 
 
 def tokenize_prompts(trainer: GrpoTrainer, prompts: list[Any]) -> tuple[list[list[int]], list[Any] | None]:

@@ -55,7 +55,7 @@ def main(scratch: Path) -> None:
 def _shape(pinned: PinnedInputs, field: str, out: Path) -> None:
     found = pinned.inputs
     selection = Datasets(pinned.contract, {field: pinned.path(field)}).whole(field)
-    code = PinnedCode(found.code, found.roots)
+    code = PinnedCode.of(pinned.contract, found, for_rows=True)
     stages = [
         AppliedFunction(name, section, _loaded(name, section, code, pinned), found.code)
         for name, section in pinned.contract.pinned.items()

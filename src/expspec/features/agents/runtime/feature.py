@@ -1,6 +1,7 @@
 """`grpo.environment` and `grpo.shaping`."""
 
 import atexit
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,8 @@ from expspec.features.agents.runtime.heldout import Result, make_runner, run_hel
 from expspec.features.agents.runtime.pool import invalid_tasks, report_pool
 from expspec.features.agents.runtime.rollout import RolloutRunner, prompt_token_limit
 from expspec.features.agents.runtime.stats import EpisodeStats
-from expspec.features.agents.runtime.tools import count_calls
+from expspec.features.agents.runtime.tool_answers import Start, tool_answers
+from expspec.features.agents.runtime.tools import count_calls, reset_for, tools_of
 from expspec.features.evaluation.runtime.generation import HeldOutGenerator, isolated_eval
 from expspec.features.evaluation.settings import Scoring
 from expspec.plan.steps import training_fields
@@ -96,11 +98,21 @@ class Episodes(Feature[GrpoTrainer]):
             trainer.shaping, trainer.on_rollout = self.shaping, stats.episodes
             return
         count_calls(trainer, stats.calls)
+        self.job.held_out_with_tools = functools.partial(tool_answers, trainer, self._start)
         if (column := self._reward_column(trainer)) is not None:
             trainer.reward_weights[column] = self.section.weight
-        elif self.spec.data.eval and not hasattr(self.environments.instance(0), "success"):
+        elif self._scores_held_out() and not hasattr(self.environments.instance(0), "success"):
             message = f"`{self.section.symbol}` has neither `get_reward` nor `success` for scoring held-out tasks."
-            raise RuleViolation(FOLLOWS_PROTOCOL.fail(message, field="data.eval"))
+            fix = "Add one, or score them by `grpo.rewards`, with `eval.scorer: {builtin: reward}`."
+            raise RuleViolation(FOLLOWS_PROTOCOL.fail(message, fix=fix, field="data.eval"))
+
+    def _scores_held_out(self) -> bool:
+        return Scoring.of(self.job.plan.contract).kind == "environment"
+
+    def _start(self, slot: int, row: Row) -> Start:
+        environment = self.environments.instance(slot)
+        task = {name: value for name, value in self._opened(row).items() if name != "reference" or value is not None}
+        return Start(reset_for(environment, task), list(tools_of(environment).values()), environment)
 
     def observe(self, trainer: GrpoTrainer) -> Mapping[str, Any]:
         """The record also has each episode's context and shaping reward, which `verify` compares with the spec."""

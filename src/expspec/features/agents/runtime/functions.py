@@ -12,12 +12,14 @@ from expspec.core.errors import RuleViolation
 from expspec.core.secrets import redact_text
 from expspec.features.agents.rules import TOOLS
 from expspec.features.agents.runtime.stats import EpisodeStats
+from expspec.features.agents.runtime.tool_answers import Start, tool_answers
 from expspec.features.agents.runtime.tools import count_calls
 from expspec.features.agents.tool_rules import NEEDS_CONVERSATIONS, TOOL_DESCRIBED
 from expspec.plan.rules.settings import SETTINGS_AGREE
 from expspec.runtime.compat.grpo import tool_schema
 from expspec.runtime.compat.types import GrpoTrainer
 from expspec.runtime.job import Build, Declared, Feature
+from expspec.sources.rows import Row
 from expspec.spec.pins import Function
 
 
@@ -40,6 +42,7 @@ class Tools(Feature[GrpoTrainer]):
         stats = EpisodeStats(self.job, trainer)
         self.job.recorder.listeners.append(stats.stop_if_dead)
         count_calls(trainer, stats.calls)
+        self.job.held_out_with_tools = functools.partial(tool_answers, trainer, self._start)
 
     def observe(self, trainer: GrpoTrainer) -> Mapping[str, Any]:
         observed: dict[str, Any] = {}
@@ -50,6 +53,9 @@ class Tools(Feature[GrpoTrainer]):
         if self.grpo.max_tool_rounds:
             observed["grpo.max_tool_rounds"] = trainer.max_tool_calling_iterations
         return observed
+
+    def _start(self, slot: int, row: Row) -> Start:
+        return Start(row["prompt"], self.tools)
 
     def _tool(self, field: str, section: Function) -> Callable[..., Any]:
         tool = self.job.function(field)

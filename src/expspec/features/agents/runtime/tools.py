@@ -14,6 +14,7 @@ from expspec.features.agents.runtime.rollout import RolloutRunner
 from expspec.runtime.compat.grpo import on_generation, wrap_tools
 from expspec.runtime.compat.helpers import parse_tool_calls
 from expspec.runtime.compat.types import GrpoTrainer
+from expspec.sources.rows import Row
 
 
 def tools_of(environment: Any) -> dict[str, Callable[..., Any]]:
@@ -21,6 +22,15 @@ def tools_of(environment: Any) -> dict[str, Callable[..., Any]]:
     return {
         name: getattr(environment, name) for name in names if name not in ("reset", "get_reward") and name[0] != "_"
     }
+
+
+def reset_for(environment: Any, task: Row) -> list[Message]:
+    """Reset the environment, and return the task's prompt with the first observation appended, as TRL does."""
+    *earlier, asked = opening_of(task)
+    seen = environment.reset(**task) or ""
+    if isinstance(seen, str) and isinstance(asked["content"], str):
+        return [*earlier, {**asked, "content": asked["content"] + seen}]
+    return [*earlier, {**asked, "content": parts_of(asked) + parts_of({"content": seen})}]
 
 
 def count_calls(trainer: GrpoTrainer, report: Callable[[list[str | None]], None]) -> None:
@@ -82,14 +92,7 @@ class ToolRolloutRunner(RolloutRunner):
         self.environments.run(self._call, episodes)
 
     async def _reset(self, environment: Any, episode: Episode) -> None:
-        *earlier, asked = opening_of(episode.task)
-        seen = environment.reset(**episode.task) or ""
-        content: str | list[dict[str, Any]]
-        if isinstance(seen, str) and isinstance(asked["content"], str):
-            content = asked["content"] + seen
-        else:
-            content = parts_of(asked) + parts_of({"content": seen})
-        self.messages[id(episode)] = [*earlier, {**asked, "content": content}]
+        self.messages[id(episode)] = reset_for(environment, episode.task)
 
     async def _call(self, environment: Any, episode: Episode) -> None:
         tools, turn, messages = tools_of(environment), episode.turns[-1], self.messages[id(episode)]
