@@ -5,13 +5,22 @@ import typing
 from dataclasses import replace
 
 from expspec import api
-from expspec.spec.base import Section, choices_in
+from expspec.spec.base import Section, choices_in, marker
+from expspec.spec.fields import declared
 from expspec.spec.pins import Pinned
+
+OWN_PARTS = ("trainer", "callbacks", "tokens", "lora.start_from", "grpo.rewards.model", "grpo.tools")
+
+
+def fields_below(*sections):
+    """The experiment fields at and below these sections of the format."""
+    settings = (path for path, (kind, info) in declared().items() if kind == "experiment" and not marker(info, "pin"))
+    return {path for path in settings if any(f"{path}.".startswith(f"{section}.") for section in sections)}
 
 
 def general(path):
     """A field's path without list indices, and without the names of teachers and of an environment's data."""
-    path = re.sub(r"^(grpo\.teachers|grpo\.environment\.data)\.[^.]+", r"\1", path)
+    path = re.sub(r"^(grpo\.teachers|grpo\.environment\.data|trainer\.functions)\.[^.]+", r"\1", path)
     return re.sub(r"\.\d+(?=\.|$)", "", path)
 
 
@@ -52,6 +61,8 @@ def _changed(value, parts, annotation=None):
 
 
 def _another(value, annotation):
+    if isinstance(value, Pinned) and getattr(value, "model", None):  # a reward model
+        return value.model_copy(update={"model": _another(value.model, None)})
     if isinstance(value, Pinned):
         key = next((name for name in ("revision", "builtin") if getattr(value, name, None)), "sha256")
         return value.model_copy(update={key: "f" * len(getattr(value, key) or "f" * 64)})

@@ -5,7 +5,7 @@ import pytest
 
 from expspec.spec.base import marker
 from expspec.spec.fields import declared
-from support.fields import assert_every_field_is_noticed
+from support.fields import OWN_PARTS, assert_every_field_is_noticed, fields_below
 from support.project import TEMPLATE
 from support.runs import train
 from support.twins import child_of
@@ -123,4 +123,5 @@ def test_no_field_of_the_format_escapes(runs, tmp_path):
         covered |= assert_every_field_is_noticed(train(child_of(twin, tmp_path, short), tmp_path / twin))
     wanted = {path for path, (kind, info) in declared().items() if kind == "experiment" and not marker(info, "pin")}
     only_hold_others = {"data", "train", "sft", "grpo", "grpo.environment.pool", "trl"}
+    wanted -= fields_below(*OWN_PARTS)  # tests/parts trains with each of these
     assert sorted(wanted - covered - only_hold_others) == []

@@ -19,6 +19,8 @@ class FeaturePackage:
     used_by: Callable[[Spec], object]
     checks_every_run: bool = False
     """Its results can be added to any finished run, so `verify` looks for them whatever the spec says."""
+    has_checks: bool = True
+    """False if it has no `checks.py`, because the general checks cover it."""
     about_training: bool = True
     """False if its checks say nothing about how the weights were trained. They do not affect the stored verdict."""
     filters_rows: Callable[[Spec], object] = lambda spec: False
@@ -36,8 +38,14 @@ def _mixes(spec: Spec) -> bool:
     return bool(others) or first.weight is not None or first.fraction < 1
 
 
+def _acts(spec: Spec) -> object:
+    grpo = spec.grpo
+    return grpo and (grpo.environment or grpo.shaping or grpo.tools or grpo.max_tool_rounds)
+
+
 FEATURES = (
-    FeaturePackage("agents", lambda spec: spec.grpo and (spec.grpo.environment or spec.grpo.shaping)),
+    FeaturePackage("added_tokens", lambda spec: spec.tokens),
+    FeaturePackage("agents", _acts),
     FeaturePackage(
         "dapo",
         lambda spec: spec.grpo and (spec.grpo.overlong or spec.grpo.dynamic_sampling),
@@ -47,7 +55,9 @@ FEATURES = (
     FeaturePackage("evaluation", _evaluates, checks_every_run=True),
     FeaturePackage("lineage", lambda spec: True),  # any model folder can carry a lineage
     FeaturePackage("mixture", _mixes),
+    FeaturePackage("own_code", lambda spec: spec.trainer or spec.callbacks, has_checks=False),
     FeaturePackage("serving", lambda spec: spec.serve, checks_every_run=True, about_training=False),
+    FeaturePackage("starting_adapter", lambda spec: spec.lora and spec.lora.start_from, has_checks=False),
     FeaturePackage("task_sampling", lambda spec: spec.data.sampling),
     FeaturePackage("vision", lambda spec: spec.vision),
 )

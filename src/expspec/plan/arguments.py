@@ -74,4 +74,5 @@ def lora_arguments(lora: Lora) -> dict[str, Any]:
         "target_modules": lora_targets(lora),
         "modules_to_save": list(lora.train_fully) or None,
         "use_rslora": lora.rslora,
+        **({"use_dora": True} if lora.dora else {}),
     }

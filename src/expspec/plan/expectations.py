@@ -46,6 +46,11 @@ TRAINS_SOMETHING = Rule(
     "weight changes.",
     fix="Check `lora.targets` and what is frozen. Build the optimizer after the model has its final parameters.",
 )
+SIGNAL_SEEN = Rule(
+    "signal-countable",
+    reason="A trainer subclass may replace the methods in which the recorder sees labels, rewards and advantages.",
+    fix="Keep the batch's keys (`labels`, or `advantages` and `completion_mask`), and pass it to `compute_loss`.",
+)
 TOKENS_KEPT = Rule(
     "rows-fit",
     reason="TRL truncates rows to `sft.max_tokens`, and silently drops those that are left with no supervised token.",

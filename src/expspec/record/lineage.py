@@ -51,7 +51,7 @@ class Data:
 
 
 class Parent(NamedTuple):
-    relation: Literal["base", "teacher", "merged", "declared"]
+    relation: Literal["base", "adapter", "teacher", "merged", "declared"]
     model: "Model"
 
 
@@ -162,7 +162,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Link:
-    relation: Literal["base", "teacher", "merged", "declared"]
+    relation: Literal["base", "adapter", "teacher", "merged", "declared"]
     id: str
 
 

@@ -168,6 +168,8 @@ class RunSummary:
 
 def _public_name(pinned: Pinned) -> str:
     """A name that is safe to publish: a repository, a URL, or the last part of a local path."""
+    if model := getattr(pinned, "model", None):  # a reward model
+        return _public_name(model)
     if isinstance(pinned, Function):
         return getattr(pinned, "builtin", None) or f"{Path(pinned.source_file).name}:{pinned.symbol}"
     if isinstance(pinned, Source) and pinned.repo:

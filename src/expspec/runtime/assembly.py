@@ -18,7 +18,10 @@ from expspec.runtime.job import Build, Feature, Job
 FEATURE_ORDER = (
     "runtime.setup.hardware:Hardware",  # refuses the wrong machine before a model is loaded
     "runtime.setup.pins:WatchedFiles",  # before the user's code is imported
+    "features.own_code.runtime:TrainerClass",  # the user's class, which every mixin wraps
     "runtime.setup.model:Model",
+    "features.added_tokens.runtime:AddedTokens",
+    "features.starting_adapter.runtime:StartingAdapter",
     "features.vision.runtime.feature:PixelLimits",
     "features.vision.runtime.feature:VisionModules",
     "runtime.setup.tokens:ImageTokens",
@@ -28,6 +31,7 @@ FEATURE_ORDER = (
     "runtime.setup.tokens:SftTokens",  # TokenCheckMixin
     "features.dapo.runtime.feature:OverlongPenalty",  # adds a reward
     "features.agents.runtime.feature:Episodes",  # EpisodeMixin, TaskPoolMixin; adds rewards
+    "features.agents.runtime.functions:Tools",
     "features.distillation.runtime.feature:Teachers",  # DistillationMixin
     "features.task_sampling.runtime:TaskSampling",  # TaskSamplingMixin: chooses the rows that the above get
     "features.dapo.runtime.feature:DynamicSampling",  # DynamicSamplingMixin: teachers score only the kept groups
@@ -44,6 +48,8 @@ FEATURE_ORDER = (
     "runtime.setup.target:Fsdp2Settings",
     "runtime.setup.target:DeepSpeedSettings",
     "features.evaluation.runtime.feature:HeldOut",
+    "features.own_code.runtime:Callbacks",
+    "features.own_code.runtime:TrainerArguments",  # once the other arguments and mixins are known
     "runtime.setup.target:Distribution",  # OneDeviceMixin; last, so that the engine's values are the observed ones
 )
 
@@ -66,6 +72,7 @@ def build_trainer(job: Job, features: list[Feature[Any]]) -> Trainer:
                     check.require(feature.needs)
                     feature.configure(build)
                     features.append(feature)
+        config_class = build.config_class or config_class
         config = config_class(**build.arguments | changed_defaults(config_class, build.arguments, job.path("model")))
         add_cpu_kernel()
         seed_model_init(config.seed)

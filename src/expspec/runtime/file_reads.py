@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
@@ -108,7 +109,10 @@ class FileReads:
         try:
             flags = arguments[2] if event == "open" else os.O_RDONLY
             with contextlib.suppress(OSError, ValueError):
-                self._on_open(os.path.abspath(os.fsdecode(arguments[0])), flags, sys._getframe(1))
+                path = os.fsdecode(arguments[0])
+                if event != "open" and path.startswith("file:"):  # SQLite's URI, as in `file:genes.db?mode=ro`
+                    path = unquote(urlsplit(path).path)
+                self._on_open(os.path.abspath(path), flags, sys._getframe(1))
         except RuleViolation as violation:
             self._findings += violation.findings
             raise

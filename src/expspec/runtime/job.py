@@ -1,6 +1,6 @@
 """One launch of a plan, and the interface of the features that set up its trainer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -36,6 +36,10 @@ class Job:
     """Set once the trainer is built."""
     held_out_scorer: Callable[[list[Row]], Sequence[Mapping[str, Any]]] | None = None
     """Set by a feature that scores held-out rows itself. Every rank calls it with all rows, and gets all results."""
+    held_out_with_tools: Callable[..., Iterator[tuple[dict[int, list[int]], dict[str, list[Any]]]]] | None = None
+    """Set where the policy calls tools: it answers held-out rows, as `agents.runtime.tool_answers` describes."""
+    reward_objects: dict[str, Any] = field(default_factory=dict)
+    """The reward models and the instances of reward classes, by field. Each is built once."""
 
     @classmethod
     def open(cls, run_dir: Path) -> "Job":
@@ -63,7 +67,7 @@ class Job:
 
     @cached_property
     def code(self) -> PinnedCode:
-        return PinnedCode(self.inputs.code, self.inputs.roots)
+        return PinnedCode.of(self.plan.contract, self.inputs)
 
     def function(self, name: str) -> Any:
         """The function or class at this field of the spec, imported from the verified copy."""
@@ -97,6 +101,8 @@ class Build:
     mixins: list[type] = field(default_factory=list)
     patches: ExitStack = field(default_factory=ExitStack)
     """Context managers that stay entered until the trainer is built."""
+    config_class: type | None = None
+    """The user's subclass of TRL's config class, if there is one."""
     parts: PartSizes | None = None
     has_images: bool = False
 

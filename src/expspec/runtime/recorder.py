@@ -15,6 +15,7 @@ from expspec.runtime.compat.trainer import pending_metrics
 from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.engine import Engine, engine_of
 from expspec.runtime.hooks import StepStats, step_hooks
+from expspec.runtime.subclass_hooks import subclass_hooks
 from expspec.runtime.weight_probe import WeightProbe
 from expspec.runtime.writer import RankWriter
 from expspec.spec.expect import Expect
@@ -35,7 +36,7 @@ class Recorder(TrainerCallback):
         self.early_stopping = EarlyStopping(expect)
         self.listeners: list[Callable[[Step], Finding | None]] = []
         self.stopped: Finding | None = None
-        self._hooks = step_hooks(trainer)
+        self._hooks = subclass_hooks(trainer, lambda finding: self.writer.report(finding)) or step_hooks(trainer)
         self._rate = 0.0
         self._logged_by_rewards: set[str] = set()
         if is_grpo(trainer):

@@ -23,7 +23,7 @@ from expspec.sources.tally import Tally, data_files, tally
 from expspec.spec.credentials import NO_SECRET
 from expspec.spec.data import DataSource
 from expspec.spec.loader import Contract
-from expspec.spec.pins import Function, ModelSource, Source, TextSource
+from expspec.spec.pins import AdapterSource, Function, ModelSource, Source, TextSource
 
 
 @dataclass
@@ -251,6 +251,8 @@ class _Resolver:
             message = f"{join_words(altered, 'and')} of {source.repo} changed in the Hub's cache after the download."
             blobs = join_words(((path / name).resolve() for name in altered), "and")
             raise RuleViolation(PIN_HOLDS.fail(message, fix=f"Delete {blobs}, and launch again."))
+        if isinstance(source, AdapterSource):  # `starting-adapter-matches` reads it
+            return
         names = hub.known_files(source.repo, source.revision or "") if source.repo else None
         files = os.listdir(path) if names is None and path.is_dir() else hub.below(names or [], source.file)
         self.inputs.models[name] = replace(model_facts(path, weights=complete), files=files)

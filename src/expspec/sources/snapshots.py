@@ -9,9 +9,10 @@ from expspec.record.lineage import LINEAGE, VERDICT
 from expspec.sources import hub, splits
 from expspec.sources.rules import AVAILABLE, SourceUnavailable
 from expspec.spec.data import DataSource
-from expspec.spec.pins import ModelSource, Source
+from expspec.spec.pins import AdapterSource, ModelSource, Source
 
 _PLANNING_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template", LINEAGE, VERDICT)
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def downloaded(source: Source, weights: bool, held_out: bool) -> Path:
@@ -27,7 +28,7 @@ def downloaded(source: Source, weights: bool, held_out: bool) -> Path:
         if not any(name.endswith(".safetensors") for name in wanted):
             message = f"{repo} has no safetensors weights at {revision[:12]}."
             raise RuleViolation(AVAILABLE.fail(message, fix="Pin a revision that has them; pickles are never loaded."))
-        wanted = [name for name in wanted if weights or Path(name).name.startswith(_PLANNING_FILES)]
+        wanted = [name for name in wanted if weights or Path(name).name.startswith(_planning_files(source))]
     elif source.file in names:
         wanted = [source.file or ""]
     elif isinstance(source, DataSource) and inner:
@@ -52,7 +53,9 @@ def cached(source: Source, weights: bool, held_out: bool) -> Path:
     path = hub.cached(repo, revision, source.repo_type) / (source.file or "")
     names = hub.known_files(repo, revision, source.repo_type)
     inner = None if names is None else hub.below(names, source.file)
-    if isinstance(source, ModelSource):
+    if isinstance(source, AdapterSource):
+        complete = all((path / name).is_file() for name in _ADAPTER_FILES[: 2 if weights else 1])
+    elif isinstance(source, ModelSource):
         complete = hub.holds_model(path, inner) if weights else _can_be_planned(path, inner)
     elif isinstance(source, DataSource) and path.is_dir():
         complete = _has_split(path, inner, source, held_out)
@@ -61,6 +64,10 @@ def cached(source: Source, weights: bool, held_out: bool) -> Path:
     if not complete:
         raise hub.not_cached(repo, revision)
     return path
+
+
+def _planning_files(source: ModelSource) -> tuple[str, ...]:
+    return (*_PLANNING_FILES, _ADAPTER_FILES[0]) if isinstance(source, AdapterSource) else _PLANNING_FILES
 
 
 def _can_be_planned(folder: Path, names: list[str] | None) -> bool:

@@ -4,16 +4,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from expspec.spec.base import FreeMapping, LocalPath, MethodSection, Natural, Section, setting
+from expspec.spec.base import FreeMapping, LocalPath, Many, MethodSection, Natural, Section, setting
 from expspec.spec.data import Data
 from expspec.spec.evaluation import Eval
 from expspec.spec.expect import Expect
 from expspec.spec.grpo import Grpo
 from expspec.spec.lineage import Policy, Role
-from expspec.spec.pins import Code, ModelSource, TextSource
+from expspec.spec.pins import Code, Function, ModelSource, TextSource
 from expspec.spec.serve import Serve
 from expspec.spec.target import Target
-from expspec.spec.train import Logging, Lora, Sft, Train
+from expspec.spec.train import Logging, Lora, Sft, Tokens, Train
+from expspec.spec.trainer import OwnTrainer
 from expspec.spec.vision import Vision
 
 METHOD_SECTIONS: dict[str, type[MethodSection]] = {"sft": Sft, "grpo": Grpo}
@@ -39,9 +40,12 @@ class Spec(Section):
     chat_template: TextSource | None = setting(
         None, doc="A Jinja chat template that replaces the model's own.", trl="chat_template_path"
     )
+    tokens: Tokens | None = setting(None, doc="Tokens to add to the model's vocabulary.")
     data: Data = setting(doc="The training and evaluation datasets.")
     code: Code | None = setting(None, doc="The git commit of the experiment's code.")
     train: Train = setting(doc="Training hyperparameters.")
+    trainer: OwnTrainer | None = setting(None, doc="Your own subclass of TRL's trainer.")
+    callbacks: Many[Function] = setting((), doc="Your own `TrainerCallback` classes.")
     lora: Lora | None = setting(None, doc="Train a LoRA adapter instead of all weights.", trl="use_peft")
     vision: Vision | None = setting(None, doc="Settings for a vision-language model.")
     sft: Sft | None = setting(None, doc="Settings for `method: sft`.")

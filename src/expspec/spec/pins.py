@@ -117,6 +117,10 @@ class ModelSource(Source):
     )
 
 
+class AdapterSource(ModelSource):
+    """A folder with a LoRA adapter, as PEFT saves it."""
+
+
 class TextSource(Source):
     """A small text file, which is copied into the bundle."""
 
@@ -166,6 +170,12 @@ class Function(Pinned):
         "SHA-256 of each.",
         pin=True,
     )
+    definitions_only: bool = setting(
+        False,
+        doc="The file is a training script: run only the imports, definitions and assignments that the function "
+        'needs, including those under `if __name__ == "__main__"`.',
+        pin=True,
+    )
     args: FreeMapping = setting({}, doc="Keyword arguments for the function or class.")
 
     @model_validator(mode="after")
@@ -183,7 +193,8 @@ class Function(Pinned):
         return (self.function or "").rpartition(":")[2]
 
     def identity(self, context: "Context") -> dict[str, Any]:
-        files = {"files": dict(sorted(self.files.items()))} if self.files else {}
+        files: dict[str, Any] = {"files": dict(sorted(self.files.items()))} if self.files else {}
+        files |= {"definitions_only": True} if self.definitions_only else {}
         if self.sha256 is None and context.has_code:
             return {"name": self.symbol, "file": context.in_repository(self.source_file), **files}
         imports = {"imports": dict(sorted(self.imports.items()))} if self.imports else {}

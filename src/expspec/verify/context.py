@@ -99,7 +99,7 @@ def run_checks(context: RunContext, *, weights: bool = True) -> list[tuple[Check
     """Run the general checks and those of the run's features. Each result comes with the check that gave it."""
     modules_of("expspec.verify.checks")
     used = used_features(context.launched.spec) | {feature.name for feature in FEATURES if feature.checks_every_run}
-    import_used((f"features.{feature.name}.checks" for feature in FEATURES), used)
+    import_used((f"features.{feature.name}.checks" for feature in FEATURES if feature.has_checks), used)
     checks = [c for c in _CHECKS if (c.feature is None or c.feature.name in used) and (weights or not c.reads_weights)]
     checks.sort(key=lambda c: (c.order, c.function.__module__))
     return [(c, result) for c in checks for result in c.function(context)]

@@ -144,6 +144,8 @@ def _adapter(spec: Spec, serve: Serve, config: dict | None) -> Iterator[Finding]
         yield SERVES_TRAINED.fail(
             f"vLLM cannot load an adapter that has the full weights of {join_words(fully_trained, 'and')}.", **details
         )
+    if spec.lora.dora:
+        yield SERVES_TRAINED.fail("vLLM cannot load a DoRA adapter.", **details)
     if spec.lora.rank > VLLM_RANKS[-1]:
         yield SERVES_TRAINED.fail(f"vLLM loads adapters up to rank {VLLM_RANKS[-1]}.", **details)
     frozen = spec.vision is not None and spec.vision.tower == "frozen" and spec.vision.projector != "trained"

@@ -64,6 +64,7 @@ def estimate(work: Workload) -> Estimate:
         "optimizer": _optimizer(work),
         "reference model": _reference(work),
         "teachers": sum(teacher.elements for teacher in work.models.teachers) * 2,
+        "reward models": sum(model.elements_without_head for model in work.models.reward_models) * work.compute,
     }
     gradients, (fixed, in_pass, in_step) = _gradients(work), _buffers(work)
     transient = {"activations": activations(work), "logits": logits(work), "sampling": sampling(work)}

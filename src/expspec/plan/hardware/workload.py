@@ -22,11 +22,12 @@ _DEQUANTIZED_BY_TRL = {"fp8": 1, "mxfp4": 0.5}
 
 @dataclass(frozen=True)
 class Models:
-    """The trained model and its frozen teachers. `unsized` names the teachers of unknown architecture."""
+    """The trained model and the frozen ones. `unsized` names the frozen models of unknown architecture."""
 
     trained: Architecture
     teachers: tuple[Architecture, ...] = ()
     unsized: tuple[str, ...] = ()
+    reward_models: tuple[Architecture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -118,14 +119,16 @@ class Workload:
 
 def models_of(inputs: Inputs) -> Models:
     """The architectures of the models. Raises UnknownArchitecture for the trained one, which must be in `inputs`."""
-    teachers, unsized = [], []
+    teachers: list[Architecture] = []
+    reward_models: list[Architecture] = []
+    unsized = []
     for name, facts in inputs.models.items():
         if name != "model":
             try:
-                teachers.append(_sizable(facts.config))
+                (reward_models if name.startswith("grpo.rewards.") else teachers).append(_sizable(facts.config))
             except UnknownArchitecture:
                 unsized.append(name)
-    return Models(_sizable(inputs.models["model"].config), tuple(teachers), tuple(unsized))
+    return Models(_sizable(inputs.models["model"].config), tuple(teachers), tuple(unsized), tuple(reward_models))
 
 
 def _sizable(config: Mapping[str, Any]) -> Architecture:

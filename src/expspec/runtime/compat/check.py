@@ -73,6 +73,10 @@ NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
             "unsplit_pixel_values_by_grid(batch)",
         ),
     },
+    "added_tokens": {
+        "trl.trainer.sft_trainer": ("create_model_from_path(model_id)",),
+        "trl.trainer.grpo_trainer": ("create_model_from_path(model_id)",),
+    },
     "generation": {"trl:GRPOTrainer": ("_tokenize_prompts(prompts)", "._pending_extra_logs")},
     "fsdp2": {"accelerate:Accelerator": ("_prepare_fsdp2()",), "trl.trainer.grpo_trainer": ("prepare_fsdp(model)",)},
 }

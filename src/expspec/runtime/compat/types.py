@@ -105,6 +105,7 @@ class Trainer:
 
     args: Arguments
     state: State
+    control: Control
     accelerator: Accelerator
     model: Any
     model_wrapped: Any
@@ -164,5 +165,6 @@ class GrpoTrainer(Trainer):
     vllm_generation: Any
     max_tool_calling_iterations: int
     environment_factories: Any
+    tools: list[Callable[..., Any]]
     eos_token_ids: list[int]
     aux_loss_enabled: bool

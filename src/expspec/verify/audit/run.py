@@ -12,6 +12,7 @@ from expspec.verify.audit.base import check_base, find_base, known_base, recorde
 from expspec.verify.audit.integrity import check_files
 from expspec.verify.audit.layout import LOG_NAMES, Layout, find_adapter, locate
 from expspec.verify.audit.steps import HAS_SIGNAL, StepEvidence, audit_series
+from expspec.verify.starting_point import StartingPoint
 from expspec.verify.steps.from_log import LOG_READABLE, read_log
 from expspec.verify.steps.rules import capitalized
 from expspec.verify.weights import WeightEvidence, check_merge, check_weights
@@ -52,8 +53,8 @@ def audit(
     folder = find_base(base) or known_base(layout)
     if source and not (layout.weights and is_only_adapter(layout.weights)):
         return _merge_report(layout, folder or known_base(source), source, progress)
-    start = source.weights if source else recorded_input(layout, "adapter")
-    weights = _weights(layout, folder, start, progress)
+    start = StartingPoint.for_audit(layout.record, source.weights if source else recorded_input(layout, "adapter"))
+    weights = start.applied_to(_weights(layout, folder, start.adapter, progress))
     moved = any(finding.rule == CHANGED.id and finding.status == "pass" for finding in weights.findings)
     return _report(layout, folder, _step_evidence(layout, moved, named=layout.log == Path(path)), weights)
 

@@ -39,8 +39,8 @@ def schedule_followed(context: RunContext) -> Iterator[Finding]:
 
     When the fp16 loss scaler skips a step, the scheduler waits, except under DeepSpeed. Both are accepted.
     """
-    if context.begin is None:
-        return
+    if context.begin is None or {"train.learning_rate", "train.schedule"} & set(context.begin.declared or ()):
+        return  # they are declared if the user's trainer class builds the optimizer or the scheduler
     spec, skipped = context.launched.spec, 0
     for step in context.steps:
         rates = [learning_rate(spec, step.step - behind, context.begin.steps) for behind in range(skipped + 1)]

@@ -14,6 +14,7 @@ from expspec.sources.fetch import fetch
 from expspec.sources.inputs import content_hash
 from expspec.sources.rules import PIN_HOLDS
 from expspec.verify.context import Result, RunContext, check
+from expspec.verify.starting_point import StartingPoint
 from expspec.verify.weights import check_export, check_weights
 
 UPLOADED = Rule(
@@ -60,7 +61,8 @@ def weights_changed(context: RunContext) -> Iterator[Result]:
     if base is None and altered:
         message = f"{display_path(altered)} is no longer the model that the run started from."
         yield PIN_HOLDS.unverified(message, fix="Restore it, or pass an unchanged copy as `--base`.", field="model")
-    evidence = check_weights(folder, base, progress=context.progress)
+    start = StartingPoint.of(context)
+    evidence = start.applied_to(check_weights(folder, base, start_adapter=start.adapter, progress=context.progress))
     yield from evidence.findings
     yield from evidence.tables
     yield evidence.details

@@ -42,7 +42,10 @@ from expspec.spec.target import Target
 from expspec.spec.train import Logging
 from expspec.spec.trl_keys import EXECUTION_KEYS
 
-_NEEDED_TO_SCORE = ("group_size", "prompts_per_rollout", "max_completion_tokens", "rewards", "environment", "shaping")
+_NEEDED_TO_SCORE = (
+    *("group_size", "prompts_per_rollout", "max_completion_tokens", "rewards"),
+    *("environment", "shaping", "tools", "max_tool_rounds"),
+)
 """The other `grpo` fields affect only training. They get their defaults, so that no teacher or reference is loaded."""
 
 
