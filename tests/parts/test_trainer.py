@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.fields import assert_every_field_is_noticed, fields_below
-from support.project import Project
+from support.project import Project, pairs
 from support.runs import same_weights, train
 
 OWN = """
@@ -98,6 +98,11 @@ class Freeze(transformers.TrainerCallback):
         control.should_save = state.global_step == 1
 
 
+class Enough(transformers.TrainerCallback):
+    def on_log(self, args, state, control, **kwargs):
+        control.should_training_stop = True
+
+
 class Plain: ...
 
 
@@ -177,6 +182,13 @@ def test_a_trainer_that_hides_its_batches_is_not_called_good(own):
     result = run_of(own, "grpo", "Hidden").verify()
     assert result.json["verdict"] == "unverified"
     assert result.findings("unverified", "signal-countable")
+
+
+def test_a_callback_may_end_the_run(own):
+    own.rows("held.jsonl", pairs(40)[32:])
+    changes = {"callbacks": [{"function": "own.py:Enough"}], "data.eval.path": "held.jsonl"}
+    (warning,) = train(own.spec("sft", changes, name="enough.yaml")).verified().findings("warn")
+    assert warning["message"] == "`Enough` ended the run at step 1 of 4."
 
 
 def test_mixins_wrap_the_class(own):
