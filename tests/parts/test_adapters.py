@@ -133,6 +133,12 @@ def test_the_model_learns_to_write_added_tokens(lab, tmp_path, lora):
     assert answer_of(folder) == ([64, 65], "<think>")
     if lora:
         assert torch.allclose(logits_of(folder, rows=66), logits_of(lab / "base", run.folder / "model", 66), atol=1e-4)
+        continued = changes | {"lora": lora | {"start_from": {"path": str(run.folder / "model")}}, "train.steps": 1}
+        (failure,) = lab.validate("sft", continued | {"tokens": {"add": ["<|sep|>", "<think>"]}}).findings("fail")
+        assert failure["message"].endswith('the added tokens ["<think>", "<|sep|>"].')
+        again = train(lab.spec("sft", continued), tmp_path / "again")
+        again.verified()
+        assert again.record.steps[0].loss < run.record.steps[-1].loss * 1.5
     else:
         assert fields_below("tokens") <= assert_every_field_is_noticed(run)
 

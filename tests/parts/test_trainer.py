@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support.cli import expspec
 from support.fields import assert_every_field_is_noticed, fields_below
 from support.project import Project, pairs
 from support.runs import same_weights, train
@@ -179,9 +180,10 @@ def test_the_signal_follows_the_advantages_of_the_subclass(own, kind, reward, ef
 
 
 def test_a_trainer_that_hides_its_batches_is_not_called_good(own):
-    result = run_of(own, "grpo", "Hidden").verify()
-    assert result.json["verdict"] == "unverified"
-    assert result.findings("unverified", "signal-countable")
+    run = run_of(own, "grpo", "Hidden")
+    for result in (run.verify(), expspec("audit", run.folder, "--json")):
+        assert result.json["verdict"] == "unverified"
+        assert len(result.findings("unverified", "signal-countable")) == 1
 
 
 def test_a_callback_may_end_the_run(own):

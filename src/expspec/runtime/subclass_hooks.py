@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 
 from expspec.core.findings import Finding
 from expspec.plan.expectations import SIGNAL_SEEN
-from expspec.runtime.compat.grpo import is_grpo, on_rewards, on_rollout
+from expspec.runtime.compat.grpo import is_grpo, on_rewards, on_rollout, overrides_rollout
 from expspec.runtime.compat.trainer import on_prepared_batch, own_classes
 from expspec.runtime.compat.types import GrpoTrainer, Trainer
 from expspec.runtime.hooks import SIGNAL, GrpoStepHooks, StepHooks, groups_with_signal
@@ -25,10 +25,11 @@ def subclass_hooks(trainer: Trainer, report: Report) -> StepHooks | None:
     """The hooks for a trainer of the user's own class. None for one of TRL's."""
     if not own_classes(type(trainer)):
         return None
-    if is_grpo(trainer):
+    if not is_grpo(trainer):
+        return _SftHooks(trainer, report)
+    if overrides_rollout(trainer):
         _AdvantageJudge(trainer, report)  # first, so that the usual hooks find the flags that it sets
-        return _GrpoHooks(trainer, report)
-    return _SftHooks(trainer, report)
+    return _GrpoHooks(trainer, report)
 
 
 class _SftHooks(StepHooks):
@@ -103,10 +104,11 @@ class _GrpoHooks(_SftHooks, GrpoStepHooks):
         return isinstance(batch, Mapping) and "completion_mask" in batch and (SIGNAL in batch or "advantages" in batch)
 
     def _on_rollout(self, rollout: Any, *rest: Any) -> None:
-        if isinstance(rollout, dict) and SIGNAL in rollout:
-            if self._rewards is None:
-                self._cause = "the advantages were equal within every group"
+        if isinstance(rollout, dict) and {"advantages", "completion_ids"} <= rollout.keys():
             super()._on_rollout(rollout, *rest)
+            judged = overrides_rollout(self.trainer) and SIGNAL in rollout and not rollout[SIGNAL].any()
+            if judged and (self._rewards is None or groups_with_signal(self.trainer, self._rewards).any()):
+                self._cause = "the trainer class gave no group advantages that differ"
 
     def _count(self, batch: Any) -> None:
         if SIGNAL not in batch:  # the subclass makes its rollouts elsewhere, or builds new batches from them

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
 from expspec.record.events import Export
 from expspec.record.names import MODEL
+from expspec.sources.added_tokens import added_tokens
 from expspec.verify.context import RunContext, check
-from expspec.weights.folder import read_json
 
 TOKENS_EXPORTED = Rule(
     "added-tokens-exported",
@@ -23,15 +22,7 @@ def added_tokens_exported(context: RunContext) -> Iterator[Finding]:
     section, folder = context.launched.spec.tokens, context.run_dir / MODEL
     if section is None or context.record.last(Export) is None or not folder.is_dir():
         return
-    saved: set[str] = set()
-    try:
-        if (file := folder / "tokenizer.json").is_file():
-            saved |= {token["content"] for token in read_json(file)["added_tokens"]}
-        elif (file := folder / "tokenizer_config.json").is_file():
-            saved |= {token["content"] for token in read_json(file)["added_tokens_decoder"].values()}
-    except (RuleViolation, OSError, LookupError, TypeError, AttributeError):
-        yield TOKENS_EXPORTED.unverified(f"The added tokens cannot be read from {file.name}.", fix="Restore the file.")
-        return
+    saved = added_tokens(folder) or []
     tokens = (*section.add, *section.add_special)
     if missing := [f"`{token}`" for token in tokens if token not in saved]:
         yield TOKENS_EXPORTED.fail(f"The exported tokenizer lacks {join_words(missing, 'and')}.", field="tokens")

@@ -15,6 +15,7 @@ from expspec.plan.context import ValidationContext, check
 from expspec.plan.vision import frozen_pattern
 from expspec.record.lineage import read_lineage
 from expspec.record.names import MODEL
+from expspec.sources.added_tokens import added_tokens
 from expspec.sources.model import read_config
 from expspec.spec.train import Lora
 from expspec.verify.weights.adapter import fit_finding
@@ -47,7 +48,8 @@ def starting_adapter_matches(context: ValidationContext) -> Iterator[Finding]:
         return
     try:
         config = _read(folder, has_weights=FIELD in context.inputs.hashes)
-        problems = [*_settings(lora, config), *_modules(context, lora, config)] or list(_fit(context, folder))
+        problems = [*_settings(lora, config), *_modules(context, lora, config)]
+        problems = problems or [*_fit(context, folder), *_tokens(context, folder, config)]
         yield from problems or [START_MATCHES.ok("The `lora` section describes the starting adapter.", field=FIELD)]
         yield from _surroundings(context, folder)
     except RuleViolation as violation:
@@ -126,6 +128,21 @@ def _fit(context: ValidationContext, folder: Path) -> Iterator[Finding]:
         finding = fit_finding(read_adapter(folder), read_headers(inputs.paths["model"]))
         if finding.status == "fail":
             yield START_MATCHES.fail(finding.message, fix="Use the model that it was trained on.", field=FIELD)
+
+
+def _tokens(context: ValidationContext, folder: Path, config: dict[str, Any]) -> Iterator[Finding]:
+    """If the adapter has trained rows for added tokens, the spec must give each token the same id."""
+    spec, base = context.spec, context.inputs.paths.get("model")
+    if base is None or not config.get("modules_to_save"):
+        return
+    saved, known = added_tokens(folder), added_tokens(base)
+    if saved is None or known is None:
+        return
+    asked = (*spec.tokens.add, *spec.tokens.add_special) if spec.tokens else ()
+    theirs, ours = ([token for token in tokens if token not in known] for tokens in (saved, asked))
+    if theirs and theirs != ours:
+        message = f"The starting adapter was trained with the added tokens {json.dumps(theirs, ensure_ascii=False)}."
+        yield START_MATCHES.fail(message, fix="List exactly these under `tokens`, in this order.", field=FIELD)
 
 
 def _surroundings(context: ValidationContext, folder: Path) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 
 from expspec.runtime.compat.helpers import parse_tool_calls
-from expspec.runtime.compat.trainer import private, tokenizer_of
+from expspec.runtime.compat.trainer import overrides, private, tokenizer_of
 from expspec.runtime.compat.types import Batch, GrpoTrainer, Trainer
 from expspec.runtime.wrapping import listen, overridden
 from expspec.sources.rows import Row
@@ -70,6 +70,10 @@ class GrpoMixin(GrpoTrainer):
 def is_grpo(trainer: Trainer) -> TypeGuard[GrpoTrainer]:
     """By name, so that an SFT job does not import the GRPO trainer."""
     return any(base.__name__ == "GRPOTrainer" for base in type(trainer).__mro__)
+
+
+def overrides_rollout(trainer: GrpoTrainer) -> bool:
+    return overrides(trainer, "_generate_and_score_completions")
 
 
 def on_rollout(trainer: GrpoTrainer, listener: Callable[[Batch], None]) -> None:

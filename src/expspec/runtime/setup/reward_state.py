@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import Pipeline, PreTrainedTokenizerBase
 
-_SHARED = (torch.nn.Module, Pipeline, PreTrainedTokenizerBase)
+_SHARED = {"Pipeline", "PreTrainedTokenizerBase"}
+"""Classes of transformers, by name, because importing its pipelines would slow every job's start."""
 _MAX_DEPTH = 4
 
 
@@ -19,20 +19,25 @@ def with_own_state(reward: Any) -> Any | None:
     None if there can be no such copy: the reward holds a connection, a lock or a closure, or is a model itself.
     """
     parts = list(_parts(reward, _MAX_DEPTH))
-    if isinstance(reward, _SHARED) or any(inspect.isfunction(part) and part.__closure__ for part in parts):
+    if _is_shared(reward) or any(inspect.isfunction(part) and part.__closure__ for part in parts):
         return None
     if any(hasattr(part, "cache_info") or inspect.isbuiltin(part) for part in parts):  # `deepcopy` would share them
         return None
     try:
-        return copy.deepcopy(reward, {id(part): part for part in parts if isinstance(part, _SHARED)})
+        return copy.deepcopy(reward, {id(part): part for part in parts if _is_shared(part)})
     except Exception:  # any class can refuse, with any exception
         return None
+
+
+def _is_shared(value: Any) -> bool:
+    bases = (base for base in type(value).__mro__ if base.__module__.startswith("transformers."))
+    return isinstance(value, torch.nn.Module) or any(base.__name__ in _SHARED for base in bases)
 
 
 def _parts(value: Any, depth: int) -> Iterator[Any]:
     """An object, and what its attributes and containers hold."""
     yield value
-    if not depth or isinstance(value, (*_SHARED, type)) or inspect.ismodule(value):
+    if not depth or _is_shared(value) or isinstance(value, type) or inspect.ismodule(value):
         return
     if isinstance(value, functools.partial):
         inner = [value.func, *value.args, *value.keywords.values()]
