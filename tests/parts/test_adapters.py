@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.cli import expspec
+from support.engines import spec_under, tensors
 from support.fields import assert_every_field_is_noticed, fields_below
+from support.hub import serving
 from support.project import Project, prompts
 from support.runs import killed_at, same_weights, train
 
@@ -108,6 +110,31 @@ def test_validate_refuses_another_adapter_than_lora_describes(lab, first, change
 def test_targets_are_compared_by_the_modules_that_they_select(lab, first):
     result = lab.validate("grpo", {"lora": CONTINUED | {"targets": ".*_proj"}})
     assert (result.code, result.findings("warn", "starting-adapter-matches")) == (0, [])
+
+
+def test_an_adapter_on_the_hub_is_checked_without_its_weights(lab, first, tmp_path):
+    with serving(tmp_path / "caches") as hub:
+        hub.publish("org/adapter", first.folder / "model")
+        lora = LORA | {"start_from": {"repo": "org/adapter"}}
+        assert lab.validate("sft", {"lora": lora | {"rank": 2}}).rules("fail") == {"starting-adapter-matches"}
+        assert not list((tmp_path / "caches").rglob("*.safetensors"))
+        run = train(lab.spec("sft", {"lora": lora, "train.steps": 1}), tmp_path / "run")
+        assert "starting adapter's" in run.verified().findings("pass", "weights-changed")[0]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fsdp2", "zero3"])
+def test_sharded_engines_continue_an_adapter_with_added_tokens(lab, strategy, tmp_path):
+    lora = {"rank": 4, "train_fully": ["embed_tokens", "lm_head"]}
+    start = train(lab.spec("sft", {"lora": lora, "tokens": TOKENS, "train.learning_rate": 0.03}), tmp_path / "start")
+    start.verified()
+    lora["start_from"] = {"path": str(start.folder / "model")}
+    changes = {"lora": lora, "tokens": TOKENS, "grpo.kl_beta": 0.1, "train.steps": 2, "train.learning_rate": 1e-4}
+    run = train(spec_under(lab, strategy, "grpo", changes), tmp_path / "run")
+    run.verified()
+    before, after = tensors(start.folder / "model"), tensors(run.folder / "model")
+    assert 0 < max(float((after[name] - before[name]).abs().max()) for name in before) < 3e-4
+    assert run.record.steps[0].metrics["kl"] == pytest.approx(0, abs=1e-9)
 
 
 def test_dora_is_refused_on_embeddings(lab):

@@ -68,6 +68,7 @@ class OwnAdvantages(GRPOTrainer):
         batch = super()._generate_and_score_completions(inputs)
         odd = (batch["completion_ids"] % 2).float().mean(dim=1)
         kinds = {"zero": 0 * odd, "odd": odd - odd.mean(), "baseline": 0 * odd + 0.5, "same": batch["advantages"]}
+        kinds["rank"] = 0 * odd + self.accelerator.process_index
         return batch | {"advantages": kinds[self.kind]}
 
 
@@ -191,6 +192,14 @@ def test_a_callback_may_end_the_run(own):
     changes = {"callbacks": [{"function": "own.py:Enough"}], "data.eval.path": "held.jsonl"}
     (warning,) = train(own.spec("sft", changes, name="enough.yaml")).verified().findings("warn")
     assert warning["message"] == "`Enough` ended the run at step 1 of 4."
+
+
+@pytest.mark.slow
+def test_a_group_that_spans_two_ranks_is_judged_whole(own):
+    changes = {"grpo.rewards": [{"function": "rewards.py:constant"}], "target.devices_per_node": 2}
+    changes |= {"grpo.group_size": 2, "grpo.prompts_per_rollout": 1, "train.steps": 1}
+    (step,) = run_of(own, "grpo", "OwnAdvantages", changes, name="ranks", kind="rank").record.steps
+    assert step.effective and step.signal == step.tokens
 
 
 def test_mixins_wrap_the_class(own):
