@@ -7,7 +7,8 @@ from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, verdict_of
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, pluralize
-from expspec.record.events import Checkpoint, Export, Stop
+from expspec.plan.expectations import SIGNAL_SEEN
+from expspec.record.events import Checkpoint, Export, Noted, Stop
 from expspec.record.reader import Record
 from expspec.verify.audit.steps import HAS_SIGNAL, StepEvidence, audit_series
 from expspec.verify.steps.from_log import LOG_READABLE
@@ -30,6 +31,8 @@ def audit_record(record: Record, until: int | None) -> StepEvidence:
     if until is not None:
         return evidence
     findings, file = list(evidence.findings), display_path(record.path)
+    noted = {event.finding.message: event.finding.restored() for event in record.events(Noted)}
+    findings += [finding for finding in noted.values() if finding.rule == SIGNAL_SEEN.id]
     if not record.finished:
         stop = record.segments[-1].last(Stop) if record.segments else None
         if stop:
