@@ -1,4 +1,4 @@
-"""Checkpoints: recording each one, keeping the newest, and saving one when the job is asked to stop."""
+"""Checkpoints: recording each one, keeping the newest and the best, and saving one when the job is asked to stop."""
 
 import contextlib
 import ctypes
@@ -15,9 +15,12 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from expspec.bundle.resume import manifest
+from expspec.bundle.resume import altered, manifest
 from expspec.bundle.run_spec import label_checkpoint
+from expspec.core.errors import RuleViolation
 from expspec.core.staging import make_readable
+from expspec.core.text import display_path, join_words
+from expspec.plan.expectations import RESUMABLE
 from expspec.plan.methods import method_of
 from expspec.record.events import Checkpoint, Pause
 from expspec.record.names import STOP_REQUEST, checkpoint_name
@@ -28,6 +31,7 @@ from expspec.spec.pins import ModelSource
 from expspec.weights.folder import ADAPTER_CONFIG
 
 _PR_SET_PDEATHSIG = 1
+_EXPORTED_FROM_CHECKPOINT = (".safetensors", ".safetensors.index.json", "trainer_state.json")
 
 
 class StopRequest:
@@ -77,38 +81,108 @@ def name_the_base(folder: Path, base: ModelSource) -> None:
         path.write_text(json.dumps(config, indent=2, sort_keys=True))
 
 
+def epoch_steps(trainer: Trainer) -> int:
+    """The optimizer steps in one epoch of a trainer that has begun training."""
+    return max(1, -(-len(trainer.callback_handler.train_dataloader) // trainer.args.gradient_accumulation_steps))
+
+
 class Checkpoints(TrainerCallback):
-    """Records each checkpoint once it is complete, and only then deletes older ones."""
+    """Records each checkpoint once it is complete, and only then deletes older ones.
+
+    `best` is the step to export in place of the last one. Its checkpoint is never deleted.
+    """
 
     def __init__(self, job: Job, trainer: Trainer, request: StopRequest) -> None:
         self.job, self.trainer, self.request = job, trainer, request
         self.keep = job.spec.train.keep_checkpoints
-        self.saved = [event.step for event in job.record.events(Checkpoint) if event.step <= job.resume_from]
+        self.each_epoch = job.spec.train.save_every == "epoch"
+        self.saved = {event.step: event for event in job.record.events(Checkpoint) if event.step <= job.resume_from}
+        self.best: int | None = None
         self.paused = False
+        self._saving_best = False
         self._rollout = method_of(job.spec).steps_per_rollout(job.plan.batch)
 
     def on_step_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         """Stop if asked to, but only at the end of a rollout, since checkpoints do not contain rollouts."""
-        if self.request.made() and not control.should_training_stop and state.global_step % self._rollout == 0:
+        step = state.global_step
+        if self.request.made() and not control.should_training_stop and step % self._rollout == 0:
             self.paused = control.should_save = control.should_training_stop = True
+        # The trainer's own `epoch` strategy also saves wherever it stops, even weights that are not finite.
+        if self.each_epoch and not self.job.recorder.stopped:
+            control.should_save |= step % epoch_steps(self.trainer) == 0 or control.should_training_stop
         if control.should_save:
-            if self.job.writer.is_main:  # remove a partial checkpoint that a killed launch left
-                shutil.rmtree(self.job.run_dir / checkpoint_name(state.global_step), ignore_errors=True)
-            self.trainer.accelerator.wait_for_everyone()
+            self._clear(step)
 
     def on_save(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         self.trainer.accelerator.wait_for_everyone()
-        writer, run_dir, step = self.job.writer, self.job.run_dir, state.global_step
+        writer, step = self.job.writer, state.global_step
+        as_best, self._saving_best = self._saving_best, False
         if not writer.is_main:
             return
-        folder = run_dir / checkpoint_name(step)
+        folder = self._folder(step)
         name_the_base(folder, self.job.spec.model)
         label_checkpoint(folder, self.job.plan.contract, step)
         make_readable(folder)
-        writer.write(Checkpoint(step=step, files=manifest(folder)))
-        self.saved.append(step)
-        while self.keep and len(self.saved) > self.keep:
-            shutil.rmtree(run_dir / checkpoint_name(self.saved.pop(0)), ignore_errors=True)
+        self.saved[step] = Checkpoint(step=step, files=manifest(folder), **({"as_best": True} if as_best else {}))
+        writer.write(self.saved[step])
+        self._delete_old()
         if self.paused:
             writer.write(Pause(step=step))
             self.request.answer(step)
+
+    def save_as_best(self, step: int, control: Control) -> None:
+        """Have the trainer save the step that is ending. The earlier best is deleted once that is done."""
+        self.best = step
+        self._saving_best = control.should_save = True
+        self._clear(step)
+
+    def keep_as_best(self, step: int) -> None:
+        """Keep a step that is already saved, or that is the last and will be exported from memory."""
+        self.best = step
+        if self.job.writer.is_main and step in self.saved:
+            self._delete_old()
+
+    def resume_with_best(self, step: int | None) -> None:
+        """Keep an earlier launch's best step. If its weights are gone, fail now and not after training."""
+        self.best = step
+        if step is not None and self.job.writer.is_main:
+            self._intact_files(step)
+
+    def export_best(self, folder: Path) -> int | None:
+        """Replace the weights and trainer state in an export of the last step with the best step's, and return it."""
+        if self.best is not None and self.best != self.trainer.state.global_step:
+            for name in self._intact_files(self.best):
+                shutil.copyfile(self._folder(self.best) / name, folder / name)
+            self.job.writer.say(f"Exporting step {self.best}, which has the best held-out score.")
+        elif self.best is not None:
+            self._delete_old()
+        return self.best
+
+    def _intact_files(self, step: int) -> list[str]:
+        """The files of a checkpoint that an export needs. Raises RuleViolation if one changed or is missing."""
+        listed = self.saved[step].files if step in self.saved else {}
+        files = {name: file for name, file in listed.items() if name.endswith(_EXPORTED_FROM_CHECKPOINT)}
+        if (damaged := altered(self._folder(step), files)) or not files:
+            message = (
+                f"{display_path(self._folder(step))} has the best held-out score, and "
+                f"{join_words(damaged, 'and') or 'its weights'} changed or went missing after the save."
+            )
+            fix = "Restore it, or delete it and the later checkpoints to train those steps again. Then resume."
+            raise RuleViolation(RESUMABLE.fail(message, fix=fix, field="eval.export"))
+        return list(files)
+
+    def _delete_old(self) -> None:
+        regular = [step for step, event in self.saved.items() if not event.as_best]
+        kept = {self.best, *(regular[-self.keep :] if self.keep else regular)}
+        for step in self.saved.keys() - kept:
+            shutil.rmtree(self._folder(step), ignore_errors=True)
+            del self.saved[step]
+
+    def _clear(self, step: int) -> None:
+        """Remove a partial checkpoint that a killed launch left."""
+        if self.job.writer.is_main:
+            shutil.rmtree(self._folder(step), ignore_errors=True)
+        self.trainer.accelerator.wait_for_everyone()
+
+    def _folder(self, step: int) -> Path:
+        return self.job.run_dir / checkpoint_name(step)

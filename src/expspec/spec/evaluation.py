@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from expspec.spec.base import Count, Natural, NonNegative, Section, setting
+from expspec.spec.base import Count, Interval, Many, Natural, NonNegative, Section, setting
 from expspec.spec.pins import FunctionOrBuiltin
 
 MAIN_SET = "data.eval"
@@ -24,6 +24,7 @@ def _set_name(name: str) -> str:
 
 
 SetName = Annotated[str, AfterValidator(_set_name)]
+Counts = Annotated[Many[Count], AfterValidator(lambda counts: tuple(sorted(set(counts))))]
 
 
 class Scorer(FunctionOrBuiltin):
@@ -32,6 +33,13 @@ class Scorer(FunctionOrBuiltin):
     builtin: Literal["exact_match", "contains", "loss", "reward", "environment", "outside"] | None = setting(
         None, doc="A built-in scorer, in place of `function`. `outside` leaves scoring to another program.", pin=True
     )
+
+
+class EarlyStopping(Section):
+    """End the run, and export it, once the score on `data.eval` has stopped improving."""
+
+    patience: Count = setting(doc="Stop after this many evaluations in a row without an improvement.")
+    min_delta: NonNegative = setting(0.0, doc="A score is an improvement only if it is better by more than this.")
 
 
 class Eval(Section):
@@ -43,7 +51,14 @@ class Eval(Section):
         "`data.eval`.",
     )
     lower_is_better: bool = setting(False, doc="Lower scores are better. This is always so for `loss`.")
-    every: Count | None = setting(None, doc="Also evaluate every this many steps.", kind="execution")
+    every: Interval | None = setting(
+        None,
+        doc="Also evaluate every this many steps, or each `epoch`. With `early_stopping` or `export: best`, it is "
+        "part of the digest.",
+        kind="execution",
+    )
+    early_stopping: EarlyStopping | None = setting(None, doc="Stop once the score has stopped improving.")
+    export: Literal["last", "best"] = setting("last", doc="Export the last step, or the step with the best score.")
     id: str | None = setting(None, doc="The column with each row's unique id. Default: the row's number, from 1.")
     category: str | None = setting(None, doc="The column by which scores are broken down.")
     group: str | None = setting(
@@ -55,6 +70,12 @@ class Eval(Section):
         None, doc="The maximum length of a generated answer. Default: `grpo.max_completion_tokens`, or 256 for SFT."
     )
     temperature: NonNegative = setting(0.0, doc="The sampling temperature; 0 is greedy decoding.")
+    samples: Count | None = setting(
+        None, doc="The answers to sample for each row, whose scores are averaged. Default: the largest `pass_at`, or 1."
+    )
+    pass_at: Counts = setting((), doc="Also report pass@k for each of these k.")
+    pass_score: float = setting(1.0, doc="For pass@k, an answer is right if its score is this or better.")
+    rewards: bool = setting(False, doc="Report each of `grpo.rewards` even if the scorer is not `reward`.")
     batch_size: Count | None = setting(
         None, doc="The generation batch size per device. Default: the micro-batch size.", kind="execution"
     )
@@ -67,3 +88,8 @@ class Eval(Section):
         doc="Warn instead of failing if at most this many held-out rows are also in the training data.",
         kind="execution",
     )
+
+    @property
+    def selects(self) -> bool:
+        """Whether the scores decide which weights are exported."""
+        return self.early_stopping is not None or self.export == "best"

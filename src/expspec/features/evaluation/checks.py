@@ -7,8 +7,9 @@ from expspec.core.findings import Finding, Status
 from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
 from expspec.features.evaluation.scores import read_evaluations
+from expspec.features.evaluation.selection_checks import check_selection
 from expspec.features.evaluation.settings import EVALUATED, OUTSIDE, Scoring, scored_in_job
-from expspec.features.evaluation.summaries import Summary, summarise, tables_of
+from expspec.features.evaluation.summaries import Summary, finals, summarise, tables_of
 from expspec.record.events import Begin, Export
 from expspec.spec.expect import Expect
 from expspec.verify.context import Result, RunContext, check
@@ -39,6 +40,11 @@ JUDGED = Rule(
 )
 
 
+@check(order=20)
+def ends_where_scores_say(context: RunContext) -> Iterator[Result]:
+    yield from check_selection(context)
+
+
 @check(order=59)
 def held_out_results(context: RunContext) -> Iterator[Result]:
     evaluations, stale = read_evaluations(context.record)
@@ -50,15 +56,14 @@ def held_out_results(context: RunContext) -> Iterator[Result]:
         yield from tables_of(series)
         yield from series_findings(series)
     yield from _check_interval(context, every_series)
-    if export := context.record.last(Export):
+    if context.record.finished:
         scoring = Scoring.of(context.contract)
-        own = [series for series in every_series if scoring.accepts(series[0].setup)]
-        finals = [series[-1] for series in own if series[-1].step == export.step]
+        own = [final for final in finals(every_series) if scoring.accepts(final.setup)]
         if scoring.kind == OUTSIDE and (source := context.spec.data.eval) and source.rows:
-            finals = [final for final in finals if len(final.items) == source.rows]
-        for final in finals:
+            own = [final for final in own if len(final.items) == source.rows]
+        for final in own:
             yield from check_thresholds(context.spec.expect, final)
-        if not finals:
+        if not own:
             yield from check_thresholds(context.spec.expect, None)
 
 
@@ -67,19 +72,23 @@ def series_findings(series: Sequence[Summary]) -> Iterator[Finding]:
     if worst := max(series, key=lambda s: (s.pooled.left_out, s.step), default=None):
         empty, total = worst.pooled.left_out, len(worst.items)
         if empty:
-            message = f"{empty:,} of {pluralize(total, 'item')} got no `{last.scorer}` score at step {worst.step}."
+            message = f"{empty:,} of {pluralize(total, 'item')} got no `{last.scorer}` score{last.on_dataset} at step {worst.step}."
             yield JUDGED.warn(message, field="eval.scorer", expected=total, observed=total - empty)
     means = [summary.pooled.mean for summary in series if summary.pooled.mean is not None]
+    name = f"Held-out `{last.scorer}`{last.on_dataset}"
     if len(means) > 1 and all(math.isclose(mean, means[0], rel_tol=1e-9) for mean in means):
-        message = f"Held-out `{last.scorer}` was {means[0]:.4g} at all {len(means)} evaluations."
-        yield SCORE_MOVES.warn(message, field="data.eval", observed=means[0])
+        message = f"{name} was {means[0]:.4g} at all {len(means)} evaluations."
+        yield SCORE_MOVES.warn(message, field=last.field, observed=means[0])
     elif len(means) > 1:
-        yield SCORE_MOVES.ok(f"Held-out `{last.scorer}` went from {means[0]:.4g} to {means[-1]:.4g}.")
+        what = ", the training reward," if last.training_reward else ""
+        yield SCORE_MOVES.ok(f"{name}{what} went from {means[0]:.4g} to {means[-1]:.4g}.")
 
 
 def check_thresholds(expect: Expect, final: Summary | None) -> Iterator[Finding]:
     """Check the final scores against the thresholds in `expect`."""
     score, gain = final and final.pooled, final and final.gain
+    of_what = " in the training reward" if final and final.training_reward else ""
+    optimistic = " It chose the exported step, so it is optimistic." if final and final.selected else ""
     for name, bound, value in (
         ("min_score", expect.min_score, score),
         ("max_score", expect.max_score, score),
@@ -92,7 +101,8 @@ def check_thresholds(expect: Expect, final: Summary | None) -> Iterator[Finding]
             yield _no_scores(field, needs_base=noun == "gain")
             continue
         side, margin = ("least", value.mean - bound) if name.startswith("min") else ("most", bound - value.mean)
-        message = f"The held-out {noun} is {value.text(noun == 'gain')}, and the spec requires at {side} {bound:g}."
+        message = f"The held-out {noun}{of_what} is {value.text(noun == 'gain')}, "
+        message += f"and the spec requires at {side} {bound:g}.{optimistic}"
         status: Status = "pass" if margin >= -1e-12 else "fail"
         if status == "pass" and final and final.scorer == OUTSIDE and _depends_on_unscored(final, name, bound):
             message += f" That would not be met if the {pluralize(value.left_out, 'item')} without a score did badly."
@@ -103,7 +113,7 @@ def check_thresholds(expect: Expect, final: Summary | None) -> Iterator[Finding]
         yield _no_scores("expect.gain_resolved", needs_base=True)
     elif expect.gain_resolved and gain:
         relation = "lies above 0" if gain.sign > 0 else "does not lie above 0"
-        message = f"The held-out gain is {gain.text(signed=True)}, an interval that {relation}."
+        message = f"The held-out gain{of_what} is {gain.text(signed=True)}, an interval that {relation}.{optimistic}"
         report = SCORE_MET.ok if gain.sign > 0 else SCORE_MET.fail
         yield report(message, field="expect.gain_resolved", expected=True, observed=gain.sign > 0)
 
@@ -120,25 +130,33 @@ def _depends_on_unscored(final: Summary, name: str, bound: float) -> bool:
 
 
 def _no_scores(field: str, needs_base: bool) -> Finding:
-    steps = "step 0 and the last step" if needs_base else "the last step"
+    steps = "step 0 and the exported step" if needs_base else "the exported step"
     message = f"`{field}` needs scores for {steps} from the spec's scorer and judge, and the run lacks them."
     return SCORE_MET.unverified(message, fix="Add them with `expspec eval`.", field=field)
 
 
 def _check_interval(context: RunContext, every_series: Sequence[Sequence[Summary]]) -> Iterator[Finding]:
     """Check that each launch evaluated at its own interval. A gap only warns if the spec has no `eval` section."""
-    scoring = Scoring.of(context.launched.contract)
-    if not context.record.finished or context.begin is None or not scored_in_job(scoring, context.record):
+    scoring, export = Scoring.of(context.launched.contract), context.record.last(Export)
+    if export is None or context.begin is None or not scored_in_job(scoring, context.record):
         return
-    due = {0, context.begin.steps}
+    ends = {0, export.step}
+    due: set[int] = set()
     for segment in context.record.segments:
-        every = begin.observed.get("eval.every") if (begin := segment.last(Begin)) else None
+        every = begin.interval("eval.every") if (begin := segment.last(Begin)) else None
         steps = {step.step for step in segment.steps}
-        due = due - (steps - {context.begin.steps}) | {step for step in steps if every and step % every == 0}
-    taken = {summary.step for series in every_series if scoring.accepts(series[0].setup) for summary in series}
-    if missing := sorted(due - taken):
-        ends = {0, context.begin.steps}.intersection(missing)
-        report = EVALUATED.unverified if ends and context.launched.spec.eval else EVALUATED.warn
-        yield report(f"The run has no held-out scores for step {join_words(missing, 'and')}.", field="data.eval")
-    else:
-        yield EVALUATED.ok(f"All {len(due)} held-out evaluations were made.", field="data.eval")
+        due = due - steps | {step for step in steps if every and step % every == 0}
+    last = context.steps[-1].step if context.steps else export.step
+    due = {step for step in due if step <= last} | ends | {last}
+    for own in scoring.every_set:
+        taken = {summary.step for series in every_series if own.accepts(series[0].setup) for summary in series}
+        where = f" on {own.dataset}" if own.dataset else ""
+        if missing := sorted(due - taken):
+            report = (
+                EVALUATED.unverified if ends.intersection(missing) and context.launched.spec.eval else EVALUATED.warn
+            )
+            yield report(
+                f"The run has no held-out scores{where} for step {join_words(missing, 'and')}.", field=own.field
+            )
+        else:
+            yield EVALUATED.ok(f"All {len(due)} held-out evaluations{where} were made.", field=own.field)

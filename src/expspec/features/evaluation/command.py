@@ -59,9 +59,9 @@ def evaluate(
         added = _import_scores(scores, contract, record, step, declared)
     else:
         _require_same_start(contract, contract_at(folder))
-        added = [
-            _score_in_subprocess(contract, spec or folder, step, folder_at(record, step) if step else None, declared)
-        ]
+        added = _score_in_subprocess(
+            contract, spec or folder, step, folder_at(record, step) if step else None, declared
+        )
         if digest != weights_at(record, step):
             raise RuleViolation(
                 SCORES_BOUND.fail("The weights changed while they were being scored.", fix="Try again.")
@@ -101,8 +101,8 @@ def _evaluate_model_folder(
             f"{display_path(folder)} has no safetensors weights.", fix="Give a model or an adapter folder."
         )
     contract = contract_at(spec)
-    evaluation = _score_in_subprocess(contract, spec, 0, folder, declared)
-    report = _report(contract, [evaluation], [evaluation], is_final=False)
+    added = _score_in_subprocess(contract, spec, 0, folder, declared)
+    report = _report(contract, added, added, is_final=False)
     return replace(report, details={**report.details, "weights_digest": weights_digest(folder), "files": []})
 
 
@@ -132,7 +132,7 @@ def _require_same_start(contract: Contract, launched: Contract) -> None:
 
 def _score_in_subprocess(
     contract: Contract, source: Path, step: int, weights: Path | None, declared: Mapping[str, str]
-) -> Evaluation:
+) -> list[Evaluation]:
     if Scoring.of(contract).kind == OUTSIDE:
         fix = "Import scores with `--scores FILE`, or give `--spec` a spec with `data.eval` and a scorer."
         raise ExpspecError("The spec has no held-out rows that expspec can score.", fix=fix)
@@ -147,8 +147,8 @@ def _score_in_subprocess(
         content = json.loads(result.read_bytes())
     if "findings" in content:
         raise RuleViolation(*(StoredFinding(**finding).restored() for finding in content["findings"]))
-    evaluation = Evaluation.from_json(content["evaluation"])
-    return replace(evaluation, setup={**evaluation.setup, **declared})
+    evaluations = map(Evaluation.from_json, content["evaluations"])
+    return [replace(evaluation, setup={**evaluation.setup, **declared}) for evaluation in evaluations]
 
 
 def _import_scores(
@@ -179,14 +179,16 @@ def _report(
     findings: list[Finding] = [finding for series in related for finding in series_findings(series)]
     for summary in new:
         if summary.pooled.mean is None:
-            findings.append(JUDGED.unverified("No item got a score."))
-        if is_final and scoring.accepts(summary.setup):
+            findings.append(JUDGED.unverified(f"No item{summary.on_dataset} got a score."))
+        if not is_final or summary.dataset:
+            continue
+        if scoring.accepts(summary.setup):
             findings += check_thresholds(contract.spec.expect, summary)
-        elif is_final and any(check_thresholds(contract.spec.expect, None)):
+        elif any(check_thresholds(contract.spec.expect, None)):
             message = "These scores have a different scorer, judge or hardware from the spec, so `expect` ignores them."
             findings.append(EVALUATED.warn(message, fix="Score the run as its `eval` section says."))
     first = new[0]
-    summary_text = f"Held-out {first.scorer} is {first.pooled.text()} over {pluralize(first.pooled.items, 'item')}."
+    summary_text = f"{first.title} is {first.pooled.text()} over {pluralize(first.pooled.items, 'item')}."
     return Report(
         contract.located(findings),
         summary_text,

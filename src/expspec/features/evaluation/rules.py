@@ -10,6 +10,7 @@ from expspec.core.text import closest, display_path, join_words, pluralize
 from expspec.features.evaluation.heldout import label_of, question_and_answer
 from expspec.features.evaluation.overlap import Place, PlacedRow, find_overlap
 from expspec.features.evaluation.settings import MATCHERS, OUTSIDE, SCORABLE, Scoring, has_environment
+from expspec.features.evaluation.settings_rules import selection_problems, settings_problems
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.methods import method_of
 from expspec.plan.rules.rewards import FROM_TRAINER
@@ -17,7 +18,7 @@ from expspec.plan.steps import training_fields
 from expspec.sources.data import DataFacts
 from expspec.sources.rows import Row
 from expspec.spec import trl_keys
-from expspec.spec.evaluation import Eval
+from expspec.spec.evaluation import MAIN_SET, Eval
 
 DISJOINT = Rule(
     "held-out-disjoint",
@@ -29,15 +30,17 @@ DISJOINT = Rule(
 
 @check
 def held_out_disjoint(context: ValidationContext) -> Iterator[Finding]:
-    if not context.spec.data.held_out_fields():
-        return
+    for field in context.spec.data.held_out_fields():
+        yield from _disjoint(context, field)
+
+
+def _disjoint(context: ValidationContext, held_out: str) -> Iterator[Finding]:
     settings, fields = context.spec.eval or Eval(), training_fields(context.spec)
-    if any(field not in context.inputs.data for field in ("data.eval", *fields)):
-        yield DISJOINT.deferred(
-            "The data is not available. The job checks for overlap when it starts.", field="data.eval"
-        )
+    if any(field not in context.inputs.data for field in (held_out, *fields)):
+        yield DISJOINT.deferred("The data is not available. The job checks for overlap when it starts.", field=held_out)
         return
-    if settings.group and (without_column := [f for f in fields if not context.inputs.data[f].columns[settings.group]]):
+    without_column = [f for f in fields if settings.group and not context.inputs.data[f].columns[settings.group]]
+    if without_column and held_out == MAIN_SET:
         message = (
             f"`{without_column[0]}` has no column `{settings.group}`, so its groups cannot be compared with the "
             "held-out ones."
@@ -46,12 +49,13 @@ def held_out_disjoint(context: ValidationContext) -> Iterator[Finding]:
         yield report(message, fix="Add the column, or rename one with `columns`.", field="eval.group")
     labels = [name for name in (settings.id, settings.category) if name] if has_environment(context.contract) else None
     training = (row for field in fields for row in _rows(context, field))
-    overlap = find_overlap(_rows(context, "data.eval"), training, settings.group, labels)
+    overlap = find_overlap(_rows(context, held_out), training, settings.group, labels)
     leaking = overlap.by_content | overlap.by_group
     report = DISJOINT.fail if len(leaking) > settings.allow_overlap else DISJOINT.warn
-    rows = pluralize(context.inputs.data["data.eval"].rows, "held-out row")
+    rows = pluralize(context.inputs.data[held_out].rows, "held-out row")
+    rows += "" if held_out == MAIN_SET else f" of `{held_out}`"
     for field, leaks, what in (
-        ("data.eval", overlap.by_content, "also in the training data"),
+        (held_out, overlap.by_content, "also in the training data"),
         ("eval.group", overlap.by_group, f"from a `{settings.group}` that training has too"),
     ):
         if leaks:
@@ -67,9 +71,9 @@ def held_out_disjoint(context: ValidationContext) -> Iterator[Finding]:
             f"This row's question is also at {display_path(file)}:{line}."
         )
         fix = "Split the data by question, so that all answers to a question are in the same split."
-        yield DISJOINT.warn(message, fix=fix, expected=0, observed=len(same_question), **_at("data.eval", here))
+        yield DISJOINT.warn(message, fix=fix, expected=0, observed=len(same_question), **_at(held_out, here))
     elif not leaking:
-        yield DISJOINT.ok(f"None of the {rows} is in the training data.", field="data.eval")
+        yield DISJOINT.ok(f"None of the {rows} is in the training data.", field=held_out)
 
 
 @check
@@ -91,13 +95,12 @@ def held_out_scorable(context: ValidationContext) -> Iterator[Finding]:
         yield SCORABLE.warn(
             "With sequence parallelism (Ulysses) the job does not evaluate.", fix=fix, field="target.sequence_parallel"
         )
-    problems = list(_settings(context, scoring))
+    problems = list(settings_problems(context, scoring))
     if not problems and scoring.kind == OUTSIDE and (facts := context.inputs.data.get("data.eval")):
         problems += _columns(context, scoring.settings.model_copy(update={"group": None}), facts)
-    elif not problems and (facts := context.inputs.data.get("data.eval")):
-        problems += [*_columns(context, scoring.settings, facts), *_signatures(context, scoring, facts)]
-        problems += filter(None, [_first_bad_row(context, scoring)])
-    if spec.eval or thresholds:
+    elif not problems:
+        problems += [problem for own in scoring.every_set for problem in _row_problems(context, own)]
+    if spec.eval or thresholds or spec.data.extra_eval:
         yield from problems
     else:
         yield from (
@@ -105,31 +108,18 @@ def held_out_scorable(context: ValidationContext) -> Iterator[Finding]:
         )
 
 
-def _settings(context: ValidationContext, scoring: Scoring) -> Iterator[Finding]:
-    spec, settings, kind = context.spec, scoring.settings, scoring.kind
-    if kind != OUTSIDE and not spec.data.held_out_fields():
-        yield SCORABLE.fail(f"`{scoring.name}` has no rows to score.", fix="Add `data.eval`.", field="eval.scorer")
-    method = method_of(spec)
-    absent = {
-        "loss": None if method.default_scorer == "loss" else "SFT",
-        "reward": None if method.rewards else "`grpo.rewards`",
-        "environment": None if has_environment(context.contract) else "`grpo.environment`",
-    }
-    if needed := absent.get(kind):
-        yield SCORABLE.fail(f"The scorer `{kind}` needs {needed}.", fix="Choose another.", field="eval.scorer")
-    elif scoring.generates and has_environment(context.contract):
-        message = f"`{scoring.name}` scores one answer, but the model runs multi-turn episodes in `grpo.environment`."
-        yield SCORABLE.fail(message, fix="Remove `scorer`; the environment scores them.", field="eval.scorer")
-    unused = [] if scoring.samples else ["max_completion_tokens", "temperature", "batch_size"]
-    unused += ["every", "category"] if kind == OUTSIDE else []
-    unused += [] if spec.data.held_out_fields() else ["id", "group", "allow_overlap"]
-    for name in unused:
-        if getattr(settings, name) != Eval.model_fields[name].default:
-            yield SCORABLE.fail(
-                f"`{name}` has no effect with the scorer `{kind}`.", fix="Remove it.", field=f"eval.{name}"
-            )
-    if settings.scorer and settings.scorer.builtin and settings.scorer.args:
-        yield SCORABLE.fail(f"`{kind}` takes no `args`.", fix="Remove them.", field="eval.scorer.args")
+@check
+def scores_can_select(context: ValidationContext) -> Iterator[Finding]:
+    if context.spec.eval and context.spec.eval.selects:
+        yield from selection_problems(context, Scoring.of(context.contract))
+
+
+def _row_problems(context: ValidationContext, scoring: Scoring) -> Iterator[Finding]:
+    """Only the main set must have the columns that `eval` names. The others use those that they have."""
+    if facts := context.inputs.data.get(scoring.field):
+        yield from () if scoring.dataset else _columns(context, scoring.settings, facts)
+        yield from _signatures(context, scoring, facts)
+        yield from filter(None, [_first_bad_row(context, scoring)])
 
 
 def _columns(context: ValidationContext, settings: Eval, facts: DataFacts) -> Iterator[Finding]:
@@ -143,9 +133,9 @@ def _columns(context: ValidationContext, settings: Eval, facts: DataFacts) -> It
 def _signatures(context: ValidationContext, scoring: Scoring, facts: DataFacts) -> Iterator[Finding]:
     spec, scorer = context.spec, scoring.settings.scorer
     functions: dict[str, Any] = {"eval.scorer": scorer} if scoring.kind == "function" else {}
-    if scoring.kind == "reward":
+    if scoring.kind == "reward" or scoring.settings.rewards:
         method = method_of(spec)
-        functions = {f"{method.name}.rewards.{index}": reward for index, reward in enumerate(method.rewards)}
+        functions |= {f"{method.name}.rewards.{index}": reward for index, reward in enumerate(method.rewards)}
     given = (set(facts.columns) - {"prompt", "completion", "messages"}) | FROM_TRAINER | {"reference"}
     for field, function in functions.items():
         found = context.inputs.functions.get(field)
@@ -154,25 +144,26 @@ def _signatures(context: ValidationContext, scoring: Scoring, facts: DataFacts) 
         if signature and signature.takes_any_keyword:
             wanted = signature.required
         elif signature and field == "eval.scorer" and not set(signature.required) <= set(function.args):
+            if scoring.dataset:  # reported for the main set
+                continue
             fix = "Write it as `def score(completions, **kwargs)`."
             yield SCORABLE.fail(f"`{name}` takes no `**kwargs`.", fix=fix, field=f"{field}.function")
         if lacking := [column for column in wanted if column not in given and column not in function.args]:
-            message = (
-                f"`{name}` needs {join_words(lacking, 'and')}, and `data.eval` has {join_words(facts.columns, 'and')}."
-            )
-            yield SCORABLE.fail(message, fix="Rename a column with `columns`.", field="data.eval")
+            has = f"`{scoring.field}` has {join_words(facts.columns, 'and')}"
+            message = f"`{name}` needs {join_words(lacking, 'and')}, and {has}."
+            yield SCORABLE.fail(message, fix="Rename a column with `columns`.", field=scoring.field)
 
 
 def _first_bad_row(context: ValidationContext, scoring: Scoring) -> Finding | None:
     names: dict[str | None, int] = {}
     first: tuple[Any, ...] | None = None
     column = scoring.settings.id
-    for path, line, row in _rows(context, "data.eval"):
+    for path, line, row in _rows(context, scoring.field):
         form, problem = _column_types(row), _row_problem(context, scoring, row)
         first = first or form
         if not problem and form != first and scoring.kind != "environment":
             problem = "This row has a different format from the first row."
-        if not problem and column and context.inputs.data["data.eval"].columns[column]:
+        if not problem and column and context.inputs.data[scoring.field].columns[column]:
             name = label_of(row.get(column))
             if name is None or name in names:
                 problem = (
@@ -180,8 +171,8 @@ def _first_bad_row(context: ValidationContext, scoring: Scoring) -> Finding | No
                 )
             names[name] = line
         if problem:
-            return SCORABLE.fail(problem, **_at("data.eval", (path, line)))
-    return None if first else SCORABLE.fail("`data.eval` has no rows.", fix="Add some.", field="data.eval")
+            return SCORABLE.fail(problem, **_at(scoring.field, (path, line)))
+    return None if first else SCORABLE.fail(f"`{scoring.field}` has no rows.", fix="Add some.", field=scoring.field)
 
 
 def _column_types(row: Row) -> tuple[Any, ...]:

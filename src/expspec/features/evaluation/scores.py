@@ -5,6 +5,7 @@ The record lists the job's own files with their hashes. A file added later has t
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -17,12 +18,14 @@ from expspec.core.rules import Rule
 from expspec.core.secrets import environment_secrets, redact_text
 from expspec.core.stored import parse_stored
 from expspec.core.text import display_path, pluralize
+from expspec.features.evaluation.settings import DATASET_KEY
 from expspec.record.events import Begin, Evaluated, Export
 from expspec.record.names import MODEL, checkpoint_name
 from expspec.record.reader import Record
 
 FORMAT = 1
 FOLDER = "evaluations"
+_REWARD_FIELD = re.compile(r"grpo\.(rewards\.\d+|environment)")
 
 SCORES_BOUND = Rule(
     "scores-match-weights",
@@ -34,7 +37,11 @@ SCORES_BOUND = Rule(
 
 @dataclass(frozen=True)
 class Item:
-    """One held-out row's result. A score of None is counted as left out, never as 0."""
+    """One held-out row's result. A score of None is counted as left out, never as 0.
+
+    Where several answers were sampled, `samples` has the score of each, `completion` is the first, and the other
+    figures are means. `rewards` has each reward function's own score, before its weight.
+    """
 
     id: str
     score: float | None
@@ -42,6 +49,20 @@ class Item:
     group: str | None = None
     completion: str | None = None
     extra: Mapping[str, float] = field(default_factory=dict)
+    samples: Sequence[float | None] = ()
+    rewards: Mapping[str, float | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a score has to do with its run. It follows from the record, and is not stored with the scores."""
+
+    exported: bool = False
+    """It is the score of the weights in `model/`."""
+    selected: bool = False
+    """It chose the exported step from among several."""
+    training_reward: bool = False
+    """It is what the run was trained to raise."""
 
 
 @dataclass(frozen=True)
@@ -61,17 +82,30 @@ class Evaluation:
     source: Literal["job", "eval", "outside"] = "job"
     device: str | None = None
     weights: str | None = None
+    role: Role = Role()
+
+    @property
+    def dataset(self) -> str | None:
+        """The set's name in `data.extra_eval`, or None for the main held-out set."""
+        return str(self.setup[DATASET_KEY]) if DATASET_KEY in self.setup else None
 
     def to_json(self) -> dict[str, Any]:
-        items = [{k: v for k, v in asdict(item).items() if k == "score" or v not in (None, {})} for item in self.items]
-        return to_jsonable({"format": FORMAT, **vars(self), "items": items})
+        empty: tuple[Any, ...] = (None, {}, (), [])
+        items = [{k: v for k, v in asdict(item).items() if k == "score" or v not in empty} for item in self.items]
+        stored = {name: value for name, value in vars(self).items() if name != "role"}
+        return to_jsonable({"format": FORMAT, **stored, "items": items})
 
     @classmethod
     def from_json(cls, data: Any) -> "Evaluation":
         """Raises ValueError on anything that `to_json` did not write."""
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise ValueError("unknown format")
-        return parse_stored(cls, data)
+        evaluation = parse_stored(cls, data)
+        counts, pass_score = evaluation.setup.get("eval.pass_at", []), evaluation.setup.get("eval.pass_score", 1)
+        are_counts = isinstance(counts, list) and all(isinstance(k, int) and k > 0 for k in counts)
+        if not are_counts or not isinstance(pass_score, int | float):
+            raise ValueError("malformed settings of pass@k")
+        return evaluation
 
 
 def as_score(value: Any) -> float | None:
@@ -85,17 +119,23 @@ def write_evaluation(run_dir: Path, evaluation: Evaluation) -> Path:
     hidden = environment_secrets()
     items = [replace(i, completion=i.completion and redact_text(i.completion, hidden)) for i in evaluation.items]
     content = replace(evaluation, items=items).to_json()
-    suffix = "" if evaluation.source == "job" else f"-{evaluation.source}-{digest_of(content)[:12]}"
-    path = run_dir / FOLDER / f"step-{evaluation.step}{suffix}.json"
-    path.parent.mkdir(exist_ok=True)
+    name = _job_file(evaluation.step, evaluation.dataset)
+    if evaluation.source != "job":
+        name = f"step-{evaluation.step}-{evaluation.source}-{digest_of(content)[:12]}.json"
+    path = run_dir / FOLDER / name
+    path.parent.mkdir(parents=True, exist_ok=True)
     write_atomic(path, dumps(content) + "\n")
     return path
+
+
+def _job_file(step: int, dataset: str | None) -> str:
+    return f"{dataset}/step-{step}.json" if dataset else f"step-{step}.json"
 
 
 def read_evaluations(record: Record) -> tuple[list[Evaluation], list[Finding]]:
     """The run's valid evaluations, by step, and a warning for each stale or damaged file."""
     folder = record.path.parent / FOLDER
-    listed = {f"step-{event.step}.json": event.sha256 for event in record.events(Evaluated)}
+    listed = {_job_file(event.step, event.dataset): event.sha256 for event in record.events(Evaluated)}
     rows = _externally_scored_rows(record)
     added = sorted(path.name for path in folder.glob("step-*-*.json"))
     evaluations, findings = [], []
@@ -119,7 +159,43 @@ def read_evaluations(record: Record) -> tuple[list[Evaluation], list[Finding]]:
                 evaluations.append(evaluation)
                 continue
         findings.append(SCORES_BOUND.warn(f"{name} {cause}, so it is ignored.", file=display_path(folder / name)))
-    return sorted(evaluations, key=lambda evaluation: evaluation.step), findings
+    return _with_roles(sorted(evaluations, key=lambda evaluation: evaluation.step), record), findings
+
+
+def _with_roles(evaluations: Sequence[Evaluation], record: Record) -> list[Evaluation]:
+    export, begin = record.last(Export), record.last(Begin)
+    observed = begin.observed if begin else {}
+    in_job = [own for own in evaluations if own.source == "job" and own.dataset is None and own.step]
+    chose = observed.get("eval.export") == "best" and len(in_job) > 1
+    described = []
+    for evaluation in evaluations:
+        exported = export is not None and evaluation.step == export.step
+        selected = exported and chose and evaluation.setup == in_job[0].setup
+        role = Role(exported, selected, _is_training_reward(evaluation.setup, observed))
+        described.append(replace(evaluation, role=role))
+    return described
+
+
+def _is_training_reward(setup: Mapping[str, Any], launched: Mapping[str, Any]) -> bool:
+    """Whether the scorer is, or includes, a reward or the environment that the run trained on.
+
+    Functions are compared by name, so that an edit elsewhere in their file does not make one look independent.
+    """
+    scorer = setup.get("eval.scorer")
+    if scorer in ({"builtin": "reward"}, {"builtin": "environment"}):
+        scorers = _reward_names(setup)
+    else:
+        scorers = {str(scorer["name"])} if isinstance(scorer, Mapping) and "name" in scorer else set()
+    return not scorers.isdisjoint(_reward_names(launched))
+
+
+def _reward_names(fields: Mapping[str, Any]) -> set[str]:
+    """The names of the rewards and the environment among a spec's fields, except those of weight 0."""
+    return {
+        str(identity.get("name") or identity.get("builtin") or identity)
+        for path, identity in fields.items()
+        if _REWARD_FIELD.fullmatch(path) and isinstance(identity, Mapping) and fields.get(f"{path}.weight") != 0
+    }
 
 
 def _externally_scored_rows(record: Record) -> int | None:

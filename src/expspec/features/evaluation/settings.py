@@ -1,7 +1,7 @@
 """A spec's evaluation settings with their defaults filled in, for both the job and `verify`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from expspec.core.jsonio import canonical
@@ -9,7 +9,7 @@ from expspec.core.rules import Rule
 from expspec.plan.methods import method_of
 from expspec.record.events import Noted
 from expspec.record.reader import Record
-from expspec.spec.evaluation import Eval
+from expspec.spec.evaluation import MAIN_SET, Eval, set_field
 from expspec.spec.loader import Contract
 
 SCORABLE = Rule(
@@ -27,16 +27,21 @@ DEFAULT_COMPLETION_TOKENS = 256
 OUTSIDE = "outside"
 MATCHERS = ("exact_match", "contains")
 DECLARED = ("eval.judge", "eval.hardware")
-_ROW_FIELDS = ("prompt", "chat_template", "data.eval", "data.eval.split", "data.eval.subset", "data.eval.columns")
+DATASET_KEY = "data.extra_eval"
+"""The key of a setup that has the name of a held-out set other than the main one."""
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a spec's held-out rows are scored. `kind` is a built-in scorer's name, or `function`."""
+    """How a spec's held-out rows are scored. `kind` is a built-in scorer's name, or `function`.
+
+    `dataset` is a name in `data.extra_eval`, or None for the main set.
+    """
 
     contract: Contract
     settings: Eval
     kind: str
+    dataset: str | None = None
 
     @classmethod
     def of(cls, contract: Contract) -> "Scoring":
@@ -48,6 +53,15 @@ class Scoring:
             return cls(contract, settings, OUTSIDE)
         default = method_of(spec).default_scorer
         return cls(contract, settings, default)
+
+    @property
+    def every_set(self) -> list["Scoring"]:
+        """The scoring of each held-out set, the main one first."""
+        return [replace(self, dataset=name) for name in (None, *self.contract.spec.data.extra_eval)]
+
+    @property
+    def field(self) -> str:
+        return set_field(self.dataset)
 
     @property
     def name(self) -> str:
@@ -64,6 +78,10 @@ class Scoring:
     def samples(self) -> bool:
         """Whether the model generates at all: one answer, or the turns of an episode."""
         return self.generates or self.kind == "environment"
+
+    @property
+    def answers_per_row(self) -> int:
+        return (self.settings.samples or max(self.settings.pass_at, default=1)) if self.samples else 1
 
     @property
     def lower_is_better(self) -> bool:
@@ -84,24 +102,32 @@ class Scoring:
             "environment": ("grpo.environment",),
         }.get(self.kind, ())
         own = ["eval.scorer.args", "eval.id", "eval.category", "eval.group", "eval.temperature", *DECLARED]
-        own += () if self.kind == OUTSIDE else _ROW_FIELDS
+        own += ("eval.pass_at", "eval.pass_score", *(() if self.kind == OUTSIDE else ("prompt", "chat_template")))
         setup = {
             path: entry.value
             for path, entry in entries.items()
             if not entry.is_default and (path in own or (entry.kind == "experiment" and path.startswith(from_training)))
         }
+        setup |= {} if self.kind == OUTSIDE else self._rows_setup()
+        setup |= {"eval.samples": self.answers_per_row} if self.answers_per_row > 1 else {}
         setup["eval.scorer"] = entries["eval.scorer"].value if self.kind == "function" else {"builtin": self.kind}
         setup["eval.lower_is_better"] = self.lower_is_better
         return setup | ({"eval.max_completion_tokens": self.max_tokens} if self.samples else {})
+
+    def _rows_setup(self) -> dict[str, Any]:
+        """What identifies the rows. Every set uses the main one's paths, so that setups compare key by key."""
+        setup = {
+            MAIN_SET + path.removeprefix(self.field): entry.value
+            for path, entry in self.contract.entries.items()
+            if f"{path}.".startswith(f"{self.field}.") and entry.kind == "experiment" and not entry.is_default
+        }
+        return setup | ({DATASET_KEY: self.dataset} if self.dataset else {})
 
     def accepts(self, setup: Mapping[str, Any]) -> bool:
         """Whether scores came from the spec's setup. If the spec names no judge or hardware, any is accepted."""
         wanted = self.setup
         given = {path: value for path, value in setup.items() if path in wanted or path not in DECLARED}
         return canonical(given) == canonical(wanted)
-
-    def is_due(self, step: int, last: int) -> bool:
-        return step in (0, last) or (self.settings.every is not None and step % self.settings.every == 0)
 
 
 def outside_setup(contract: Contract, declared: Mapping[str, str]) -> dict[str, Any]:

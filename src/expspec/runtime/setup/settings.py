@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from expspec.core.jsonio import canonical, to_jsonable
+from expspec.core.jsonio import canonical, dumps, to_jsonable
 from expspec.plan.requirements import installed
 from expspec.plan.stack import same_version
 from expspec.runtime.compat.releases import remaining_differences
 from expspec.runtime.compat.trainer import use_current_intervals
-from expspec.runtime.compat.types import GrpoTrainer, SftTrainer, Trainer
+from expspec.runtime.compat.types import Control, GrpoTrainer, SftTrainer, Trainer
 from expspec.runtime.job import Build, Declared, Feature
 
 
@@ -20,6 +20,7 @@ class OptimizerSettings(Feature[Trainer]):
         schedule = args.lr_scheduler_type.value
         if (schedule, self.spec.train.schedule) == ("constant_with_warmup", "constant"):
             schedule = "constant"
+        save_steps = trainer.state.save_steps if args.save_strategy == "steps" else None
         return {
             "method": type(trainer).__name__.removesuffix("Trainer").lower(),
             "seed": args.seed,
@@ -33,7 +34,7 @@ class OptimizerSettings(Feature[Trainer]):
             "train.warmup_ratio": args.warmup_steps if args.warmup_steps < 1 else 0.0,
             "train.optimizer": args.optim.value,
             "train.max_grad_norm": args.max_grad_norm,
-            "train.save_every": trainer.state.save_steps if args.save_strategy == "steps" else None,
+            "train.save_every": "epoch" if self.job.checkpoints.each_epoch else save_steps,
         }
 
     def attach(self, trainer: Trainer) -> None:
@@ -97,17 +98,39 @@ class Passthrough(Feature[Trainer]):
 
 
 class Trackers(Feature[Trainer]):
+    """transformers' own callbacks do the logging. Addresses and credentials come only from the job's environment."""
+
     def configure(self, build: Build) -> None:
-        logging = self.spec.logging
+        logging, run_dir = self.spec.logging, self.job.run_dir
         for name, value in {"WANDB_PROJECT": logging.project, "WANDB_ENTITY": logging.entity}.items():
             if value is not None:
                 os.environ[name] = value
-        os.environ.setdefault("WANDB_DIR", str(self.job.run_dir))
-        os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(self.job.run_dir / "tensorboard"))
+        os.environ.setdefault("WANDB_DIR", str(run_dir))
+        os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(run_dir / "tensorboard"))
+        if "trackio" in logging.report_to and logging.project:
+            build.arguments["project"] = logging.project
+        if "mlflow" in logging.report_to:
+            if logging.project:
+                os.environ["MLFLOW_EXPERIMENT_NAME"] = logging.project
+            os.environ.setdefault("MLFLOW_TRACKING_URI", f"sqlite:///{run_dir / 'mlflow.db'}")
+            os.environ.setdefault("MLFLOW_TAGS", dumps({"expspec.digest": self.job.plan.contract.digest}))
+            os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
     def observe(self, trainer: Trainer) -> Mapping[str, Any]:
-        live = {type(callback).__name__.lower() for callback in trainer.callback_handler.callbacks}
-        return {"logging.report_to": [name for name in self.spec.logging.report_to if f"{name}callback" in live]}
+        live = _trackers(trainer)
+        return {"logging.report_to": [name for name in self.spec.logging.report_to if name in live]}
+
+
+def log_to_trackers(trainer: Trainer, control: Control, metrics: Mapping[str, float]) -> None:
+    """Send metrics to the trackers alone. `Trainer.log` would also flush the step's metrics, and skip its own log."""
+    for tracker in _trackers(trainer).values():
+        tracker.on_log(trainer.args, trainer.state, control, model=trainer.model, logs=dict(metrics))
+
+
+def _trackers(trainer: Trainer) -> dict[str, Any]:
+    """The live callback of each tracker, by its name in `logging.report_to`."""
+    live = {type(callback).__name__.lower(): callback for callback in trainer.callback_handler.callbacks}
+    return {name: live[f"{name}callback"] for name in trainer.args.report_to if f"{name}callback" in live}
 
 
 def _as_asked(asked: Any, live: Any) -> Any:

@@ -73,6 +73,8 @@ def job_completes(context: RunContext) -> Iterator[Finding]:
     place, _ = whereabouts(context.run_dir, record.inputs.code)
     resume = f"Continue it with `expspec run SPEC --run-dir {display_path(context.run_dir)} --resume`."
     if export := record.last(Export):
+        if context.begin and context.launched.spec.eval and context.launched.spec.eval.selects:
+            return  # the held-out scores decide where such a run ends, and the evaluation feature checks that
         if export.step == done == planned:
             yield JOB_RUNS.ok(f"The model is that of the final step, {done:,}.", expected=planned, observed=done)
         else:

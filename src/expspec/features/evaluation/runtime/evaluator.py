@@ -3,8 +3,10 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
+from statistics import fmean
 from typing import Any, cast
 
 import torch
@@ -26,7 +28,7 @@ from expspec.sources.rows import Row
 
 KEPT_CHARACTERS = 4000
 Result = Mapping[str, Any]
-"""A row's `score`, and perhaps its `completion` and `extra` measures."""
+"""An answer's `score`, and perhaps its `completion`, its `extra` measures and each of its `rewards`."""
 
 
 class ScorerFailed(ExpspecError):
@@ -34,79 +36,100 @@ class ScorerFailed(ExpspecError):
 
 
 class Evaluator:
+    """Scores each held-out set. `sets` has their rows by name, the main set's first and under None."""
+
     def __init__(self, job: Job, trainer: Trainer) -> None:
         self.job, self.trainer = job, trainer
         self.scoring = Scoring.of(job.plan.contract)
         self.settings = self.scoring.settings
         self.batch_size = self.settings.batch_size or job.plan.batch.micro
-        self.rows = load_rows(job, "data.eval")
-        self._measure: Callable[[], dict[int, Result]] = self._played
+        self.sets = {own.dataset: load_rows(job, own.field) for own in self.scoring.every_set}
+        self._measure: Callable[[str | None], dict[int, Result]] = self._played
         with isolated_eval(trainer, job.spec.seed):  # importing a scorer may seed a generator, or draw from one
             if self.scoring.kind == "loss":
-                self.losses, self._measure = Losses(cast(SftTrainer, trainer), self.rows), self._losses
+                self.losses = {name: Losses(cast(SftTrainer, trainer), rows) for name, rows in self.sets.items()}
+                self._measure = self._losses
             elif self.scoring.generates:
                 self.generator = HeldOutGenerator(trainer, self.scoring.max_tokens, self.settings.temperature)
-                self.questions = as_dataset([_as_question(row) for row in self.rows])
-                self.functions, self._measure = self._functions(), self._answered
+                self.questions = {name: as_dataset(list(map(_as_question, rows))) for name, rows in self.sets.items()}
+                self.scorer, self.rewards = self._scorer(), self._rewards()
+                self._measure = self._answered
 
-    def evaluate(self, step: int) -> Evaluation:
+    def evaluate(self, step: int, dataset: str | None = None) -> Evaluation:
         """Every rank calls this, and gets the same result."""
         with isolated_eval(self.trainer, self.job.spec.seed):
-            results = self._measure()
-        items = [self._item(number, results.get(number, {})) for number in range(len(self.rows))]
+            results = self._measure(dataset)
+        count, items = self.scoring.answers_per_row, []
+        for number, row in enumerate(self.sets[dataset]):
+            items.append(self._item(number, row, [results.get(number * count + i, {}) for i in range(count)]))
         device = self.trainer.accelerator.device
         seen = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        scoring = self.scoring
+        scoring = replace(self.scoring, dataset=dataset)
         return Evaluation(step, scoring.name, items, scoring.setup, scoring.lower_is_better, device=seen)
 
-    def _item(self, number: int, result: Result) -> Item:
-        row, settings = self.rows[number], self.settings
+    def _item(self, number: int, row: Row, answers: Sequence[Result]) -> Item:
+        settings = self.settings
         name, category, group = (label_of(row.get(c or "")) for c in (settings.id, settings.category, settings.group))
-        extra = {key: as_score(value) for key, value in (result.get("extra") or {}).items() if isinstance(value, Real)}
-        completion = result.get("completion")
+        scores, completion = [as_score(answer.get("score")) for answer in answers], answers[0].get("completion")
         return Item(
             id=name or str(number + 1),
-            score=as_score(result.get("score")),
+            score=_mean(scores),
             category=category,
             group=group,
             completion=None if completion is None else redact_text(text_of(completion))[:KEPT_CHARACTERS],
-            extra={key: value for key, value in extra.items() if value is not None},
+            extra={key: value for key, value in _means(answers, "extra").items() if value is not None},
+            samples=scores if len(scores) > 1 else (),
+            rewards=_means(answers, "rewards"),
         )
 
-    def _played(self) -> dict[int, Result]:
+    def _asked(self, dataset: str | None) -> list[int]:
+        """The row of each answer to sample. Results are numbered by their position in this list."""
+        return [number for number in range(len(self.sets[dataset])) for _ in range(self.scoring.answers_per_row)]
+
+    def _played(self, dataset: str | None) -> dict[int, Result]:
         assert self.job.held_out_scorer is not None, "the environment has set it"
-        return dict(enumerate(self.job.held_out_scorer(self.rows)))
+        return dict(enumerate(self.job.held_out_scorer([self.sets[dataset][row] for row in self._asked(dataset)])))
 
-    def _losses(self) -> dict[int, Result]:
-        return {number: {"score": loss} for number, loss in gather_object(list(self.losses.measure().items()))}
+    def _losses(self, dataset: str | None) -> dict[int, Result]:
+        return {number: {"score": loss} for number, loss in gather_object(list(self.losses[dataset].measure().items()))}
 
-    def _answered(self) -> dict[int, Result]:
-        answers = self.generator.answer(self.questions, row_kinds(self.rows), self.batch_size)
+    def _answered(self, dataset: str | None) -> dict[int, Result]:
+        asked, kinds = self._asked(dataset), row_kinds(self.sets[dataset])
+        questions = self.questions[dataset].select(asked)
+        answers = self.generator.answer(questions, [kinds[row] for row in asked], self.batch_size)
         numbers, own, failure = sorted(answers), dict[int, Result](), None
         try:
             for start in range(0, len(numbers), self.batch_size):
-                own |= self._judged({number: answers[number] for number in numbers[start : start + self.batch_size]})
+                batch = numbers[start : start + self.batch_size]
+                own |= self._judged(questions, {number: answers[number] for number in batch})
         except UserCodeError as error:
             failure = str(error)
         except Exception as error:
             failure = f"The scorer `{self.scoring.name}` failed with {redact_error(error)}"
         shares, failures = zip(*gather_object([(own, failure)]), strict=True)
         if cause := next(filter(None, failures), None):
-            raise ScorerFailed(f"On the held-out rows: {cause}", fix="Fix that function.")
+            rows = f"the held-out rows of {dataset}" if dataset else "the held-out rows"
+            raise ScorerFailed(f"On {rows}: {cause}", fix="Fix that function.")
         return {number: result for share in shares for number, result in share.items()}
 
-    def _functions(self) -> list[tuple[Callable[..., Any], float]]:
-        """The scorers and their weights.
+    def _scorer(self) -> Callable[..., Any] | None:
+        """The function that scores an answer, or None where the score is the weighted sum of the rewards."""
+        job, scorer = self.job, self.settings.scorer
+        if self.scoring.kind in MATCHERS:
+            return _exact_match if self.scoring.kind == "exact_match" else _contains
+        if scorer and scorer.function:
+            as_text = job.spec.prompt is not None and self._rows_are_text()
+            return bound(job.function("eval.scorer"), scorer.args, scorer.symbol, as_text=as_text, field="eval.scorer")
+        return None
+
+    def _rewards(self) -> list[tuple[Callable[..., Any], float]]:
+        """The rewards to report, and their weights.
 
         A reward class is instantiated again, so that training's instance is not affected.
         """
-        job, scorer = self.job, self.settings.scorer
-        if self.scoring.kind in MATCHERS:
-            return [(_exact_match if self.scoring.kind == "exact_match" else _contains, 1.0)]
-        if scorer and scorer.function:
-            as_text = job.spec.prompt is not None and self._rows_are_text()
-            function = job.function("eval.scorer")
-            return [(bound(function, scorer.args, scorer.symbol, as_text=as_text, field="eval.scorer"), 1.0)]
+        job = self.job
+        if self.scoring.kind != "reward" and not self.settings.rewards:
+            return []
         assert job.spec.grpo is not None
         rewards = Rewards(job)
         rewards.configure(Build({}))
@@ -116,8 +139,8 @@ class Evaluator:
         """Whether the rows were plain text before the system prompt was added."""
         return isinstance(self.job.pinned.first_row("data.eval").get("prompt"), str)
 
-    def _judged(self, answers: dict[int, list[int]]) -> dict[int, Result]:
-        rows = [self.questions[number] for number in answers]
+    def _judged(self, questions: Any, answers: dict[int, list[int]]) -> dict[int, Result]:
+        rows = [questions[number] for number in answers]
         texts = [self.generator.text(tokens) for tokens in answers.values()]
         is_text = isinstance(rows[0]["prompt"], str)
         extra: dict[str, list[Any]] = {}
@@ -129,13 +152,31 @@ class Evaluator:
             "log_extra": lambda name, values: extra.update({name: list(values)}),
             "log_metric": lambda name, value: None,
         }
-        columns = [(_called(function, keywords), weight) for function, weight in self.functions]
+        scores = _called(self.scorer, keywords) if self.scorer else None
+        columns = [(function.__name__, _called(function, keywords), weight) for function, weight in self.rewards]
         results: dict[int, Result] = {}
         for index, number in enumerate(answers):
-            parts = [score * weight for scores, weight in columns if (score := scores[index]) is not None]
-            measures = {name: values[index] for name, values in extra.items() if len(values) == len(rows)}
-            results[number] = {"score": sum(parts) if parts else None, "completion": texts[index], "extra": measures}
+            parts = [score * weight for _, column, weight in columns if (score := column[index]) is not None]
+            results[number] = {
+                "score": scores[index] if scores is not None else sum(parts) if parts else None,
+                "completion": texts[index],
+                "extra": {name: values[index] for name, values in extra.items() if len(values) == len(rows)},
+                "rewards": {name: column[index] for name, column, _ in columns},
+            }
         return results
+
+
+def _mean(values: Iterable[Any]) -> float | None:
+    """The mean of the finite numbers among the values."""
+    numbers = [score for value in values if isinstance(value, Real) and (score := as_score(value)) is not None]
+    return fmean(numbers) if numbers else None
+
+
+def _means(answers: Sequence[Result], key: str) -> dict[str, float | None]:
+    """The mean over a row's answers of each figure under a key of their results."""
+    tables = [answer.get(key) or {} for answer in answers]
+    names = dict.fromkeys(name for table in tables for name in table)
+    return {name: _mean(table.get(name) for table in tables) for name in names}
 
 
 def _as_question(row: Row) -> Row:

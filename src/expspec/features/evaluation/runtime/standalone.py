@@ -2,7 +2,8 @@
 
     python -m expspec.features.evaluation.runtime.standalone RESULT_FILE SPEC_OR_RUN STEP [WEIGHTS]
 
-The result is an evaluation, or the findings that prevented one. Without WEIGHTS, the starting model is scored.
+The result is an evaluation of each held-out set, or the findings that prevented them. Without WEIGHTS, the starting
+model is scored.
 """
 
 import json
@@ -49,7 +50,7 @@ _NEEDED_TO_SCORE = (
 """The other `grpo` fields affect only training. They get their defaults, so that no teacher or reference is loaded."""
 
 
-def score(source: Path, step: int, weights: Path | None, scratch: Path) -> Evaluation:
+def score(source: Path, step: int, weights: Path | None, scratch: Path) -> list[Evaluation]:
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     original = contract_at(source)
@@ -69,14 +70,16 @@ def score(source: Path, step: int, weights: Path | None, scratch: Path) -> Evalu
         _load_adapter(trainer.model, weights)
     evaluator = next(feature.evaluator for feature in features if isinstance(feature, HeldOut))
     assert evaluator is not None, "the rules have found the rows scorable"
-    return replace(evaluator.evaluate(step), setup=Scoring.of(original).setup, source="eval")
+    sets = Scoring.of(original).every_set
+    return [replace(evaluator.evaluate(step, own.dataset), setup=own.setup, source="eval") for own in sets]
 
 
 def main(arguments: list[str]) -> int:
     result, source, step, *weights = arguments
     try:
         folder = Path(weights[0]).resolve() if weights else None
-        content: dict[str, Any] = {"evaluation": score(Path(source), int(step), folder, Path(result).parent).to_json()}
+        evaluations = score(Path(source), int(step), folder, Path(result).parent)
+        content: dict[str, Any] = {"evaluations": [evaluation.to_json() for evaluation in evaluations]}
     except ExpspecError as error:
         content = {"findings": [finding.to_json() for finding in error.findings]}
     except Exception as error:
