@@ -18,6 +18,14 @@ def noisy(completion_ids, name, log_extra, skip=None, **kwargs):
     return [None if own == skip else sum(ids) % 7 / 7 for ids, own in zip(completion_ids, name)]
 
 
+def scripted(completions, trainer_state, curve, **kwargs):
+    return [curve[trainer_state.global_step]] * len(completions)
+
+
+def even_first(completion_ids, **kwargs):
+    return [ids[0] % 2 == 0 for ids in completion_ids]
+
+
 def failing(completions, trainer_state, step, **kwargs):
     if trainer_state.global_step == step:
         raise ConnectionError("the judge is away")

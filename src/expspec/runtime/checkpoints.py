@@ -139,7 +139,7 @@ class Checkpoints(TrainerCallback):
     def keep_as_best(self, step: int) -> None:
         """Keep a step that is already saved, or that is the last and will be exported from memory."""
         self.best = step
-        if self.job.writer.is_main and step in self.saved:
+        if self.job.writer.is_main and step in self.saved:  # until then, a resume would need the earlier best
             self._delete_old()
 
     def resume_with_best(self, step: int | None) -> None:
@@ -154,8 +154,6 @@ class Checkpoints(TrainerCallback):
             for name in self._intact_files(self.best):
                 shutil.copyfile(self._folder(self.best) / name, folder / name)
             self.job.writer.say(f"Exporting step {self.best}, which has the best held-out score.")
-        elif self.best is not None:
-            self._delete_old()
         return self.best
 
     def _intact_files(self, step: int) -> list[str]:

@@ -72,7 +72,8 @@ def series_findings(series: Sequence[Summary]) -> Iterator[Finding]:
     if worst := max(series, key=lambda s: (s.pooled.left_out, s.step), default=None):
         empty, total = worst.pooled.left_out, len(worst.items)
         if empty:
-            message = f"{empty:,} of {pluralize(total, 'item')} got no `{last.scorer}` score{last.on_dataset} at step {worst.step}."
+            where = f"{last.on_dataset} at step {worst.step}"
+            message = f"{empty:,} of {pluralize(total, 'item')} got no `{last.scorer}` score{where}."
             yield JUDGED.warn(message, field="eval.scorer", expected=total, observed=total - empty)
     means = [summary.pooled.mean for summary in series if summary.pooled.mean is not None]
     name = f"Held-out `{last.scorer}`{last.on_dataset}"

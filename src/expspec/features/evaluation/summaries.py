@@ -89,7 +89,7 @@ class Summary:
 
 
 def held_out(run_dir: Path) -> list[list[Summary]]:
-    """A run's results: a series for each setup, the main set's and the job's own first, and in it a summary for each step."""
+    """A run's results: a series for each set and setup, the job's main one first, with a summary for each step."""
     record = read_record(run_dir)
     return summarise(read_evaluations(record)[0]) if record else []
 

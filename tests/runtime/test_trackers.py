@@ -1,0 +1,74 @@
+"""Logging to MLflow and trackio, with the real packages on local stores. Each test skips without its package."""
+
+import importlib.util
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from expspec import api
+from support.heldout import held_out_rows
+from support.runs import same_weights, train
+
+SECRET = "tr4cker-Passw0rd-9f3a1c"
+HELD_OUT = {"data.eval": {"path": "held.jsonl"}, "eval.every": 2}
+
+
+def needs(package):
+    return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"{package} is not installed")
+
+
+def query(database, statement):
+    with closing(sqlite3.connect(database)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+def tracked(project, tracker, method, env):
+    """Train with a tracker. Checks that it changes no weight, and that no file of the run has its password."""
+    project.rows("held.jsonl", held_out_rows(4))
+    logging = {"logging": {"report_to": tracker, "project": "sums", "run_name": "first"}}
+    run = train(project.spec(method, HELD_OUT | logging), env=env)
+    plain = train(project.spec(method, HELD_OUT, name="plain.yaml"))
+    assert run.record.last("begin")["observed"]["logging.report_to"] == [tracker]
+    assert same_weights(run.folder / "model", plain.folder / "model")
+    assert [file for file in run.folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()] == []
+    scores = {own["step"]: own["pooled"]["mean"] for own in run.verified().json["evaluations"]}
+    return run, scores
+
+
+@pytest.mark.parametrize("tracker", ["mlflow", "trackio"])
+def test_the_bundle_requires_the_tracker(project, tmp_path, tracker):
+    api.compile(project.spec("sft", {"logging.report_to": tracker}), tmp_path / "bundle")
+    lines = (tmp_path / "bundle/requirements.txt").read_text().splitlines()
+    assert tracker in [line.partition("==")[0] for line in lines]
+
+
+@pytest.mark.slow
+@needs("mlflow")
+def test_mlflow_gets_every_step_and_the_held_out_scores(project):
+    env = {"MLFLOW_TRACKING_PASSWORD": SECRET, "MLFLOW_DISABLE_TELEMETRY": "true"}
+    run, scores = tracked(project, "mlflow", "sft", env)
+    database = run.folder / "mlflow.db"
+    runs = query(database, "select e.name, r.name, r.status from runs r join experiments e using (experiment_id)")
+    assert runs == [("sums", "first", "FINISHED")]
+    assert query(database, "select value from tags where key = 'expspec.digest'") == [(api.load(run.spec).digest,)]
+    losses = dict(query(database, "select step, value from metrics where key = 'loss'"))
+    assert losses == pytest.approx({step.step: step.loss for step in run.record.steps}, rel=1e-4)
+    assert dict(query(database, "select step, value from metrics where key = 'eval_held_out/loss'")) == scores
+
+
+@pytest.mark.slow
+@needs("trackio")
+def test_trackio_gets_every_step_and_the_held_out_scores(project, tmp_path):
+    env = {"TRACKIO_DIR": tmp_path / "trackio", "TRACKIO_WRITE_TOKEN": SECRET}
+    run, scores = tracked(project, "trackio", "grpo", env)
+    found = query(tmp_path / "trackio/sums.db", "select metrics from metrics where run_name = 'first'")
+    rows = [json.loads(text) for (text,) in found]
+
+    def curve(name):
+        return {row["train/global_step"]: row[name] for row in rows if name in row}
+
+    rewards = {step.step: step.metrics["rewards/odd/mean"] for step in run.record.steps}
+    assert curve("train/rewards/odd/mean") == pytest.approx(rewards)
+    assert curve("eval/held_out/reward") == curve("eval/held_out/rewards/odd") == scores
