@@ -76,8 +76,8 @@ def test_a_resume_completes_every_set(sets, tmp_path):
     assert run.verified().json["evaluations"] == sets.verified().json["evaluations"]
 
 
-def test_lost_scores_of_a_further_set_are_missed_and_can_be_made_again(sets, tmp_path, warm):
-    folder = shutil.copytree(sets.folder, tmp_path / "run")
+def test_lost_scores_of_a_further_set_are_missed_and_can_be_made_again(project, sets, warm):
+    folder = shutil.copytree(sets.folder, project / "lost-run")
     (folder / "evaluations/other-topic/step-4.json").unlink()
     (finding,) = expspec("verify", sets.spec, folder, "--json").findings("unverified")
     assert finding["field"] == "data.extra_eval.other-topic"
