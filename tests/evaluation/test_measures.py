@@ -11,6 +11,7 @@ import pytest
 from expspec import api
 from expspec.features.evaluation.pass_at import pass_at, passing
 from expspec.features.evaluation.scores import Item
+from expspec.features.evaluation.settings import Scoring
 from expspec.features.evaluation.summaries import estimate, held_out
 from support.cli import expspec
 from support.fields import assert_every_field_is_noticed
@@ -95,6 +96,14 @@ def test_a_further_set_is_checked_for_overlap_and_for_its_rows(project):
         ("held-out-disjoint", "data.extra_eval.leaks"),
         ("held-out-scorable", "data.extra_eval.bare"),
     }
+
+
+def test_scores_on_a_holdout_compare_only_if_it_has_the_same_rows(project):
+    def setup(changes):
+        return Scoring.of(api.load(project.spec("sft", {"data.holdout": 4} | changes, name="holdout.yaml"))).setup
+
+    assert setup({}) == setup({"seed": 1, "data.train.fraction": 0.5})
+    assert setup({}) not in (setup({"data.holdout": 5}), setup({"data.train.path": "held.jsonl"}))
 
 
 def test_a_name_that_would_leave_the_folder_is_refused(project):

@@ -127,6 +127,21 @@ def test_verify_replays_the_decisions(both, tmp_path, old, new, rule):
     assert rule in expspec("verify", both.spec, record.parent, "--json").rules("fail")
 
 
+def test_an_extended_run_keeps_its_best_step_until_a_later_one_beats_it(project):
+    folder, exported = project / "longer-run", []
+    for steps in (4, 6, 8):
+        changes = {"train.steps": steps, "train.schedule": "constant", "train.save_every": 2}
+        run = train(scripted(project, "longer", BEST, changes), folder, resume=steps > 4)
+        exported.append(run.verified().json["export"]["step"])
+    assert (exported, checkpoints(run)) == ([3, 3, 7], [2, 4, 6, 7, 8])
+    assert same_weights(folder / "finished-6/model", folder / "finished-4/model")
+
+
+def test_a_run_that_stopped_early_is_not_extended(both):
+    result = expspec("run", both.spec, "--run-dir", both.folder, "--resume", "--set", "train.steps=20")
+    assert result.code != 0 and "early stopping ended it at step 6" in result.text
+
+
 def test_small_gains_count_for_the_best_step_but_not_against_the_patience(project):
     settings = BEST | {"early_stopping": {"patience": 2, "min_delta": 0.1}, "lower_is_better": True}
     run = train(scripted(project, "delta", settings, curve=[1, 0.9, 0.7, 0.66, 0.62, 0.1]))

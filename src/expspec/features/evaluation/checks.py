@@ -59,7 +59,7 @@ def held_out_results(context: RunContext) -> Iterator[Result]:
     if context.record.finished:
         scoring = Scoring.of(context.contract)
         own = [final for final in finals(every_series) if scoring.accepts(final.setup)]
-        if scoring.kind == OUTSIDE and (source := context.spec.data.eval) and source.rows:
+        if scoring.kind == OUTSIDE and (source := context.spec.data.eval) and source.rows and not source.is_shaped:
             own = [final for final in own if len(final.items) == source.rows]
         for final in own:
             yield from check_thresholds(context.spec.expect, final)

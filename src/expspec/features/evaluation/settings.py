@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from expspec.core.jsonio import canonical
+from expspec.core.jsonio import canonical, digest_of
 from expspec.core.rules import Rule
 from expspec.plan.methods import method_of
 from expspec.record.events import Noted
@@ -116,12 +116,20 @@ class Scoring:
 
     def _rows_setup(self) -> dict[str, Any]:
         """What identifies the rows. Every set uses the main one's paths, so that setups compare key by key."""
-        setup = {
-            MAIN_SET + path.removeprefix(self.field): entry.value
+        setup = {MAIN_SET + path.removeprefix(self.field): value for path, value in self._below(self.field).items()}
+        if self.dataset:
+            return setup | {DATASET_KEY: self.dataset}
+        if (holdout := self.contract.spec.data.holdout) is not None:  # it is drawn before the datasets are mixed
+            rows = {k: v for k, v in self._below("data.train").items() if not k.endswith((".weight", ".fraction"))}
+            setup[MAIN_SET] = {"holdout": holdout, "of": digest_of(rows)}
+        return setup
+
+    def _below(self, field: str) -> dict[str, Any]:
+        return {
+            path: entry.value
             for path, entry in self.contract.entries.items()
-            if f"{path}.".startswith(f"{self.field}.") and entry.kind == "experiment" and not entry.is_default
+            if f"{path}.".startswith(f"{field}.") and entry.kind == "experiment" and not entry.is_default
         }
-        return setup | ({DATASET_KEY: self.dataset} if self.dataset else {})
 
     def accepts(self, setup: Mapping[str, Any]) -> bool:
         """Whether scores came from the spec's setup. If the spec names no judge or hardware, any is accepted."""
