@@ -33,7 +33,7 @@ as a place for anchors. [Pins](pins.md) says how files and folders are hashed an
 
 def type_of(annotation: typing.Any) -> str:
     if choices := choices_in(annotation):
-        return ", ".join(f"`{choice}`" for choice in choices)
+        return ("integer, or " if int in alternatives(annotation) else "") + ", ".join(f"`{c}`" for c in choices)
     for option in alternatives(annotation):
         origin = typing.get_origin(option)
         if origin is tuple:

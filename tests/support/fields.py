@@ -20,7 +20,7 @@ def fields_below(*sections):
 
 def general(path):
     """A field's path without list indices, and without the names of teachers and of an environment's data."""
-    path = re.sub(r"^(grpo\.teachers|grpo\.environment\.data|trainer\.functions)\.[^.]+", r"\1", path)
+    path = re.sub(r"^(data\.extra_eval|grpo\.teachers|grpo\.environment\.data|trainer\.functions)\.[^.]+", r"\1", path)
     return re.sub(r"\.\d+(?=\.|$)", "", path)
 
 
@@ -75,7 +75,7 @@ def _another(value, annotation):
     if isinstance(value, dict):
         return value | {"other": next(iter(value.values()), 1)}
     if isinstance(value, tuple | list):
-        return (*value, value[-1] if value else "other")
+        return (*value, value[-1] if value else 2 if "int" in str(annotation) else "other")
     if isinstance(value, str) or (value is None and "str" in str(annotation)):
         return f"{value}-other"
     return (value or 0) + (0.125 if isinstance(value, float) else 1)

@@ -6,6 +6,7 @@ import pytest
 from expspec.spec.base import marker
 from expspec.spec.fields import declared
 from support.fields import OWN_PARTS, assert_every_field_is_noticed, fields_below
+from support.heldout import held_out_rows
 from support.project import TEMPLATE
 from support.runs import train
 from support.twins import child_of
@@ -42,6 +43,9 @@ CHANGES = {
         },
         "sft": {"max_tokens": 32, "loss_on": "assistant", "loss_type": "dft", "packing": True},
         "logging.report_to": "tensorboard",
+        "data.eval.path": "held.jsonl",
+        "data.extra_eval.again.path": "held.jsonl",
+        "eval": {"every": "epoch", "early_stopping": {"patience": 1}},
     },
     "grpo": COMMON
     | {
@@ -68,6 +72,7 @@ CHANGES = {
 
 @pytest.fixture(scope="module")
 def runs(shared_project):
+    shared_project.rows("held.jsonl", held_out_rows(2))
     shared_project.write("system.txt", "w50 w51")
     shared_project.write("chat.jinja", "w55 " + TEMPLATE)
     repository = git.Repo.init(shared_project.folder)

@@ -30,8 +30,13 @@ def obstacle(record: Record, spec: Spec, shorter: int, longer: int, checkpoint: 
         start = "lora.start_from.path" if spec.lora else "model.path"
         model = display_path(record.path.parent / MODEL)
         ways_out += f" Or start a new run from these weights, with `--set {start}={model}`."
+    done = record.steps[-1].step if export and record.steps else 0
+    if export and done < shorter and spec.eval and spec.eval.early_stopping:
+        message = f"The run cannot be extended: early stopping ended it at step {done:,}, and would do so again."
+        fix = "Start a new run with a higher `eval.early_stopping.patience`."
+        return EXTENSION.fail(message, fix=fix, field=field)
     # A checkpoint's optimizer state already has the learning rate of the next step.
-    if step := first_other_rate(spec, shorter, longer, max(checkpoint + 1, export.step if export else 0)):
+    if step := first_other_rate(spec, shorter, longer, max(checkpoint + 1, done)):
         if warmup_steps(spec, shorter) != warmup_steps(spec, longer):
             cause, remedy = "`train.warmup_ratio` makes the warm-up depend", "`warmup_steps`, and `schedule: constant`"
         else:
@@ -53,10 +58,10 @@ def obstacle(record: Record, spec: Spec, shorter: int, longer: int, checkpoint: 
 
 def set_results_aside(record: Record) -> Path | None:
     """Move a finished run's model into `finished-N/`, since the extension will write another. Returns that folder."""
-    if (export := record.last(Export)) is None:
+    if not record.finished or not record.steps:
         return None
     run_dir = record.path.parent
-    folder = run_dir / f"finished-{export.step}"
+    folder = run_dir / f"finished-{record.steps[-1].step}"
     folder.mkdir(exist_ok=True)
     for name in _OF_THE_FINAL_MODEL:
         if (run_dir / name).exists():

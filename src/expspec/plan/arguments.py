@@ -16,6 +16,7 @@ def trainer_arguments(spec: Spec, batch: Batch) -> dict[str, Any]:
     """The keyword arguments of the method's TRL config class, except `output_dir`."""
     train = spec.train
     warms_up = bool(train.warmup_steps or train.warmup_ratio)
+    save_steps = None if train.save_every == "epoch" else train.save_every  # the job knows where an epoch ends
     arguments: dict[str, Any] = {
         "seed": spec.seed,
         "learning_rate": train.learning_rate,
@@ -31,7 +32,7 @@ def trainer_arguments(spec: Spec, batch: Batch) -> dict[str, Any]:
         "bf16": train.precision in ("bf16", "bf16-mixed"),
         "fp16": train.precision == "fp16-mixed",
         "activation_checkpointing": train.activation_checkpointing,
-        **({"save_strategy": "steps", "save_steps": train.save_every} if train.save_every else {"save_strategy": "no"}),
+        **({"save_strategy": "steps", "save_steps": save_steps} if save_steps else {"save_strategy": "no"}),
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,

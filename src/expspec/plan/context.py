@@ -9,7 +9,7 @@ from expspec.features import import_used, used_features
 from expspec.plan import sizing
 from expspec.plan.batch import Batch
 from expspec.plan.methods import Method, method_of
-from expspec.plan.steps import count_steps, training_rows
+from expspec.plan.steps import count_steps, steps_per_epoch, training_rows
 from expspec.sources.changed_files import once_per_file
 from expspec.sources.inputs import Inputs
 from expspec.spec.loader import Contract
@@ -49,6 +49,14 @@ class ValidationContext:
         if self.batch is None:
             return self.spec.train.steps
         return count_steps(self.spec, self.batch, None if self.method.packs_rows else self.rows)
+
+    def steps_in(self, interval: int | str | None) -> int | None:
+        """The steps in an interval such as `train.save_every`. None for an `epoch` that cannot be counted yet."""
+        if not isinstance(interval, str):
+            return interval
+        if self.batch is None or self.rows is None or self.method.packs_rows:
+            return None
+        return steps_per_epoch(self.spec, self.batch, self.rows)
 
 
 Check = Callable[[ValidationContext], Iterable[Finding | Table]]

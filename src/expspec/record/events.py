@@ -199,9 +199,13 @@ class Begin(Event, kind="begin"):
     @model_validator(mode="after")
     def _intervals_are_counts(self) -> Self:
         for path in ("train.save_every", "eval.every"):
-            if not isinstance(self.observed.get(path), int | None):
+            if not isinstance(self.interval(path), int | None):
                 raise ValueError(f"{path} is not a whole number")
         return self
+
+    def interval(self, path: str) -> Any:
+        """The steps between the saves or evaluations that a field such as `train.save_every` asks for, or None."""
+        return self.steps_per_epoch if self.observed.get(path) == "epoch" else self.observed.get(path)
 
 
 class Step(StepEvent, kind="step"):
@@ -231,6 +235,8 @@ class SavedFile(Part):
 
 class Checkpoint(StepEvent, kind="checkpoint"):
     files: dict[PathText, SavedFile]
+    as_best: Flag = False
+    """It was saved only for its held-out score, and is deleted once another step scores better."""
 
 
 class Pause(StepEvent, kind="pause"):
@@ -238,7 +244,7 @@ class Pause(StepEvent, kind="pause"):
 
 
 class Export(StepEvent, kind="export"):
-    """The final model, with the SHA-256 of each of its files."""
+    """The final model, with the SHA-256 of each of its files. With `eval.export: best`, `step` may not be the last."""
 
     files: dict[PathText, str]
 
@@ -247,6 +253,8 @@ class Evaluated(StepEvent, kind="evaluation"):
     """Held-out scores. `sha256` is the hash of the file with the per-item scores."""
 
     sha256: str
+    dataset: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+    """The set's name in `data.extra_eval`, or None for the main held-out set."""
     scorer: str | None = None
     mean: Number | None = None
     low: Number | None = None

@@ -21,7 +21,7 @@ from expspec.record.lineage import LINEAGE, read_lineage, write_lineage
 from expspec.record.names import MODEL, checkpoint_name
 from expspec.runtime import data_order as order
 from expspec.runtime.assembly import build_trainer
-from expspec.runtime.checkpoints import Checkpoints, StopRequest, name_the_base
+from expspec.runtime.checkpoints import Checkpoints, StopRequest, epoch_steps, name_the_base
 from expspec.runtime.compat.trainer import skip_training
 from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.engine import engine_of
@@ -63,7 +63,7 @@ def train(job: Job) -> None:
     with job.pinned.loading_models():
         trainer = build_trainer(job, features)
     recorder = job.recorder = Recorder(trainer, job.writer, job.spec.expect, job.record.steps)
-    checkpoints = Checkpoints(job, trainer, request)
+    checkpoints = job.checkpoints = Checkpoints(job, trainer, request)
     train_begin = _TrainBegin(job, trainer, features, recorder, checkpoints)
     trainer.remove_callback(transformers.PrinterCallback)
     for callback in (train_begin, recorder, checkpoints):
@@ -104,8 +104,7 @@ class _TrainBegin(transformers.TrainerCallback):
             observed |= feature.observe(trainer)
         declared = [path for path, value in observed.items() if isinstance(value, Declared)]
         observed |= {path: observed[path].value for path in declared}
-        passes = len(trainer.callback_handler.train_dataloader)
-        per_epoch = max(1, -(-passes // args.gradient_accumulation_steps))
+        per_epoch = epoch_steps(trainer)
         sampler, epoch = order.live_sampler(trainer), state.global_step // per_epoch
         order.skip_epochs(sampler, epoch)
         begin = Begin(
@@ -145,6 +144,7 @@ def _export(job: Job, trainer: Trainer) -> None:
         (partial / "training_args.bin").unlink(missing_ok=True)  # a pickle, which may hold a token
         (partial / "README.md").unlink(missing_ok=True)  # PEFT's empty template; `expspec card` writes the real one
         trainer.state.save_to_json(str(partial / "trainer_state.json"))
+        step = job.checkpoints.export_best(partial) or trainer.state.global_step
         name_the_base(partial, job.spec.model)
         make_readable(partial)
         files = hash_files(partial)
@@ -153,4 +153,4 @@ def _export(job: Job, trainer: Trainer) -> None:
             files |= hash_files(partial, [LINEAGE])
         shutil.rmtree(final, ignore_errors=True)
         partial.rename(final)
-        job.writer.write(Export(step=trainer.state.global_step, files=files))
+        job.writer.write(Export(step=step, files=files))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 from pydantic.fields import FieldInfo
 
 from expspec.spec.tree import Scalar
@@ -187,8 +187,17 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _interval(value: Any, handler: Any) -> Any:
+    """Give one error, where pydantic would give one for each alternative."""
+    try:
+        return handler(value)
+    except ValidationError:
+        raise ValueError("must be `epoch` or a whole number of steps, at least 1") from None
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(whole_number)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(whole_number)]
+Interval = Annotated[Count | Literal["epoch"], WrapValidator(_interval)]
 Share = Annotated[float, Field(ge=0, le=1)]
 NonNegative = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]

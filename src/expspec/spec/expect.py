@@ -22,9 +22,9 @@ class Expect(Section):
         None,
         doc="The run fails if a smaller fraction of its steps is effective. Less than half always gives a warning.",
     )
-    min_score: float | None = setting(None, doc="The run fails with a lower held-out score at its last step.")
+    min_score: float | None = setting(None, doc="The run fails with a lower held-out score at its exported step.")
     max_score: float | None = setting(
-        None, doc="The run fails with a higher held-out score at its last step. Use it for a loss."
+        None, doc="The run fails with a higher held-out score at its exported step. Use it for a loss."
     )
     min_gain: float | None = setting(
         None, doc="The run fails if its held-out score improves by less than this from step 0."

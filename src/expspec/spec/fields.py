@@ -42,6 +42,8 @@ def entries(spec: Spec, context: Context) -> dict[str, Entry]:
                 table[f"trl.{key}"] = Entry("execution" if key in EXECUTION_KEYS else kind, to_jsonable(item))
         elif path == "target.attention" and not spec.target.chooses_attention:
             table[path] = Entry(kind, value, value == info.default, alternatives=("eager",))
+        elif path == "eval.every" and spec.eval and spec.eval.selects:  # it decides which weights are exported
+            table[path] = Entry("experiment", value, value is None)
         elif path == "stack":
             table.update({f"stack.{package}": Entry(kind, version) for package, version in value.items()})
         else:

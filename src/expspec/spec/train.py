@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from expspec.spec.base import Count, Many, MethodSection, Natural, NonNegative, Section, Share, setting
+from expspec.spec.base import Count, Interval, Many, MethodSection, Natural, NonNegative, Section, Share, setting
 from expspec.spec.pins import AdapterSource
 
 Precision = Literal["fp32", "bf16-mixed", "fp16-mixed", "bf16"]
@@ -63,14 +63,17 @@ class Train(Section):
     max_grad_norm: NonNegative = setting(
         1.0, doc="The gradient clipping norm; 0 disables clipping.", trl="max_grad_norm"
     )
-    save_every: Count | None = setting(
+    save_every: Interval | None = setting(
         None,
-        doc="Save a checkpoint every this many steps. Default: only the final model.",
+        doc="Save a checkpoint every this many steps, or each `epoch`. Default: only the final model.",
         kind="execution",
         trl=("save_steps", "save_strategy"),
     )
     keep_checkpoints: Count | None = setting(
-        None, doc="Keep only this many of the newest checkpoints.", kind="execution", trl="save_total_limit"
+        None,
+        doc="Keep only this many of the newest checkpoints, and the best one under `eval.export: best`.",
+        kind="execution",
+        trl="save_total_limit",
     )
     activation_checkpointing: bool = setting(
         True,
@@ -144,8 +147,15 @@ class Sft(MethodSection):
 class Logging(Section):
     """Experiment trackers for the trainer's metrics. The run record is always written."""
 
-    report_to: Many[Literal["wandb", "tensorboard"]] = setting((), doc="Trackers to log to.", trl="report_to")
-    project: str | None = setting(None, doc="The W&B project.", kind="label", trl=("project", "wandb_project"))
+    report_to: Many[Literal["wandb", "tensorboard", "mlflow", "trackio"]] = setting(
+        (), doc="Trackers to log to.", trl="report_to"
+    )
+    project: str | None = setting(
+        None,
+        doc="The W&B or trackio project, or the MLflow experiment.",
+        kind="label",
+        trl=("project", "wandb_project"),
+    )
     entity: str | None = setting(None, doc="The W&B team or user.", kind="label", trl="wandb_entity")
     run_name: str | None = setting(
         None, doc="The run's name in the tracker. Default: `name`.", kind="label", trl="run_name"

@@ -31,7 +31,7 @@ RESERVED = {
     "resume_from_checkpoint": "Use `expspec run --resume`.",
     "hub_token": "A spec never holds a secret. Set HF_TOKEN in the job's environment.",
     "auto_find_batch_size": "It would change the global batch size that the spec pins. Set `target.micro_batch_size`.",
-    "load_best_model_at_end": "The export is always the final step. Pick a checkpoint afterwards.",
+    "load_best_model_at_end": "Use `eval.export: best`.",
     "ignore_data_skip": "A resume must continue with the data where it stopped.",
     "logging_nan_inf_filter": "It stays off, since it logs a NaN loss as 0.",
     "enable_jit_checkpoint": "The job already saves on SIGTERM.",

@@ -16,12 +16,10 @@ from expspec.features.evaluation.checks import SCORE_MET
 from expspec.features.evaluation.outside_scores import read_judgements
 from expspec.features.evaluation.scores import Item
 from expspec.features.evaluation.settings import outside_setup
-from expspec.features.evaluation.summaries import Summary, held_out
+from expspec.features.evaluation.summaries import Summary, finals, held_out
 from expspec.features.serving.results import about_training
 from expspec.plan.plan import PLAN, contract_at
-from expspec.record.events import Export
 from expspec.record.names import RECORD
-from expspec.record.reader import read_record
 from expspec.sources.pinning import with_flag_pins
 from expspec.spec.loader import Contract, load
 from expspec.spec.study import Study
@@ -105,16 +103,16 @@ def load_candidates(
 
 def with_own_scores(candidates: Sequence[Candidate], scorer: str | None) -> tuple[list[Candidate], list[str]]:
     """Give each run its final scores, under the most common setup. Also returns the unused scorers' names."""
-    finals = [_final_scores(candidate.run_dir) if candidate.run_dir else [] for candidate in candidates]
-    names = list(dict.fromkeys(summary.scorer for summaries in finals for summary in summaries))
+    by_run = [_final_scores(candidate.run_dir) if candidate.run_dir else [] for candidate in candidates]
+    names = list(dict.fromkeys(summary.scorer for summaries in by_run for summary in summaries))
     if scorer is not None and scorer not in names:
         fix = f"They have scores by {join_words(names, 'and')}." if names else "Add some with `expspec eval`."
         raise ExpspecError(f"No run has final scores by `{scorer}`.", fix=fix)
-    finals = [[summary for summary in summaries if scorer in (None, summary.scorer)] for summaries in finals]
-    setups = Counter(canonical(summary.setup) for summaries in finals for summary in summaries)
-    scorers = Counter(name for summaries in finals for name in {summary.scorer for summary in summaries})
+    by_run = [[summary for summary in summaries if scorer in (None, summary.scorer)] for summaries in by_run]
+    setups = Counter(canonical(summary.setup) for summaries in by_run for summary in summaries)
+    scorers = Counter(name for summaries in by_run for name in {summary.scorer for summary in summaries})
     scored = []
-    for candidate, summaries in zip(candidates, finals, strict=True):
+    for candidate, summaries in zip(candidates, by_run, strict=True):
         if best := max(summaries, key=lambda s: (setups[canonical(s.setup)], scorers[s.scorer]), default=None):
             machines = [best.setup["eval.hardware"]] if "eval.hardware" in best.setup else []
             hardware = {"eval.hardware": ", ".join([*machines, *best.devices])} if best.devices else {}
@@ -195,6 +193,4 @@ def _with_study_arm(candidate: Candidate, study: Study) -> Candidate:
 
 
 def _final_scores(run_dir: Path) -> list[Summary]:
-    record = read_record(run_dir)
-    export = record.last(Export) if record else None
-    return [series[-1] for series in held_out(run_dir) if export and series[-1].step == export.step]
+    return [final for final in finals(held_out(run_dir)) if final.dataset is None]

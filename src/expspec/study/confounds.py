@@ -170,4 +170,6 @@ def format_value(value: Any) -> str:
 
 def _affects_training(field: str) -> bool:
     describes_data = field.startswith("data.") and field.endswith(_DATA_METADATA)
+    if covers(("eval.early_stopping", "eval.export", "eval.every"), field):  # they choose the exported step
+        return True
     return field != "seed" and not describes_data and not covers(("eval", "data.eval", "data.extra_eval"), field)

@@ -20,6 +20,8 @@ def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Repo
     report = audit_folder(run_dir, base or _pinned_base(contract))
     settings, entries = dict(logged_settings(run_dir)), contract.entries
     peak = settings.pop("peak_learning_rate", None)
+    if contract.spec.train.save_every == "epoch":  # the log then has the default of `save_steps`
+        settings.pop("train.save_every", None)
     # A log states both steps and epochs, while a spec sets only one of them.
     known = {path: value for path, value in settings.items() if path in entries and entries[path].value is not None}
     findings = [*report.findings, *_counts(contract, report)]

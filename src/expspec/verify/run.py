@@ -1,5 +1,6 @@
 """`expspec verify`: checking a run against its spec."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,5 +48,7 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
         )
     )
     report = Report(findings, summary, updates, weights, contract.digest, tables, details | {"run_dir": str(run_dir)})
+    if not problem and (note := details.get("export", {}).get("note")):  # early stopping, or the best step
+        report = replace(report, summary=f"{report.summary} {note}")
     hidden = stored_secrets(contract.spec, context.launched.spec)
     return redact(report, hidden) if hidden else report

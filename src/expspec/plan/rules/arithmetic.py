@@ -103,7 +103,11 @@ def step_count(context: ValidationContext) -> Iterator[Finding]:
 @check
 def saves_between_rollouts(context: ValidationContext) -> Iterator[Finding]:
     every = context.spec.train.save_every
-    if every and context.batch and every % (updates := context.method.steps_per_rollout(context.batch)):
+    if (
+        isinstance(every, int)
+        and context.batch
+        and every % (updates := context.method.steps_per_rollout(context.batch))
+    ):
         message = f"One rollout gives {updates} updates, so a resume from some checkpoints would not reproduce the run."
         yield SAVES_ON_ROLLOUT.warn(
             message, fix=f"Use {join_words(_multiples(every, updates))}.", field="train.save_every"

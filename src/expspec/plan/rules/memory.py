@@ -126,10 +126,15 @@ def _table(context: ValidationContext, fit: Fit, gpu: Gpu) -> Table:
     if work.sampler and not work.sampler.colocated:
         rows.append(("vLLM server", work.sampler.budget, "on each of its own GPUs"))
     model, checkpoint = disk(work)
-    saves = -(-context.steps // train.save_every) if train.save_every and context.steps else 0
+    every, keeps_best = (
+        context.steps_in(train.save_every),
+        bool(context.spec.eval and context.spec.eval.export == "best"),
+    )
+    saves = -(-context.steps // every) if every and context.steps else 0
     saves = min(saves, train.keep_checkpoints or saves) if context.steps else train.keep_checkpoints or 0
+    saves += keeps_best
     note = "the final " + ("adapter" if work.adapter else "model")
-    if train.save_every:
+    if train.save_every or keeps_best:
         note += (
             f" and {pluralize(saves, 'checkpoint')} of {gib(checkpoint)}"
             if saves

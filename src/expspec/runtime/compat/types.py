@@ -49,6 +49,7 @@ class Arguments:
     lr_scheduler_type: Enum
     optim: Enum
     save_strategy: str
+    report_to: list[str]
     should_save: bool
     world_size: int
     n_gpu: int

@@ -114,7 +114,7 @@ def checkpoints_on_interval(context: RunContext) -> Iterator[Finding]:
     kept = {step.step for step in context.steps[: None if context.record.finished else -1]}
     due: set[int] = set()
     for segment in context.record.segments:
-        every = begin.observed.get("train.save_every") if (begin := segment.last(Begin)) else None
+        every = begin.interval("train.save_every") if (begin := segment.last(Begin)) else None
         due -= {step.step for step in segment.steps}
         due |= {step.step for step in segment.steps if every and step.step % every == 0 and step.step in kept}
     if missing := sorted(due - saved):
