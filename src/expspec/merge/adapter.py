@@ -18,6 +18,7 @@ from expspec.verify.weights.merged import Parts, check_merge, read_parts
 from expspec.verify.weights.model import KEEPS_UPDATE
 from expspec.weights.dtypes import NAMES
 from expspec.weights.merge import copy_side_files, update_config, write_weights
+from expspec.weights.stop_tokens import add_stop_tokens
 
 
 def merge(
@@ -91,6 +92,7 @@ def nothing_written(violation: RuleViolation) -> Report:
 
 def _write(out: Path, base: Path, parts: Parts, dtype: str | None, progress: bool) -> None:
     copy_side_files(out, base, parts.adapter.folder)
+    add_stop_tokens(out, base)
     update_config(out, parts.plans, parts.base, untied=parts.untied, dtype=dtype)
     with progress_bar("Merging", progress) as bar:
         write_weights(out, parts.plans, parts.base, dtype, bar)

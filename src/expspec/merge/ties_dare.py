@@ -25,6 +25,7 @@ from expspec.weights.combination import METHODS, Combination, recipes_on
 from expspec.weights.folder import is_adapter
 from expspec.weights.merge import copy_side_files, update_config, write_weights
 from expspec.weights.merge_plan import TensorPlan
+from expspec.weights.stop_tokens import add_stop_tokens
 
 
 def combine(
@@ -57,6 +58,7 @@ def combine(
         with staged(out) as partial:
             plans = {name: TensorPlan(name, tensor.dtype, tensor) for name, tensor in tensors.items()}
             copy_side_files(partial, folder, parts[0])
+            add_stop_tokens(partial, folder)
             update_config(partial, plans, tensors, untied=False, dtype=stored)
             write_weights(partial, plans, tensors, stored, None)
             _add_changes(partial, folder, parts, how)

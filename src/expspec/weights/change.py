@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -79,10 +80,10 @@ def _sum_of_squares(values: np.ndarray) -> np.ndarray:
 
 
 def total(changes: Iterable[Change]) -> Change:
-    result = Change()
-    for change in changes:
-        result.include(change)
-    return result
+    parts = list(changes)
+    counts = (sum(map(attrgetter(name), parts)) for name in ("elements", "changed", "recast", "nonfinite", "inherited"))
+    largest = max(map(attrgetter("max_abs"), parts), default=0.0)
+    return Change(*counts, largest, sum(map(attrgetter("squares"), parts), 0.0))  # type: ignore[call-arg]
 
 
 def compare(pairs: Sequence[tuple[TensorInfo, TensorInfo | None]], progress: Progress | None = None) -> list[Change]:
@@ -91,7 +92,7 @@ def compare(pairs: Sequence[tuple[TensorInfo, TensorInfo | None]], progress: Pro
     small: dict[tuple[object, ...], list[tuple[int, TensorInfo, TensorInfo]]] = defaultdict(list)
     for index, (new, old) in enumerate(pairs):
         if old and old.shape == new.shape and 0 < new.elements <= _SAMPLE and new.dtype in NAMES and old.dtype in NAMES:
-            small[new.shape, new.dtype, old.dtype, new.file, old.file].append((index, new, old))
+            small[new.shape, new.dtype, old.dtype, id(new.file), id(old.file)].append((index, new, old))
             continue
         shared = 0 if old is None else min(new.elements, old.elements)
         for partner, begin, end in ((old, 0, shared), (None, shared, new.elements)):
@@ -105,11 +106,12 @@ def compare(pairs: Sequence[tuple[TensorInfo, TensorInfo | None]], progress: Pro
             indices, news, olds = zip(*group[start : start + rows], strict=True)
             tasks.append(_Task(indices, size * len(indices), partial(_compare_small, news, olds)))
     results = in_threads(lambda task: task.run(), tasks, [task.elements for task in tasks], progress)
-    changes = [Change() for _ in pairs]
+    changes: dict[int, Change] = {}
     for task, found in zip(tasks, results, strict=True):
         for index, change in zip(task.indices, found, strict=True):
-            changes[index].include(change)
-    return changes
+            if changes.setdefault(index, change) is not change:
+                changes[index].include(change)
+    return [changes.get(index) or Change() for index in range(len(pairs))]
 
 
 class _Task(NamedTuple):
@@ -142,7 +144,7 @@ def _compare_small(news: Sequence[TensorInfo], olds: Sequence[TensorInfo]) -> li
         rows = counts == count
         squares[rows] = _sum_of_squares(differences[rows][summed[rows]].reshape(-1, count))
     columns = zip(changed.tolist(), recast.tolist(), largest.tolist(), squares.tolist(), strict=True)
-    changes = [Change(size, n, n_recast, max_abs=top, squares=square) for n, n_recast, top, square in columns]
+    changes = [Change(size, n, n_recast, 0, 0, top, square) for n, n_recast, top, square in columns]
     in_range = (largest == 0) | ((largest > _MIN_SQUARABLE) & (largest < _MAX_SQUARABLE))
     for row in np.flatnonzero(~in_range).tolist():  # includes NaN and infinity
         changes[row] = _compare_piece(news[row], olds[row], 0, size)

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from expspec.core.errors import RuleViolation
 from expspec.core.text import decode, display_path, join_words, pluralize
 from expspec.weights.header import TensorInfo, damage, read_header, refuse_lfs_pointer
 
@@ -80,6 +81,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise damage(path, f"{path.name} does not hold a JSON object.")
     return value
+
+
+def config_of(folder: Path, name: str = CONFIG, *, strict: bool = False) -> dict[str, Any]:
+    """A JSON file of the folder. It is empty if the file is absent or, unless `strict`, damaged."""
+    try:
+        return read_json(folder / name) if (folder / name).exists() else {}
+    except RuleViolation:
+        if strict:
+            raise
+        return {}
 
 
 def ties_head(folder: Path) -> bool | None:

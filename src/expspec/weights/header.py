@@ -5,6 +5,7 @@ import math
 import os
 from collections import Counter
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -36,7 +37,7 @@ BITS = {**FLOAT_BITS, "BOOL": 8, "C64": 64, **{f"{sign}{bits}": bits for sign in
 _PICKLE_MARKS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but `frozen` would make it several times slower to build
 class TensorInfo:
     """A tensor's location in a file. `dtype` is safetensors' name (`BF16`); `offset` is from the file's start."""
 
@@ -73,21 +74,20 @@ def read_header(path: Path) -> list[TensorInfo]:
     text, size = _header_bytes(path)
     position = 8 + len(text)
     entries = _parse(path, text)
-    entries.pop("__metadata__", None)
-    tensors = [_tensor(path, name, entry, position) for name, entry in entries.items()]
-    tensors.sort(key=lambda tensor: (tensor.offset, 0 not in tensor.shape))  # an empty tensor first
-    for tensor in tensors:
-        if tensor.offset != position:
-            problem = "overlaps the tensor before it" if tensor.offset < position else "follows a gap"
+    _without_duplicates(path, entries.pop("__metadata__", None))
+    spans = sorted((_tensor(path, name, entry, position) for name, entry in entries.items()), key=itemgetter(0, 1))
+    for begin, end, tensor in spans:
+        if begin != position:
+            problem = "overlaps the tensor before it" if begin < position else "follows a gap"
             raise damage(path, f"{path.name} is corrupt: {tensor.name} {problem}.")
-        position += tensor.nbytes
+        position = end
     if size < position:
         message = f"{path.name} is truncated: it has {size:,} of its {position:,} bytes."
         raise damage(path, message, expected=position, observed=size)
     if size > position:
         message = f"{path.name} is corrupt: it has {pluralize(size - position, 'byte')} after its last tensor."
         raise damage(path, message, expected=position, observed=size)
-    return tensors
+    return [tensor for _, _, tensor in spans]
 
 
 def _header_bytes(path: Path) -> tuple[bytes, int]:
@@ -114,32 +114,33 @@ def _header_bytes(path: Path) -> tuple[bytes, int]:
 
 
 def _parse(path: Path, text: bytes) -> dict[str, Any]:
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        entries = dict(pairs)
-        if len(entries) < len(pairs):
-            name = Counter(name for name, _ in pairs).most_common(1)[0][0]
-            raise damage(
-                path, f"{path.name} has a duplicate name, {name}: a loader would silently keep one of the two."
-            )
-        return entries
-
+    """The header's entries. Each object within is a tuple of (key, value), in which a duplicate key still shows."""
     try:
-        return dict(json.loads(text.decode(), object_pairs_hook=without_duplicates))
+        return _without_duplicates(path, json.loads(text.decode(), object_pairs_hook=tuple))
     except (ValueError, RecursionError):
         raise damage(path, f"{path.name} is corrupt: its header is not valid JSON.") from None
 
 
-def _tensor(path: Path, name: str, entry: Any, data_start: int) -> TensorInfo:
-    fields = entry if type(entry) is dict else {}
+def _without_duplicates(path: Path, pairs: Any) -> dict[str, Any]:
+    entries = dict(pairs) if type(pairs) is tuple else {}
+    if entries and len(entries) < len(pairs):
+        name = Counter(name for name, _ in pairs).most_common(1)[0][0]
+        raise damage(path, f"{path.name} has a duplicate name, {name}: a loader would silently keep one of the two.")
+    return entries
+
+
+def _tensor(path: Path, name: str, entry: Any, data_start: int) -> tuple[int, int, TensorInfo]:
+    """The positions of a tensor's first byte and of the byte after its last, and the tensor."""
+    fields = _without_duplicates(path, entry)
     dtype, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
     if not (type(dtype) is str and _is_sizes(shape, 0, MAX_DIMENSIONS) and _is_sizes(offsets, 2, 2)):
         raise damage(path, f"{path.name} is corrupt: the entry for {name} has no valid dtype, shape and offsets.")
     if dtype not in BITS:
         raise damage(path, f"{name} in {path.name} has the unknown dtype {dtype[:20]!r}.")
-    begin, end = offsets
+    begin, end = data_start + offsets[0], data_start + offsets[1]
     if math.prod(shape) * BITS[dtype] != (end - begin) * 8:
         raise damage(path, f"{path.name} is corrupt: {name} is {dtype} {shape} but has {end - begin:,} bytes.")
-    return TensorInfo(name, tuple(shape), dtype, path, data_start + begin)
+    return begin, end, TensorInfo(name, tuple(shape), dtype, path, begin)
 
 
 def _is_sizes(value: Any, min_length: int, max_length: int) -> TypeGuard[list[int]]:

@@ -77,9 +77,9 @@ def is_resized(new: TensorInfo, old: TensorInfo) -> bool:
 
 def reject_zeroed_tails(saved: Tensors, pairs: Iterable[Pair]) -> None:
     """Reject a file that ends in zeros, as an interrupted copy does. The zeros would look like an update."""
-    last = {tensor.file: tensor for tensor in saved.values() if tensor.elements}
+    last = {id(tensor.file): tensor for tensor in saved.values() if 0 not in tensor.shape}  # a path is slow to hash
     for new, old in pairs:
-        if last.get(new.file) is new and new.shape == old.shape and new.elements >= _TAIL // 4:
+        if last.get(id(new.file)) is new and new.shape == old.shape and new.elements >= _TAIL // 4:
             start = max(0, new.elements - _TAIL)
             before = read_values(old, start)
             if not read_values(new, start).any() and np.count_nonzero(before) > before.size / 2:

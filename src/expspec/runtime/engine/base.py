@@ -13,6 +13,8 @@ from expspec.runtime.compat.types import Trainer
 class Engine:
     """One process, or DDP: every rank holds all parameters, and a torch optimizer steps them."""
 
+    is_sharded = False
+
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
@@ -40,6 +42,18 @@ class Engine:
     def weights(self) -> list[torch.Tensor]:
         """This rank's trainable weights, in the precision in which the optimizer updates them."""
         return [parameter.detach() for parameter in self.trainable]
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """The model's parameters by name, the frozen ones too."""
+        return dict(self.trainer.model.named_parameters())
+
+    def shard(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """This rank's part of a parameter or of an optimizer's moment. None if it is not in memory."""
+        return tensor
+
+    def master(self, parameter: torch.Tensor) -> torch.Tensor:
+        """A trainable parameter, or this rank's part of it, in the precision in which the optimizer updates it."""
+        return parameter
 
     def dtypes(self) -> set[torch.dtype]:
         return {tensor.dtype for tensor in self.weights()}

@@ -20,6 +20,8 @@ PIECES = 16
 
 
 class Sharded(Engine):
+    is_sharded = True
+
     def whole(self, parameter: torch.Tensor) -> torch.Tensor:
         """Gather a parameter from all ranks, in the precision in which the optimizer updates it."""
         raise NotImplementedError
@@ -68,7 +70,17 @@ class Fsdp2(Sharded):
         return "fsdp2" if all(sharded) else "fsdp2 over part of the model"
 
     def weights(self) -> list[torch.Tensor]:
-        return [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in super().weights()]
+        return [self.master(tensor) for tensor in super().weights()]
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        _reshard(self.trainer.model)
+        return super().parameters()
+
+    def shard(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+
+    def master(self, parameter: torch.Tensor) -> torch.Tensor:
+        return self.shard(parameter)
 
     def whole(self, parameter: torch.Tensor) -> torch.Tensor:
         return parameter.detach().full_tensor() if isinstance(parameter, DTensor) else parameter
@@ -118,6 +130,13 @@ class Zero(Sharded):
         else:
             masters = [master for group in super()._groups() for master in group]
         return [piece for master in masters for piece in master.detach().view(-1).chunk(PIECES)]
+
+    def shard(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        part = getattr(tensor, "ds_tensor", tensor)
+        return None if getattr(part, "ds_numel", part.numel()) != part.numel() else part  # swapped out to NVMe
+
+    def master(self, parameter: torch.Tensor) -> torch.Tensor:
+        return self.whole(parameter)
 
     def applied(self) -> bool:
         return self._stepped and self.deepspeed.was_step_applied()

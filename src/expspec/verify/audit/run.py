@@ -9,6 +9,7 @@ from expspec.core.findings import Finding, Report, Table, first_problem
 from expspec.core.rules import Rule
 from expspec.core.text import display_path
 from expspec.verify.audit.base import check_base, find_base, known_base, recorded_input
+from expspec.verify.audit.history import was_watched, weight_history
 from expspec.verify.audit.integrity import check_files
 from expspec.verify.audit.layout import LOG_NAMES, Layout, find_adapter, locate
 from expspec.verify.audit.steps import HAS_SIGNAL, StepEvidence, audit_series
@@ -72,8 +73,12 @@ def _weights(layout: Layout, base: Path | None, start: Path | None, progress: bo
         message = "There are no weights, and a healthy log does not show that they changed."
         fix = "Name the folder with the saved model, or check only the log with --log-only."
         return WeightEvidence([CHANGED.unverified(message, fix=fix)])
-    weights = check_weights(layout.weights, base, start_adapter=start, progress=progress)
-    return replace(weights, findings=[*check_files(layout), *check_base(layout, base), *weights.findings])
+    is_watched = layout.record is not None and layout.step is None and was_watched(layout.record)
+    weights = check_weights(
+        layout.weights, base, start_adapter=start, progress=progress, guess_trainable=not is_watched
+    )
+    findings = [*check_files(layout), *check_base(layout, base), *weights.findings, *weight_history(layout)]
+    return replace(weights, findings=findings)
 
 
 def _step_evidence(layout: Layout, moved: bool, named: bool) -> StepEvidence:

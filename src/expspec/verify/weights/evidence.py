@@ -11,8 +11,9 @@ from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding, Table, WeightTotals
 from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
-from expspec.models.names import COMPONENTS, component
+from expspec.models.names import COMPONENTS
 from expspec.weights.change import Change, total
+from expspec.weights.classes import component_of
 from expspec.weights.folder import is_only_adapter, read_headers
 from expspec.weights.header import READABLE, TensorInfo
 from expspec.weights.stream import Progress
@@ -77,7 +78,7 @@ def evidence_of(findings: list[Finding], changes: Changes, title: str, **details
     """Add totals, overall and by component, to the findings."""
     parts: dict[str, dict[str, Change]] = {part: {} for part in COMPONENTS}
     for name, change in changes.items():
-        parts[component(name)][name] = change
+        parts[component_of(name)][name] = change
     by_part = {part: totals_of(found) for part, found in parts.items() if found}
     rows = [
         (
@@ -118,7 +119,7 @@ def share(part: int, whole: int) -> str:
 
 def by_component(tensors: list[TensorInfo]) -> str:
     """Count tensors by component, as in '333 vision, 15 mtp'."""
-    parts = [component(tensor.name) for tensor in tensors]
+    parts = [component_of(tensor.name) for tensor in tensors]
     return ", ".join(f"{parts.count(part):,} {part}" for part in COMPONENTS if part in parts)
 
 

@@ -21,8 +21,11 @@ from expspec.verify.weights.evidence import (
     progress_bar,
     read_base,
 )
+from expspec.verify.weights.loading import check_loads
+from expspec.verify.weights.merged_config import check_config, config_differences
 from expspec.verify.weights.model import TENSORS_KEPT, measure, mismatches, rounding, unpaired
-from expspec.weights.folder import ADAPTER, is_adapter, read_headers, ties_head
+from expspec.verify.weights.stopping import check_stop_tokens
+from expspec.weights.folder import ADAPTER, config_of, is_adapter, read_headers, ties_head
 from expspec.weights.header import TensorInfo
 from expspec.weights.lora import Adapter, is_lora_tensor, read_adapter
 from expspec.weights.merge import TOKENIZER_FILES, chat_template
@@ -111,8 +114,21 @@ def _check_merge(merged: Path, base: Path, parts: Parts, progress: Progress | No
     ]
     if not any(change.updated for change in changes.values()):
         findings.append(CHANGED.fail("The merged model equals the base.", observed=0, fix=None))
+    if not any(finding.status == "fail" for finding in findings):
+        findings += check_loads(merged, saved, base, parts.base, pairing)
     findings += [*rounding(pairing, changes), *_tokenizer(merged, base, parts.adapter.folder)]
-    return evidence_of(findings, changes, "Change from the base", **unpaired(pairing))
+    findings += check_stop_tokens(merged, None)
+    differences = config_differences(merged, base)
+    if config_of(merged) and config_of(base):
+        findings.append(check_config(differences, _changed_by_adapter(parts)))
+    return evidence_of(findings, changes, "Change from the base", **unpaired(pairing), config_differences=differences)
+
+
+def _changed_by_adapter(parts: Parts) -> set[str]:
+    """The keys of the config that a right merge changes."""
+    tokens = token_embeddings_of(parts.base)
+    is_resized = tokens is not None and parts.plans[tokens].source.shape != parts.base[tokens].shape
+    return {key for key, needed in {"vocab_size": is_resized, "tie_word_embeddings": parts.untied}.items() if needed}
 
 
 def _targets(parts: Parts, found: Tensors, changes: Changes, progress: Progress | None) -> Finding:

@@ -6,7 +6,6 @@ from pathlib import Path
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
-from expspec.models.names import component, wrapper_in
 from expspec.verify.weights.evidence import (
     BASE_MATCHES,
     CHANGED,
@@ -18,7 +17,10 @@ from expspec.verify.weights.evidence import (
     read_base,
     share,
 )
+from expspec.verify.weights.loading import check_loads
+from expspec.verify.weights.movement import norms_moved
 from expspec.weights.change import compare, total
+from expspec.weights.classes import component_of
 from expspec.weights.dtypes import HALVES, NAMES
 from expspec.weights.folder import read_headers, ties_head
 from expspec.weights.lora import is_lora_tensor
@@ -41,19 +43,26 @@ KEEPS_UPDATE = Rule(
 _ROUNDED_AWAY_BELOW = 0.018
 
 
-def check_model(folder: Path, base: Path | None, progress: Progress | None) -> WeightEvidence:
+def check_model(folder: Path, base: Path | None, progress: Progress | None, *, guess: bool = False) -> WeightEvidence:
+    """With `guess`, also warn of tensors that were probably trainable and never moved."""
     saved = read_headers(folder)
     start, problems = read_base(base) if base else ({}, [])
     if not start:
         no_base = CHANGED.unverified(
             "There is no base to compare the weights with.", fix="Pass the model that training started from as --base."
         )
-        return WeightEvidence([finite_finding(measure(saved, Pairing(), progress)), *(problems or [no_base])])
+        finite, loads = (
+            finite_finding(measure(saved, Pairing(), progress)),
+            check_loads(folder, saved, None, {}, Pairing()),
+        )
+        return WeightEvidence([finite, *loads, *(problems or [no_base])])
     pairing = pair_up(saved, start, tied=ties_head(folder) is not False)
     changes = measure(saved, pairing, progress)
     findings = [finite_finding(changes), *mismatches(saved, pairing)]
     if not any(finding.rule == BASE_MATCHES.id and finding.status == "fail" for finding in findings):
-        findings += [_changed(pairing, changes), *_kept(saved, start, pairing), *rounding(pairing, changes)]
+        findings += [_changed(pairing, changes), *check_loads(folder, saved, base, start, pairing)]
+        findings += [*_kept(start, pairing), *rounding(pairing, changes)]
+        findings += norms_moved(pairing, changes) if guess else []
     return evidence_of(findings, changes, "Change from the base", **unpaired(pairing))
 
 
@@ -107,7 +116,7 @@ def rounding(pairing: Pairing, changes: Changes) -> Iterator[Finding]:
     Frozen tensors are left out, and so are embeddings, where only the rows of the tokens in the data change.
     """
     moved = [new for new, _ in pairing.pairs if new.dtype in HALVES and changes[new.name].updated]
-    moved = [new for new in moved if component(new.name) != "embeddings"]
+    moved = [new for new in moved if component_of(new.name) != "embeddings"]
     if not moved:
         return
     summed = total(changes[new.name] for new in moved)
@@ -146,7 +155,7 @@ def _changed(pairing: Pairing, changes: Changes) -> Finding:
     return CHANGED.fail(f"{what} equal the base.", observed=0)
 
 
-def _kept(saved: Tensors, base: Tensors, pairing: Pairing) -> Iterator[Finding]:
+def _kept(base: Tensors, pairing: Pairing) -> Iterator[Finding]:
     # The scales of a quantised tensor exist on one side only, and are neither missing nor extra.
     companions = tuple(tensor.name for pair in pairing.quantised for tensor in pair)
     missing = [tensor for tensor in pairing.missing if not tensor.name.startswith(companions)]
@@ -162,10 +171,5 @@ def _kept(saved: Tensors, base: Tensors, pairing: Pairing) -> Iterator[Finding]:
             f"The model has {pluralize(len(extra), 'tensor')} that the base lacks: {join_words(extra, 'and', 2)}.",
             fix="This is expected for a new head. LoRA tensors belong in an adapter, or merged.",
         )
-    if wrapped := next((name for name in saved if wrapper_in(name)), None):
-        yield TENSORS_KEPT.warn(
-            f"Names such as {wrapped} still carry `{wrapper_in(wrapped)}`, so a loader may not find them.",
-            fix="Unwrap the model before saving it.",
-        )
-    if not (missing or extra or wrapped):
+    if not (missing or extra):
         yield TENSORS_KEPT.ok("The model has every tensor of the base.")
