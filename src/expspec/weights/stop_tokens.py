@@ -13,7 +13,7 @@ from expspec.weights.folder import config_of
 from expspec.weights.merge import chat_template
 
 GENERATION_CONFIG = "generation_config.json"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 _ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -39,10 +39,10 @@ def end_of_turn(*folders: Path, trusted: bool = False, in_chat: bool = True) -> 
     They are those of the chat template or, for plain text, the tokenizer's EOS token. The template and the tokenizer
     each come from the first folder that has one.
     """
-    folder = next((folder for folder in folders if (folder / _TOKENIZER_CONFIG).is_file()), None)
+    folder = next((folder for folder in folders if (folder / TOKENIZER_CONFIG).is_file()), None)
     if folder is None:
         return {}
-    settings = config_of(folder, "special_tokens_map.json") | config_of(folder, _TOKENIZER_CONFIG)
+    settings = config_of(folder, "special_tokens_map.json") | config_of(folder, TOKENIZER_CONFIG)
     named = {key: _content(value) for key, value in settings.items() if key.endswith("_token") and _content(value)}
     template = _template(folders) if in_chat else ""
     closing = closing_text(template, named, trusted=trusted) if template else named.get("eos_token", "")

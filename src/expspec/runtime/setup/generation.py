@@ -43,7 +43,10 @@ class GenerationSettings(Feature[Trainer]):
         if getattr(model, "generation_config", None) is None or not hasattr(type(model), "generate"):
             return
         make_savable(model.generation_config)
-        self._reported = set(self.spec.trl.get("generation_kwargs") or ())
+        named = self.spec.trl.get("generation_kwargs")
+        named = named if isinstance(named, dict) else {}
+        self._reported = set(named)
+        kept = _KEPT | {key for key, value in named.items() if value is not None}
         patched = vars(model).get("generate")
 
         @functools.wraps(type(model).generate)
@@ -52,12 +55,11 @@ class GenerationSettings(Feature[Trainer]):
             if (asked := keywords.get("generation_config")) is None:
                 return generate(*arguments, **keywords)
             self._report(left_out(live.generation_config, asked))
-            with overridden(live, generation_config=_plain(live.generation_config)):
+            with overridden(live, generation_config=_only(kept, live.generation_config)):
                 return generate(*arguments, **keywords)
 
-        model.generate = types.MethodType(
-            as_specified, model
-        )  # so that a copy of the model generates with its own weights
+        # As a method, so that a copy of the model generates with its own weights.
+        model.generate = types.MethodType(as_specified, model)
 
     def _report(self, settings: dict[str, Any]) -> None:
         new = {key: value for key, value in settings.items() if key not in self._reported}
@@ -66,14 +68,10 @@ class GenerationSettings(Feature[Trainer]):
         self._reported |= new.keys()
         listed = ", ".join(f"{key}: {dumps(value)[:60]}" for key, value in new.items())
         message = (
-            f"The base's generation config sets {listed}. The spec does not, so this run generates without it, although "
-            "earlier releases of expspec applied it. The export keeps it."
+            f"This run generates without settings that only the base's generation config has ({listed}). Earlier "
+            "releases of expspec applied them, and the export keeps them."
         )
-        fix = (
-            SAMPLING_AS_SPECIFIED.fix
-            if self.spec.grpo
-            else "Remove those keys from a copy of the base, to serve the model as it was scored."
-        )
+        fix = SAMPLING_AS_SPECIFIED.fix if self.spec.grpo else "To serve the model as it was scored, unset them there."
         self.job.writer.report(SAMPLING_AS_SPECIFIED.warn(message, fix=fix, field="model", observed=list(new)))
 
 
@@ -84,10 +82,10 @@ def left_out(own: GenerationConfig, asked: GenerationConfig) -> dict[str, Any]:
     return {key: value for key, value in unset.items() if value not in (None, neutral[key])}
 
 
-def _plain(config: GenerationConfig) -> GenerationConfig:
-    """A copy with only the special tokens, the cache settings, and keys that a model's own code has added."""
+def _only(kept: set[str], config: GenerationConfig) -> GenerationConfig:
+    """A copy with only those settings, and any that a model's own code has added."""
     plain = copy.copy(config)
-    vars(plain).update({key: None for key in vars(GenerationConfig()) if key not in _KEPT and not key.startswith("_")})
+    vars(plain).update({key: None for key in vars(GenerationConfig()) if key not in kept and not key.startswith("_")})
     return plain
 
 

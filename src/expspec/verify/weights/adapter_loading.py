@@ -147,8 +147,8 @@ def _without_tensors(loader: Loader, config: Config, adapted: list[str]) -> Find
     targeted = (_targeted(config, linear) or set()) - set(adapted)
     if absent := [name for name in linear if name in targeted and not f"{name}.".startswith(whole)]:
         return LOADS.warn(
-            f"{ADAPTER_CONFIG} targets {pluralize(len(absent), 'module')} for which the adapter has no tensors, such as "
-            f"{absent[0]}. PEFT would leave them untrained.",
+            f"{ADAPTER_CONFIG} targets {pluralize(len(absent), 'module')} for which the adapter has no tensors, "
+            f"such as {absent[0]}. PEFT would leave them untrained.",
             fix="If the adapter was sharded, gather it before saving.",
         )
     return None

@@ -30,7 +30,7 @@ def checkpoints_in(run: Path) -> dict[int, Path]:
 
 
 def check_checkpoints(folders: Mapping[int, Path], effective: set[int] | None = None) -> Iterator[Finding]:
-    """Compare each checkpoint with the one before it. `effective` are the steps that are known to have moved weights."""
+    """Compare each checkpoint with the one before it. `effective` are the steps known to have moved weights."""
     files = {step: found for step, folder in sorted(folders.items()) if (found := _weight_files(folder))}
     stretches = [[step] for step in list(files)[:1]]
     for earlier, later in itertools.pairwise(files):

@@ -55,7 +55,9 @@ def _matters(key: str, values: Mapping[str, Any], needed: set[str]) -> bool:
         return name != "model_type" or name == key  # transformers renames the types of a model's parts
     if name == "rope_theta":
         return values.get("base", 10000) != 10000
-    return name in ("rope_type", "quant_method") or (name == "sliding_window" and "base" in values)
+    if name == "rope_type":
+        return "vision_config." not in key
+    return name == "quant_method" or (name == "sliding_window" and "base" in values)
 
 
 def _settings(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -45,7 +45,7 @@ def update_size(evidence: WeightEvidence) -> Iterator[Finding]:
     if evidence.totals is None or (CHANGED.id, "pass") not in {(f.rule, f.status) for f in evidence.findings}:
         return
     largest = evidence.totals.max_abs
-    if largest < NEGLIGIBLE_BELOW:
+    if 0 < largest < NEGLIGIBLE_BELOW and not evidence.totals.nonfinite:
         yield LARGE_ENOUGH.warn(
             f"The update is negligible: no weight changed by more than {largest:.2g}, which is less than one step at a "
             "learning rate of 1e-7.",

@@ -7,7 +7,7 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import join_words
 from expspec.weights.folder import is_adapter
-from expspec.weights.stop_tokens import GENERATION_CONFIG, end_of_turn, generation_config, stop_ids
+from expspec.weights.stop_tokens import GENERATION_CONFIG, TOKENIZER_CONFIG, end_of_turn, generation_config, stop_ids
 
 STOPS = Rule(
     "export-stops-at-end-of-turn",
@@ -19,7 +19,8 @@ STOPS = Rule(
 
 def check_stop_tokens(folder: Path, base: Path | None) -> Iterator[Finding]:
     """Warn if none of the tokens that end a turn is a stop token. An adapter takes what it lacks from its base."""
-    folders = (folder, base) if base and is_adapter(folder) else (folder,)
+    is_whole = not is_adapter(folder) and (folder / TOKENIZER_CONFIG).is_file()
+    folders = (folder,) if base is None or is_whole else (folder, base)
     settings = generation_config(*folders)
     if not settings or not (ends := end_of_turn(*folders)):
         return
