@@ -59,6 +59,7 @@ class _Watch(TrainerCallback):
                 self.unmoved.setdefault(kind, {})[name] = checksum(master)
                 self.dtypes[kind] = _DTYPES.get(master.dtype, "fp32")
         if saved:
+            self.written = saved.step
             self.job.writer.report(_resumed(saved, self._state(state.global_step)))
 
     def on_save(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
