@@ -21,6 +21,8 @@ Config = Mapping[str, Any]
 
 # What follows a module's name in a key: the tensors that PEFT adds, or the module's own.
 _AFTER_MODULE = re.compile(r"(\.base_layer)*\.((lora_\w+|token_adapter|trainable_tokens_\w+)(\..*)?|[^.]+)$")
+# PEFT saves these beside embeddings that were resized, and does not need them.
+_SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.(weight|bias)$")
 _LAYER = re.compile(r"\.(\d+)\.")
 _MERGE = "`expspec merge` can use the adapter as it is."
 
@@ -36,7 +38,8 @@ def check_adapter_loads(folder: Path, base: Path | None, findings: list[Finding]
 
 
 def _loads(folder: Path, base: Path | None) -> Iterator[Finding]:
-    config, keys = config_of(folder, ADAPTER_CONFIG), list(read_headers(folder, adapter=True))
+    config = config_of(folder, ADAPTER_CONFIG)
+    keys = [key for key in read_headers(folder, adapter=True) if not _SPARE_COPY.search(key)]
     if str(config.get("peft_type") or "LORA").upper() != "LORA":
         return
     if twice := [key for key in keys if key.startswith(PEFT_PREFIX * 2)]:
