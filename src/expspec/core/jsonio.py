@@ -1,22 +1,23 @@
 """Strict and canonical JSON, and atomic file writes."""
 
+import functools
 import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 
 def to_jsonable(value: Any) -> Any:
     """`value` as JSON types. NaN and the infinities become the strings "nan", "inf" and "-inf"."""
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if isinstance(value, Mapping):
-        return {str(key): to_jsonable(item) for key, item in value.items()}
+    if isinstance(value, (dict, Mapping)):
+        return {str(key): item if type(item) is int else to_jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_jsonable(item) for item in value]
     if isinstance(value, set | frozenset):
@@ -27,7 +28,28 @@ def to_jsonable(value: Any) -> Any:
 
 
 def dumps(value: Any, *, indent: int | None = None) -> str:
-    return json.dumps(to_jsonable(value), indent=indent, allow_nan=False, separators=None if indent else (",", ":"))
+    if indent:
+        return _indented(to_jsonable(value), "\n", " " * indent)
+    return json.dumps(to_jsonable(value), allow_nan=False, separators=(",", ":"))
+
+
+def _indented(value: Any, margin: str, step: str) -> str:
+    """What `json.dumps` writes with `indent`, but with its C encoder for each innermost list and object."""
+    if not (value and isinstance(value, (dict, list))):
+        return _encoder("")(value)
+    inner, is_object = margin + step, isinstance(value, dict)
+    if {dict, list}.isdisjoint(map(type, value.values() if is_object else value)):
+        body = _encoder(inner)(value)[1:-1]
+    elif is_object:
+        body = f",{inner}".join(f"{_encoder('')(key)}: {_indented(item, inner, step)}" for key, item in value.items())
+    else:
+        body = f",{inner}".join(_indented(item, inner, step) for item in value)
+    return f"{{{inner}{body}{margin}}}" if is_object else f"[{inner}{body}{margin}]"
+
+
+@functools.cache
+def _encoder(margin: str) -> Callable[[Any], str]:
+    return json.JSONEncoder(separators=(f",{margin}", ": "), check_circular=False, allow_nan=False).encode
 
 
 def canonical(value: Any) -> str:

@@ -239,6 +239,24 @@ class Checkpoint(StepEvent, kind="checkpoint"):
     """It was saved only for its held-out score, and is deleted once another step scores better."""
 
 
+class WeightState(StepEvent, kind="weights"):
+    """The live weights: how many frozen tensors have changed, and which classes of trainable ones have not.
+
+    With a checkpoint it also has the checksums and counters that a resume must find, on the same `layout` of ranks.
+    """
+
+    frozen: Natural = 0
+    unchecked: Natural = 0
+    drifted: Natural = 0
+    first_drifted: str | None = None
+    unmoved: dict[str, str] = {}
+    layout: str | None = None
+    trainable: str | None = None
+    optimizer: str | None = None
+    optimizer_step: Natural | None = None
+    scheduler_step: Natural | None = None
+
+
 class Pause(StepEvent, kind="pause"):
     """The job was asked to stop, and saved this step."""
 

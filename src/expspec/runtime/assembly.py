@@ -19,6 +19,7 @@ FEATURE_ORDER = (
     "runtime.setup.hardware:Hardware",  # refuses the wrong machine before a model is loaded
     "runtime.setup.pins:WatchedFiles",  # before the user's code is imported
     "features.own_code.runtime:TrainerClass",  # the user's class, which every mixin wraps
+    "runtime.setup.generation:GenerationSettings",  # before anything else wraps `generate`
     "runtime.setup.model:Model",
     "features.added_tokens.runtime:AddedTokens",
     "features.starting_adapter.runtime:StartingAdapter",
@@ -43,6 +44,7 @@ FEATURE_ORDER = (
     "runtime.setup.settings:Trackers",
     "runtime.setup.tokens:PromptTokens",
     "runtime.setup.samples:RolloutSamples",
+    "runtime.setup.weights:WeightWatch",
     "runtime.setup.vllm:VllmSampler",
     "runtime.setup.target:Sharding",  # UlyssesMixin
     "runtime.setup.target:Fsdp2Settings",

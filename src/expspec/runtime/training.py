@@ -31,6 +31,7 @@ from expspec.runtime.prepare import say
 from expspec.runtime.progress import ProgressBar
 from expspec.runtime.recorder import Recorder
 from expspec.runtime.stalls import dump_stacks_on_request
+from expspec.weights.stop_tokens import add_stop_tokens
 
 
 def main(run_dir: Path) -> int:
@@ -146,6 +147,7 @@ def _export(job: Job, trainer: Trainer) -> None:
         trainer.state.save_to_json(str(partial / "trainer_state.json"))
         step = job.checkpoints.export_best(partial) or trainer.state.global_step
         name_the_base(partial, job.spec.model)
+        add_stop_tokens(partial, job.path("model"), trusted=True)
         make_readable(partial)
         files = hash_files(partial)
         if lineage := read_lineage(job.run_dir):

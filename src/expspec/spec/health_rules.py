@@ -25,6 +25,10 @@ HealthRule = Literal[
     "margins-grow",
     "gradients-finite",
     "learning-rate-continues",
+    "update-large-enough",
+    "trainable-tensors-move",
+    "frozen-weights-unchanged",
+    "checkpoints-differ",
     "enough-steps-effective",
     "log-shows-steady-signal",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, BitsAndBytesConfig, GenerationConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, BitsAndBytesConfig
 
 from expspec.models.support import is_known
 from expspec.plan.arguments import attention_kernel, load_dtype, lora_targets
@@ -25,7 +25,6 @@ from expspec.spec.train import Lora
 
 _PRECISIONS = {(torch.float32, "no"): "fp32", (torch.float32, "bf16"): "bf16-mixed"}
 _PRECISIONS |= {(torch.float32, "fp16"): "fp16-mixed", (torch.bfloat16, "bf16"): "bf16"}
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
 def load_processor(folder: Path, *, for_generation: bool, trust_remote_code: bool = False) -> Any:
@@ -92,7 +91,6 @@ class Model(Feature[Trainer]):
         if method_of(self.spec).samples_rollouts and self.spec.lora and self.spec.lora.train_fully:
             # PEFT's `generate` bypasses the trainer's autocast, and these modules are now fp32 among 16-bit ones.
             trainer.model.generate = trainer.accelerator.autocast()(trainer.model.generate)
-        _make_savable(getattr(trainer.model, "generation_config", None))
 
     def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         dtypes, mixed = engine_of(trainer).dtypes(), trainer.accelerator.mixed_precision
@@ -154,15 +152,3 @@ def _recomputes(model: Any) -> bool:
         type(module).__name__ == "CheckpointWrapper" or any(vars(module).get(flag) for flag in flags)
         for module in model.modules()
     )
-
-
-def _make_savable(config: GenerationConfig | None) -> None:
-    """Repair a generation config that sets a temperature without `do_sample`. It would raise at the first save."""
-    if config is None:
-        return
-    try:
-        config.validate(strict=True)
-    except ValueError:
-        if any(getattr(config, name, None) is not None for name in _SAMPLING):
-            config.do_sample = True
-        config.validate(strict=True)
