@@ -86,6 +86,8 @@ class Model(Feature[Trainer]):
         for parameter in trainer.model.parameters():
             if parameter.requires_grad and parameter.dtype != wanted and not trainer.is_deepspeed_enabled:
                 parameter.data = parameter.data.to(wanted)
+        if self.spec.lora and self.spec.lora.train_fully and self.spec.target.strategy == "fsdp2":
+            _untie_frozen_head(trainer.model)
         if self.spec.lora:  # on a resume, PEFT would put the adapter into fp32 whatever the precision
             trainer.model.load_adapter = functools.partial(trainer.model.load_adapter, autocast_adapter_dtype=False)
         if method_of(self.spec).samples_rollouts and self.spec.lora and self.spec.lora.train_fully:
@@ -137,6 +139,17 @@ class Model(Feature[Trainer]):
         """
         asked = list(self.spec.lora.targets) if self.spec.lora else []
         return asked if all(any(name.endswith(end) for name in asked) for end in live) else sorted(live)
+
+
+def _untie_frozen_head(model: Any) -> None:
+    """Give the frozen head a copy of the weight that it shares with the embeddings, if either is trained in full.
+
+    PEFT trains a copy, so accelerate sees no tie and shards the two apart. FSDP2 then refuses their shared original.
+    """
+    modules = (model.get_input_embeddings(), model.get_output_embeddings())
+    embeddings, head = (getattr(module, "original_module", module) for module in modules)
+    if (embeddings, head) != modules and head.weight is embeddings.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
 
 
 def _projections_in(layer: Any, adapter: Any) -> int:
