@@ -137,6 +137,7 @@ def _signatures(context: ValidationContext, scoring: Scoring, facts: DataFacts) 
         method = method_of(spec)
         functions |= {f"{method.name}.rewards.{index}": reward for index, reward in enumerate(method.rewards)}
     given = (set(facts.columns) - {"prompt", "completion", "messages"}) | FROM_TRAINER | {"reference"}
+    given |= {"environments"} if has_environment(context.contract) else set()
     for field, function in functions.items():
         found = context.inputs.functions.get(field)
         signature, name = found and found.signature, function.builtin or function.symbol
@@ -184,7 +185,7 @@ def _row_problem(context: ValidationContext, scoring: Scoring, row: Row) -> str 
     turns = question if isinstance(question, list) else []
     if context.spec.prompt and turns and turns[0]["role"] == "system":
         return "This row has a system message of its own, and the spec pins a `prompt`."
-    if scoring.generates and question is None:
+    if scoring.generates and question is None and not has_environment(context.contract):
         return f"`{scoring.name}` needs a `prompt` or `messages` to answer, and this row has none."
     if scoring.kind in MATCHERS and answer is None:
         return f"`{scoring.name}` needs a `completion`, a last assistant message or an `answer`, and this row has none."

@@ -38,7 +38,7 @@ def settings_problems(context: ValidationContext, scoring: Scoring) -> Iterator[
     }
     if needed := absent.get(kind):
         yield SCORABLE.fail(f"The scorer `{kind}` needs {needed}.", fix="Choose another.", field="eval.scorer")
-    elif scoring.generates and has_environment(context.contract):
+    elif scoring.generates and method.environment and method.environment.protocol == "steps":
         message = f"`{scoring.name}` scores one answer, but the model runs multi-turn episodes in `grpo.environment`."
         yield SCORABLE.fail(message, fix="Remove `scorer`; the environment scores them.", field="eval.scorer")
     elif settings.rewards and not method.rewards:

@@ -75,6 +75,9 @@ def job_completes(context: RunContext) -> Iterator[Finding]:
     if export := record.last(Export):
         if context.begin and context.launched.spec.eval and context.launched.spec.eval.selects:
             return  # the held-out scores decide where such a run ends, and the evaluation feature checks that
+        noted = (event.finding.restored() for event in record.events(Noted))
+        if export.step == done and any(f.rule == JOB_RUNS.id and f.observed == done for f in noted):
+            return  # the user's callback ended the run there, and that warning is reported
         if export.step == done == planned:
             yield JOB_RUNS.ok(f"The model is that of the final step, {done:,}.", expected=planned, observed=done)
         else:

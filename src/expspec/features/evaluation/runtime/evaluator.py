@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from statistics import fmean
@@ -96,21 +96,28 @@ class Evaluator:
     def _answered(self, dataset: str | None) -> dict[int, Result]:
         asked, kinds = self._asked(dataset), row_kinds(self.sets[dataset])
         questions = self.questions[dataset].select(asked)
-        answers = self.generator.answer(questions, [kinds[row] for row in asked], self.batch_size)
-        numbers, own, failure = sorted(answers), dict[int, Result](), None
-        try:
-            for start in range(0, len(numbers), self.batch_size):
-                batch = numbers[start : start + self.batch_size]
-                own |= self._judged(questions, {number: answers[number] for number in batch})
-        except UserCodeError as error:
-            failure = str(error)
-        except Exception as error:
-            failure = f"The scorer `{self.scoring.name}` failed with {redact_error(error)}"
+        own, failure = dict[int, Result](), None
+        for answers, given in self._batches(questions, [kinds[row] for row in asked]):
+            try:
+                own |= {} if failure else self._judged(questions, answers, given)
+            except UserCodeError as error:
+                failure = str(error)
+            except Exception as error:
+                failure = f"The scorer `{self.scoring.name}` failed with {redact_error(error)}"
         shares, failures = zip(*gather_object([(own, failure)]), strict=True)
         if cause := next(filter(None, failures), None):
             rows = f"the held-out rows of {dataset}" if dataset else "the held-out rows"
             raise ScorerFailed(f"On {rows}: {cause}", fix="Fix that function.")
         return {number: result for share in shares for number, result in share.items()}
+
+    def _batches(self, questions: Any, kinds: list[bool]) -> Iterator[tuple[dict[int, list[int]], dict[str, Any]]]:
+        """This rank's answers by batch, each with the keywords that replace the usual ones if tools were called."""
+        if self.job.held_out_with_tools:
+            yield from self.job.held_out_with_tools(self.generator.config, questions, kinds, self.batch_size)
+            return
+        answers = sorted(self.generator.answer(questions, kinds, self.batch_size).items())
+        for start in range(0, len(answers), self.batch_size):
+            yield dict(answers[start : start + self.batch_size]), {}
 
     def _scorer(self) -> Callable[..., Any] | None:
         """The function that scores an answer, or None where the score is the weighted sum of the rewards."""
@@ -118,14 +125,14 @@ class Evaluator:
         if self.scoring.kind in MATCHERS:
             return _exact_match if self.scoring.kind == "exact_match" else _contains
         if scorer and scorer.function:
-            as_text = job.spec.prompt is not None and self._rows_are_text()
+            as_text = job.spec.prompt is not None and not job.held_out_with_tools and self._rows_are_text()
             return bound(job.function("eval.scorer"), scorer.args, scorer.symbol, as_text=as_text, field="eval.scorer")
         return None
 
     def _rewards(self) -> list[tuple[Callable[..., Any], float]]:
         """The rewards to report, and their weights.
 
-        A reward class is instantiated again, so that training's instance is not affected.
+        A reward class's instance is copied, so that training's is not affected.
         """
         job = self.job
         if self.scoring.kind != "reward" and not self.settings.rewards:
@@ -139,7 +146,7 @@ class Evaluator:
         """Whether the rows were plain text before the system prompt was added."""
         return isinstance(self.job.pinned.first_row("data.eval").get("prompt"), str)
 
-    def _judged(self, questions: Any, answers: dict[int, list[int]]) -> dict[int, Result]:
+    def _judged(self, questions: Any, answers: dict[int, list[int]], given: dict[str, Any]) -> dict[int, Result]:
         rows = [questions[number] for number in answers]
         texts = [self.generator.text(tokens) for tokens in answers.values()]
         is_text = isinstance(rows[0]["prompt"], str)
@@ -151,6 +158,7 @@ class Evaluator:
             "trainer_state": self.trainer.state,
             "log_extra": lambda name, values: extra.update({name: list(values)}),
             "log_metric": lambda name, value: None,
+            **given,
         }
         scores = _called(self.scorer, keywords) if self.scorer else None
         columns = [(function.__name__, _called(function, keywords), weight) for function, weight in self.rewards]
@@ -205,5 +213,6 @@ def _contains(completions: list[Any], reference: list[Any], **_: Any) -> list[bo
 
 
 def _matched(completions: list[Any], references: list[Any], test: Callable[[str, str], bool]) -> list[bool | None]:
+    completions = [each[-1:] if isinstance(each, list) else each for each in completions]  # after any tool calls
     pairs = ((normalised(text_of(a)), normalised(text_of(b))) for a, b in zip(completions, references, strict=True))
     return [test(answer, wanted) if wanted else None for answer, wanted in pairs]
