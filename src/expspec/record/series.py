@@ -1,13 +1,14 @@
 """The steps of a run in one form, whether they were read from a run record or from another trainer's log."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
 from expspec.core.findings import Finding
+from expspec.spec.health_rules import HealthPolicy
 
 
 class RewardStats(NamedTuple):
@@ -15,6 +16,8 @@ class RewardStats(NamedTuple):
 
     mean: float
     std: float | None = None
+    weight: float = 1.0
+    """Only a run record has it."""
 
 
 class HeldOutLoss(NamedTuple):
@@ -59,7 +62,7 @@ class SeriesStep(NamedTuple):
     copied_groups: float | None = None
     """The share of groups whose completions are all the same."""
     same_answer: float | None = None
-    """The share of a rollout's completions that equal its most common one, if it had several prompts."""
+    """The share of a rollout's completions that equal its most common one."""
     answer_id: float | None = None
     """A fingerprint of that most common completion."""
     # Only a run record has these. For a log, they are estimated from the metrics.
@@ -95,6 +98,10 @@ class Series:
     held_out: tuple[HeldOutLoss, ...] = ()
     warnings: tuple[Finding, ...] = ()
     """What is wrong with a log apart from its steps, such as a crash at its end."""
+    resumed_at: tuple[int, ...] = ()
+    """The steps from which a script with the callback resumed. A job checks its own resumes."""
+    policy: HealthPolicy = field(default_factory=HealthPolicy)
+    """What the run was launched to fail on and to accept."""
 
     @cached_property
     def reward_names(self) -> tuple[str, ...]:

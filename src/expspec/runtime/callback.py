@@ -1,11 +1,14 @@
 """The recorder and early stopping, as a callback for the user's own training script."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import RuleViolation
+from pydantic import ValidationError
+
+from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.plan.expectations import EarlyStopping
-from expspec.record.events import Begin, InputsFound
+from expspec.record.events import Begin, EvalLoss, InputsFound
 from expspec.record.reader import read_record
 from expspec.runtime.compat import check
 from expspec.runtime.compat.grpo import is_grpo
@@ -24,12 +27,23 @@ class ExpspecCallback(Recorder):
 
     It writes `record.jsonl` into the trainer's `output_dir`, for `expspec audit`. When it stops a dead run,
     `trainer.train()` raises ExpspecError with the cause, so that the script does not exit with 0.
+
+    It prints each health warning once. `fail_on` and `accept` are as under `expect` in a spec.
     """
 
-    def __init__(self, trainer: Any, *, patience: int = 20, max_stall: int | None = None) -> None:
+    def __init__(
+        self,
+        trainer: Any,
+        *,
+        patience: int = 20,
+        max_stall: int | None = None,
+        fail_on: Sequence[str] = (),
+        accept: Mapping[str, str] | None = None,
+    ) -> None:
+        expect = _expect(patience=patience, max_stall=max_stall, fail_on=fail_on, accept=accept)
         check.require(["recorder", *(["grpo"] if is_grpo(trainer) else [])])
         run_dir = Path(trainer.args.output_dir)
-        super().__init__(trainer, RankWriter(run_dir, is_main=False), Expect(patience=patience, max_stall=max_stall))
+        super().__init__(trainer, RankWriter(run_dir, is_main=False), expect)
 
     def on_train_begin(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         run_dir = self.writer.run_dir
@@ -43,8 +57,16 @@ class ExpspecCallback(Recorder):
         paths = {"model": base.resolve()} if base.name and base.is_dir() else {}
         paths |= self._starting_adapter(resumed=state.global_step > 0)
         self.writer.write(InputsFound(paths={name: str(path) for name, path in paths.items()}))
-        self.writer.write(Begin(resumed_from=state.global_step, steps=state.max_steps))
+        expect = self.early_stopping.expect
+        policy = {"expect.fail_on": list(expect.fail_on), "expect.accept": expect.accept}
+        self.writer.write(Begin(resumed_from=state.global_step, steps=state.max_steps, observed=policy))
         super().on_train_begin(args, state, control)
+
+    def on_evaluate(
+        self, args: Arguments, state: State, control: Control, metrics: Mapping[str, Any], **_: Any
+    ) -> None:
+        if (loss := metrics.get("eval_loss")) is not None:
+            self.writer.write(EvalLoss(step=state.global_step, loss=float(loss)))
 
     def _starting_adapter(self, resumed: bool) -> dict[str, Path]:
         """Save the starting adapter if it is already trained, since this run's changes are measured against it."""
@@ -57,6 +79,17 @@ class ExpspecCallback(Recorder):
         return {"adapter": folder}
 
     def on_train_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
+        self.stopped = self.stopped or self.health.finish()
         self.writer.close()
         if self.stopped:
             raise RuleViolation(self.stopped)
+
+
+def _expect(**arguments: Any) -> Expect:
+    try:
+        return Expect(**arguments)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        argument = f"`{problem['loc'][0]}`" if problem["loc"] else "its arguments"
+        message = f"ExpspecCallback cannot use {argument}: {problem['msg'].removeprefix('Value error, ')}."
+        raise ExpspecError(message) from None

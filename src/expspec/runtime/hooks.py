@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 
+from expspec.runtime.answers import fingerprints
 from expspec.runtime.compat.grpo import GrpoMixin, is_grpo, on_rewards, on_rollout
+from expspec.runtime.compat.trainer import pending_metrics, tokenizer_of
 from expspec.runtime.compat.types import GrpoTrainer, Trainer
 from expspec.runtime.wrapping import listen
+from expspec.verify.steps.signal import CUT_OFF
+from expspec.verify.steps.truncation import explains_equal_rewards
 
 SIGNAL = "expspec_signal"
 """The key in a GRPO rollout of a flag per row: whether it has signal. A mixin that adds other signal sets it itself."""
@@ -19,7 +23,11 @@ NEGLIGIBLE = 1e-7
 
 @dataclass
 class StepStats:
-    """One rank's counts for one step. `cause` explains a step without signal."""
+    """One rank's counts for one step. `cause` explains a step without signal.
+
+    `answers` has a fingerprint of each of the rank's completions. `rewards_tied` is set if equal rewards are the
+    only known cause.
+    """
 
     signal: int = 0
     tokens: int = 0
@@ -27,6 +35,8 @@ class StepStats:
     data: int = 0
     cause: str | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
+    answers: list[int] = field(default_factory=list)
+    rewards_tied: bool = False
 
 
 class StepHooks:
@@ -72,6 +82,8 @@ class GrpoStepHooks(StepHooks):
         self._rewards: torch.Tensor | None = None
         self._cause = "no completion had signal"
         self._metrics: dict[str, Any] = {}
+        self._answers: list[int] = []
+        self._rewards_tied = False
         on_rewards(trainer, self._on_rewards)
         on_rollout(trainer, self._on_rollout)
 
@@ -92,18 +104,30 @@ class GrpoStepHooks(StepHooks):
             "groups": len(spread),
             "groups_with_signal": int(spread.sum()),
         }
+        weights = zip(trainer.reward_func_names, trainer.reward_weights.tolist(), strict=True)
+        self._metrics |= {f"rewards/{name}/weight": weight for name, weight in weights if weight <= 0}
+        self._answers = fingerprints(rollout["completion_ids"], tokenizer_of(trainer).pad_token_id)
         known_cause = trainer.no_signal_cause if isinstance(trainer, GrpoMixin) else None
+        self._rewards_tied = not known_cause and not spread.any() and bool(totals.isfinite().any())
+        if self._rewards_tied and self._was_cut_off():
+            known_cause = CUT_OFF.text
         self._cause = known_cause or _no_signal(totals, bool(spread.any()))
         if SIGNAL not in rollout:
             rows = len(rollout["advantages"])
             own = spread.repeat_interleave(trainer.num_generations)[trainer.accelerator.process_index * rows :][:rows]
             rollout[SIGNAL] = own.to(rollout["advantages"].device)
 
+    def _was_cut_off(self) -> bool:
+        logged = pending_metrics(self.trainer)
+        shares, lengths = logged.get("completions/clipped_ratio"), logged.get("completions/mean_length")
+        return bool(shares and lengths and explains_equal_rewards(shares[-1], lengths[-1], self._metrics["reward"]))
+
     def _count(self, batch: Any) -> None:
         mask = batch["completion_mask"] * batch.get("tool_mask", 1)
         self.stats.tokens += int(mask.sum())
         self.stats.signal += int(mask[batch[SIGNAL].bool()].sum())
         self.stats.cause, self.stats.metrics = self._cause, self._metrics
+        self.stats.answers, self.stats.rewards_tied = self._answers, self._rewards_tied
 
 
 def step_hooks(trainer: Trainer) -> StepHooks:

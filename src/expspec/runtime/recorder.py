@@ -1,4 +1,4 @@
-"""The callback that counts a live trainer's updates, step by step, and stops a dead run."""
+"""The callback that counts a live trainer's updates, step by step, applies the health rules and stops a dead run."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,18 +10,23 @@ from transformers import TrainerCallback
 from expspec.core.findings import Finding
 from expspec.plan.expectations import FINITE, TRAINS_SOMETHING, EarlyStopping
 from expspec.record.events import Step, Stop
+from expspec.runtime.answers import repetition
 from expspec.runtime.compat.grpo import is_grpo, on_reward_metric
 from expspec.runtime.compat.trainer import pending_metrics
 from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.engine import Engine, engine_of
+from expspec.runtime.health import LiveHealth
 from expspec.runtime.hooks import StepStats, step_hooks
 from expspec.runtime.subclass_hooks import subclass_hooks
 from expspec.runtime.weight_probe import WeightProbe
 from expspec.runtime.writer import RankWriter
 from expspec.spec.expect import Expect
+from expspec.verify.steps.metrics import COPIED_GROUPS
 
 _KEPT_METRICS: tuple[str, ...] = ("rewards/", "sampling/sampling_logp", "tools/", "expspec/")
 _KEPT_METRICS += ("completions/mean_length", "completions/clipped_ratio", "entropy", "kl", "mean_token_accuracy")
+_KEPT_METRICS += ("reward_std", "sampling/importance_sampling_ratio/mean")
+_COPIES = "the completions of each group were identical copies, so they got the same reward"
 
 
 class Recorder(TrainerCallback):
@@ -39,6 +44,7 @@ class Recorder(TrainerCallback):
         self._hooks = subclass_hooks(trainer, lambda finding: self.writer.report(finding)) or step_hooks(trainer)
         self._rate = 0.0
         self._logged_by_rewards: set[str] = set()
+        self._recorded: dict[str, tuple[list[float], int]] = {}
         if is_grpo(trainer):
             on_reward_metric(trainer, self._logged_by_rewards.add)
 
@@ -53,6 +59,7 @@ class Recorder(TrainerCallback):
         for step in self.earlier:
             if step.step <= state.global_step:
                 self.early_stopping.see(step)
+        self.health = LiveHealth(self.writer, self.early_stopping.expect, state.global_step)
         self._probe = WeightProbe(self.engine.weights)
         self._probe.start()
 
@@ -61,11 +68,19 @@ class Recorder(TrainerCallback):
         self._rate = max(float(group["lr"]) for group in self.trainer.optimizer.param_groups)
 
     def on_step_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
-        own = (self._hooks.take(), self.engine.applied(), self._probe.moved(), self._probe.finite)
-        rank_stats, applied, moved, finite = zip(*gather_object([own]), strict=True)
+        own = (
+            self._hooks.take(),
+            self.engine.applied(),
+            self._probe.moved(),
+            self._probe.finite,
+            self._logged_by_rewards,
+        )
+        rank_stats, applied, moved, finite, logged = zip(*gather_object([own]), strict=True)
+        self._logged_by_rewards.update(*logged)
         step = self._step(state.global_step, rank_stats, any(applied), any(moved))
         self.writer.write(step)
         verdicts = [self.early_stopping.see(step), *(listener(step) for listener in self.listeners)]
+        verdicts.insert(0, self.health.see(step))  # the last verdict counts, and a dead run says more than a symptom
         if not all(finite):
             verdicts.append(FINITE.fail(f"Weights became NaN or infinite at step {step.step}."))
         if stopped := next((verdict for verdict in reversed(verdicts) if verdict), None):
@@ -77,9 +92,13 @@ class Recorder(TrainerCallback):
 
     def _step(self, number: int, rank_stats: Sequence[StepStats], applied: bool, moved: bool) -> Step:
         signal, norm = sum(stats.signal for stats in rank_stats), self.engine.grad_norm
+        first = rank_stats[0]
+        answers = [answer for stats in rank_stats for answer in stats.answers]
+        metrics = self._trainer_metrics() | first.metrics | repetition(answers, first.metrics.get("groups", 0))
+        no_signal = _COPIES if first.rewards_tied and metrics.get(COPIED_GROUPS) == 1 else first.cause
         reasons = {
             "the gradient was not finite": norm is not None and not math.isfinite(norm),
-            rank_stats[0].cause or "the batch had no signal": not signal,
+            no_signal or "the batch had no signal": not signal,
             "the optimizer did not step over any of the model's parameters": not applied,
             "the gradient was zero": norm == 0,
             "the learning rate was 0": self._rate <= 0,
@@ -98,14 +117,16 @@ class Recorder(TrainerCallback):
             loss=sum(stats.loss for stats in rank_stats) / len(rank_stats),
             cause=cause,
             data=f"{sum(stats.data for stats in rank_stats) % 2**64:016x}",
-            metrics=self._trainer_metrics() | rank_stats[0].metrics,
+            metrics=metrics,
         )
 
     def _trainer_metrics(self) -> dict[str, float]:
-        """The means of the metrics that the trainer has collected since it last logged. A bundle logs at every step."""
-        gathered = pending_metrics(self.trainer)
-        return {
-            name.removeprefix("expspec/"): float(sum(values) / len(values))
-            for name, values in gathered.items()
-            if values and (name.startswith(_KEPT_METRICS) or name in self._logged_by_rewards)
-        }
+        """The means of the values that the trainer has collected in this step. It keeps them until it next logs."""
+        metrics = {}
+        for name, values in pending_metrics(self.trainer).items():
+            earlier, count = self._recorded.get(name, (None, 0))
+            new = values[count:] if earlier is values else values
+            self._recorded[name] = values, len(values)
+            if new and (name.startswith(_KEPT_METRICS) or name in self._logged_by_rewards):
+                metrics[name.removeprefix("expspec/")] = float(sum(new) / len(new))
+        return metrics

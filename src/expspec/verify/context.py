@@ -15,6 +15,7 @@ from expspec.record.reader import Record
 from expspec.record.series import Series
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
+from expspec.verify.health.policy import judged, repeated
 from expspec.verify.steps.from_record import recorded_series
 
 
@@ -102,4 +103,7 @@ def run_checks(context: RunContext, *, weights: bool = True) -> list[tuple[Check
     import_used((f"features.{feature.name}.checks" for feature in FEATURES if feature.has_checks), used)
     checks = [c for c in _CHECKS if (c.feature is None or c.feature.name in used) and (weights or not c.reads_weights)]
     checks.sort(key=lambda c: (c.order, c.function.__module__))
-    return [(c, result) for c in checks for result in c.function(context)]
+    results = [(c, result) for c in checks for result in c.function(context)]
+    dropped = set(map(id, repeated([result for _, result in results if isinstance(result, Finding)])))
+    policy = context.spec.expect.health_policy
+    return [(c, judged(r, policy) if isinstance(r, Finding) else r) for c, r in results if id(r) not in dropped]

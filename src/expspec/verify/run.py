@@ -14,6 +14,7 @@ from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
 from expspec.verify.context import RunContext, run_checks
 from expspec.verify.foreign import verify_foreign
+from expspec.verify.health.policy import accepted_tables, warnings_sentence
 from expspec.verify.launched import damaged_plan
 from expspec.verify.stored_verdict import store_verdict
 
@@ -37,14 +38,14 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
     store_verdict(context, verdict_of(r for check, r in by_check if check.about_training and isinstance(r, Finding)))
     weights = next((result for result in results if isinstance(result, WeightTotals)), None)
     details: dict[str, Any] = {key: value for r in results if isinstance(r, dict) for key, value in r.items()}
-    tables = [result for result in results if isinstance(result, Table)]
+    tables = [result for result in results if isinstance(result, Table)] + accepted_tables(findings)
     problem, updates = first_problem(findings), record.updates
     summary = (
         problem.message.splitlines()[0]
         if problem
         else (
             f"{contract.spec.name} matched its contract, with {pluralize(updates.effective or 0, 'effective update')} "
-            f"in {pluralize(updates.steps, 'step')}."
+            f"in {pluralize(updates.steps, 'step')}.{warnings_sentence(findings)}"
         )
     )
     report = Report(findings, summary, updates, weights, contract.digest, tables, details | {"run_dir": str(run_dir)})

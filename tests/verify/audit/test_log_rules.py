@@ -6,8 +6,8 @@ import pytest
 
 from expspec.record.series import Series
 from expspec.verify.audit import audit
+from expspec.verify.health import check_health
 from expspec.verify.steps.from_record import series_step
-from expspec.verify.steps.rules import check_loss_stable
 from expspec.verify.steps.statistics import training_statistics
 from support.record import step
 from support.tensors import grpo_entries, messages, sft_entries, statuses, write_log
@@ -49,6 +49,8 @@ def first(steps, early, late):
         (grpo_entries, FLAT | {"reward": None, "reward_std": None, "frac_reward_zero_std": 0.0}, "None or NaN"),
         (grpo_entries, FLAT | {"tools/failure_frequency": 1.0}, "every tool call failed"),
         (grpo_entries, {"loss": 0.0, "grad_norm": 0.0, "completions/clipped_ratio": 1.0}, "truncated"),
+        (grpo_entries, FLAT | {"reward": 0.0, "completions/clipped_ratio": 0.97}, "truncated at the length limit"),
+        (grpo_entries, FLAT | OLD | {"completion_length": 256.0}, "truncated at the length limit"),
         (grpo_entries, {"grad_norm": 0.0}, "gradient was zero"),
         (grpo_entries, {"learning_rate": 0.0}, "learning rate was 0"),
         (sft_entries, {"learning_rate": 0.0}, "learning rate was 0"),
@@ -59,7 +61,7 @@ def first(steps, early, late):
 )
 def test_a_dead_run_fails_with_its_cause(judge, make, values, words, every):
     report = judge(make(40, every, **values))
-    assert statuses(report) == DEAD
+    assert statuses(report) == DEAD | ({"completions-finish": "warn"} if "truncated" in words else {})
     assert words in report.summary
     assert (report.updates.steps, report.updates.effective) == (40, 0)
 
@@ -70,10 +72,9 @@ def test_a_dead_run_fails_with_its_cause(judge, make, values, words, every):
     [
         (grpo_entries, {"loss": 0.0}),
         (grpo_entries, {"loss": 0.0, "grad_norm": 5e-4}),
-        (grpo_entries, {"frac_reward_zero_std": 0.9}),
-        (grpo_entries, {"completions/clipped_ratio": 1.0}),
+        (grpo_entries, {"frac_reward_zero_std": 0.9, "reward": 0.95}),
         (grpo_entries, {"reward": 1000.0, "reward_std": 0.01}),
-        (grpo_entries, {"rewards/abstains/mean": None}),
+        (grpo_entries, {"rewards/abstains/mean": lambda step: None if step % 2 else 0.5}),
         (grpo_entries, KL | OLD),
         (grpo_entries, KL | {"loss": 3e-4, "grad_norm": 2e-3}),
         (grpo_entries, {"reward_std": first(30, 0.2, 0.0), "grad_norm": first(30, 1.0, 0.0)}),
@@ -176,7 +177,7 @@ def test_noisy_flat_losses_rarely_look_diverged():
     def alarms(seed, length):
         draw = random.Random(seed).lognormvariate
         steps = [step(n, loss=draw(0.3, 0.4)) for n in range(length)]
-        return any(finding.status == "warn" for finding in check_loss_stable(series(steps)))
+        return any(finding.status == "warn" for finding in check_health(series(steps)))
 
     assert sum(alarms(seed, length) for seed in range(100) for length in (4, 6, 10, 20, 100)) <= 2
 

@@ -6,12 +6,13 @@ from typing import Any
 from expspec.core.findings import Finding, Table, Updates
 from expspec.core.rules import Rule
 from expspec.record.series import Series
+from expspec.verify.health import check_health
+from expspec.verify.health.policy import accepted_tables, judged
 from expspec.verify.steps.from_log import LOG_READABLE
 from expspec.verify.steps.rules import (
     RuleNames,
     check_complete,
     check_ends_finite,
-    check_health,
     check_updates,
     describe,
 )
@@ -52,8 +53,9 @@ def audit_series(series: Series, *, weights_changed: bool = False) -> StepEviden
         *check_complete(series, AUDIT_NAMES),
         *series.warnings,
     ]
+    findings = [judged(finding, series.policy) for finding in findings]
     table, statistics = training_statistics(series)
-    tables = [table] if table.rows else []
+    tables = ([table] if table.rows else []) + accepted_tables(findings)
     return StepEvidence(
         findings, describe(series, signal), _updates(series, signal), tables, {"statistics": statistics}
     )

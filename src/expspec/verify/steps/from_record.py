@@ -1,8 +1,9 @@
 """Reading the steps of a run record into a series."""
 
-from expspec.record.events import Begin, Evaluated, Step
+from expspec.record.events import Begin, EvalLoss, Evaluated, Step
 from expspec.record.reader import Record
 from expspec.record.series import HeldOutLoss, Series, SeriesStep
+from expspec.spec.health_rules import HealthPolicy
 from expspec.verify.steps.metrics import number, parse_row, step_of
 
 _MEASURED = ("step", "loss", "grad_norm", "learning_rate", "applied", "effective", "cause")
@@ -24,7 +25,9 @@ def recorded_series(record: Record, until: int | None = None) -> Series:
         planned_steps=begin.steps if begin else None,
         damaged_lines=tuple(record.damaged),
         max_grad_norm=number(begin.observed.get("train.max_grad_norm")) if begin else None,
-        held_out=held_out_losses(record, until),
+        held_out=_held_out_losses(record, until),
+        resumed_at=() if record.has_plan else tuple(filter(None, (s.resumed_from for s in record.segments))),
+        policy=_launched_policy(begin) if begin else HealthPolicy(),
     )
 
 
@@ -35,7 +38,21 @@ def series_step(step: Step) -> SeriesStep:
     return step_of(row)._replace(**{name: getattr(step, name) for name in _MEASURED})
 
 
-def held_out_losses(record: Record, until: int | None = None) -> tuple[HeldOutLoss, ...]:
-    evaluations = (event for event in record.events(Evaluated) if until is None or event.step <= until)
-    losses = {event.step: event.mean for event in evaluations if event.scorer == "loss" and event.mean is not None}
-    return tuple(HeldOutLoss(*item) for item in sorted(losses.items()))
+def held_out_loss(event: Evaluated | EvalLoss) -> HeldOutLoss | None:
+    if isinstance(event, EvalLoss):
+        return HeldOutLoss(event.step, event.loss)
+    return HeldOutLoss(event.step, event.mean) if event.scorer == "loss" and event.mean is not None else None
+
+
+def _held_out_losses(record: Record, until: int | None) -> tuple[HeldOutLoss, ...]:
+    events: list[Evaluated | EvalLoss] = [*record.events(Evaluated), *record.events(EvalLoss)]
+    points = {point.step: point for point in map(held_out_loss, events) if point}
+    return tuple(point for step, point in sorted(points.items()) if until is None or step <= until)
+
+
+def _launched_policy(begin: Begin) -> HealthPolicy:
+    fail_on, accept = begin.observed.get("expect.fail_on"), begin.observed.get("expect.accept")
+    return HealthPolicy(
+        tuple(map(str, fail_on)) if isinstance(fail_on, list) else (),
+        {rule: str(reason) for rule, reason in accept.items()} if isinstance(accept, dict) else {},
+    )

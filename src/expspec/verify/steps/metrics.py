@@ -9,6 +9,10 @@ from typing import Any
 
 from expspec.record.series import RewardStats, SeriesStep
 
+COPIED_GROUPS = "completions/copied_groups"
+SAME_ANSWER = "completions/most_common_share"
+ANSWER_ID = "completions/most_common_id"
+
 # The keys of a `Row`, each with the names under which TRL, ms-swift, LLaMA-Factory, verl and expspec log it.
 _SPELLINGS = {
     "step": ("step", "global_step", "current_steps", "global_step/max_steps", "training/global_step"),
@@ -42,22 +46,23 @@ _SPELLINGS = {
     "logprob_gap": ("sampling/sampling_logp_difference/mean",),
     "importance_ratio": ("sampling/importance_sampling_ratio/mean", "rollout_corr/rollout_is_mean"),
     "margin": ("rewards/margins",),
-    "copied_groups": ("completions/copied_groups",),
-    "same_answer": ("completions/most_common_share",),
-    "answer_id": ("completions/most_common_id",),
+    "copied_groups": (COPIED_GROUPS,),
+    "same_answer": (SAME_ANSWER,),
+    "answer_id": (ANSWER_ID,),
 }
 _FIELDS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
 _STEP_FIELDS = frozenset(SeriesStep._fields)
 
 # TRL logged a function's mean as `rewards/NAME` before it had `rewards/NAME/mean` and `rewards/NAME/std`.
-_REWARD = re.compile(r"(?:train/)?rewards/(.+?)(?:/(mean|std))?", re.IGNORECASE)
+_REWARD = re.compile(r"(?:train/)?rewards/(.+?)(?:/(mean|std|weight))?", re.IGNORECASE)
 # Under `rewards/`, preference trainers log statistics, and forks of TRL log further ones for each function.
 _NOT_A_REWARD = re.compile(r"(chosen|rejected|accuracies|margins)(_.*)?|.*/(min|max|median|var|count)", re.IGNORECASE)
+_WRAPPER = re.compile(r"^(tensor|np\.[a-z]+\d+)\(")
 MAX_STEP = 2**53
 
 
 class Row(dict[str, float]):
-    """One log entry while it is being read, with the keys of `_SPELLINGS`, `mean/REWARD` and `std/REWARD`."""
+    """One log entry while it is being read, with the keys of `_SPELLINGS`, and `mean/REWARD` and so on."""
 
 
 def parse_row(values: Mapping[Any, Any]) -> Row:
@@ -100,7 +105,10 @@ def _derived(row: Row) -> dict[str, Any]:
     values: dict[str, Any] = {}
     names = [key.removeprefix("mean/") for key in row if key.startswith("mean/")]
     if names:
-        values["rewards"] = {name: RewardStats(row[f"mean/{name}"], row.get(f"std/{name}")) for name in names}
+        values["rewards"] = {
+            name: RewardStats(row[f"mean/{name}"], row.get(f"std/{name}"), row.get(f"weight/{name}", 1.0))
+            for name in names
+        }
     # verl prints three decimals, so its usual rates read as 0.
     if row.get("rounded_rate"):
         values["learning_rate"] = row["rounded_rate"]
@@ -124,7 +132,7 @@ def number(value: Any) -> float | None:
         return value
     if isinstance(value, str):
         value = value if value.isascii() else unicodedata.normalize("NFKC", value).replace("−", "-")
-        value = value.strip().removeprefix("tensor(").partition(", ")[0].rstrip(")").replace(",", ".")
+        value = _WRAPPER.sub("", value.strip()).partition(", ")[0].rstrip(")").replace(",", ".")
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):

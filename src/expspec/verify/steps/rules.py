@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +10,9 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.record.series import Series, SeriesStep
+from expspec.verify.health.curves import MIN_STEPS, Curves
+from expspec.verify.health.progress import task_solved
 from expspec.verify.steps.signal import NOT_FINITE, Signal
-from expspec.verify.steps.statistics import MIN_VALUES, divergence, finite
 
 if TYPE_CHECKING:
     from expspec.spec.expect import Expect
@@ -20,11 +21,6 @@ ENDS_FINITE = Rule(
     "log-ends-finite",
     reason="A few skipped fp16 steps are normal, but a gradient that stays NaN is not. The loss is then logged as 0.",
     fix="Go back to the last finite checkpoint; lower the learning rate, or use bf16 instead of fp16.",
-)
-LOSS_STABLE = Rule(
-    "loss-stable",
-    reason="A run whose loss rose and stayed high did update the weights, but most likely made the model worse.",
-    fix="Lower the learning rate, add warm-up or clip gradients, and restart from a checkpoint before the rise.",
 )
 
 _LOW_EFFECTIVE_SHARE = 0.5
@@ -75,6 +71,8 @@ def check_updates(
             message = f"{summary}, under the {min_share:.0%} that the contract asks for. On the others, {cause}."
             yield rule.fail(message, field="expect.min_effective_share", expected=min_share, observed=share)
         elif effective and effective + signal.plausible < _LOW_EFFECTIVE_SHARE * signal.steps:
+            if effective >= MIN_STEPS and task_solved(Curves(series)):  # it trained until its groups all succeeded
+                return
             message = f"Only {summary}. On the others, {cause}."
             yield rule.warn(message, file=file, fix=cause_fix or rule.fix, observed=share)
 
@@ -123,27 +121,6 @@ def check_complete(series: Series, names: RuleNames) -> Iterator[Finding]:
         missing = sorted(set(span) - set(numbers))
         problem = f"lacks step {join_words(missing, 'and')}" if missing else "has steps twice or out of order"
         yield rule.unverified(f"The record {problem}.", file=file, fix=restore)
-
-
-def check_loss_stable(series: Series) -> Iterator[Finding]:
-    """Warn if the loss ends far above its lowest level."""
-    steps = [step for step in series.steps if step.loss and math.isfinite(step.loss)]
-    if len(steps) < MIN_VALUES:
-        return
-    if diverged := divergence(finite(step.loss for step in steps)):
-        index, best, end = diverged
-        message = f"The loss diverged: from {best:.3g} around step {steps[index].step:,} to {end:.3g} at the end."
-        yield LOSS_STABLE.warn(message, expected=best, observed=end)
-    else:
-        yield LOSS_STABLE.ok("The loss did not diverge.")
-
-
-HEALTH_CHECKS: tuple[Callable[[Series], Iterator[Finding]], ...] = (check_loss_stable,)
-"""Checks of whether training went wrong while it updated. `verify` and `audit` both run every one, in this order."""
-
-
-def check_health(series: Series) -> list[Finding]:
-    return [finding for check in HEALTH_CHECKS for finding in check(series)]
 
 
 def describe(series: Series, signal: Signal) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from expspec.record.series import Series, SeriesStep
+from expspec.verify.steps import truncation
 from expspec.verify.steps.statistics import fall, finite
 
 
@@ -30,6 +31,9 @@ ROUNDING_ERROR = Cause("the rewards of a group differed only by rounding error, 
 TRUNCATED = Cause(
     "every completion was truncated and masked out of the loss",
     "Raise max_completion_length, check the end-of-sequence token, or turn mask_truncated_completions off.",
+)
+CUT_OFF = Cause(
+    "the completions were truncated at the length limit, so all of a group got the same reward", truncation.FIX
 )
 NO_TOKENS = Cause(
     "the loss and the gradient were 0, as when truncation or masking leaves no supervised token",
@@ -61,6 +65,8 @@ _NEGLIGIBLE_CHANCE = 1e-3
 # The relative fall of the loss that shows training without a logged gradient norm, and despite a norm of 0.
 _FALL_WITHOUT_NORM, _FALL_DESPITE_ZERO_NORM = 0.1, 0.3
 _MIN_ENTRIES_FOR_REWARD_TREND = 20
+# In nats per completion: more than bf16 arithmetic gives for two copies of one model.
+_MIN_SEQUENCE_KL_RISE = 0.5
 
 
 @dataclass
@@ -125,8 +131,10 @@ def _estimate(log: Series) -> Signal:
             signal.causes[CONSTANT_REWARD] += entry.span - good
     if signal.causes[PER_PROMPT]:
         signal.causes[PER_PROMPT] += signal.causes.pop(CONSTANT_REWARD, 0)
+    if rewarded and _truncation_explains_ties(entries):
+        signal.causes[CUT_OFF] = sum(signal.causes.pop(tie, 0) for tie in (CONSTANT_REWARD, PER_PROMPT, ROUNDING_ERROR))
     signal.causes = +signal.causes
-    if signal.plausible and not norm_unreliable and not rewarded and _loss_fell(entries, by=_FALL_WITHOUT_NORM):
+    if signal.plausible and not norm_unreliable and _shows_learning(entries, rewarded):
         signal.effective, signal.plausible = signal.effective + signal.plausible, 0
     if signal.effective and rewarded:
         _detect_rounding_error(entries, signal)
@@ -145,6 +153,25 @@ def _reward_cause(entry: SeriesStep) -> Cause | None:
     if not within_rounding:
         return PER_PROMPT if spread else CONSTANT_REWARD
     return ROUNDING_ERROR if spread and entry.flat_groups != 1 else CONSTANT_REWARD
+
+
+def _truncation_explains_ties(entries: Sequence[SeriesStep]) -> bool:
+    tied = [entry for entry in entries if entry.has_rewards and _reward_cause(entry)]
+    shares, lengths = finite(entry.truncated for entry in tied), finite(entry.length for entry in tied)
+    if not shares and (limit := truncation.length_limit(finite(entry.length for entry in entries))):
+        shares = [float(length == limit) for length in lengths]
+    if not shares:
+        return False
+    reward = max(finite(entry.reward for entry in tied), default=None)
+    return truncation.explains_equal_rewards(sum(shares) / len(shares), max(lengths, default=None), reward)
+
+
+def _shows_learning(entries: Sequence[SeriesStep], rewarded: bool) -> bool:
+    """Whether a log without gradient norms shows updates. PPO's has none, but its KL to the reference starts at 0."""
+    if not rewarded:
+        return _loss_fell(entries, by=_FALL_WITHOUT_NORM)
+    drift = [-kl for kl in finite(entry.sequence_kl for entry in entries)]
+    return _reward_rose(entries) or fall(drift) > _MIN_SEQUENCE_KL_RISE
 
 
 def _reward_size(entry: SeriesStep) -> float:

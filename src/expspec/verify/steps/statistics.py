@@ -56,7 +56,7 @@ def training_statistics(series: Series) -> tuple[Table, dict[str, float | None]]
 
 def divergence(losses: Sequence[float]) -> tuple[int, float, float] | None:
     """If the loss diverged: the index of its lowest window, its value there, and its value at the end."""
-    width, noise = _window(losses), _noise(losses)
+    width, noise = window_width(losses), _noise(losses)
     first, end = losses[0], median(losses[-width:])
     best, at = min((median(losses[start : start + width]), start) for start in range(0, len(losses) - width + 1, width))
 
@@ -75,7 +75,7 @@ def fall(values: Sequence[float]) -> float:
     """How far the last values are below the first ones, or 0 if noise could explain it."""
     if len(values) < MIN_VALUES:
         return 0.0
-    width = _window(values)
+    width = window_width(values)
     drop = median(values[:width]) - median(values[-width:])
     return drop if drop > _FALL_IN_STANDARD_ERRORS * _noise(values) / math.sqrt(width) else 0.0
 
@@ -84,9 +84,9 @@ def finite(values: Iterable[object]) -> list[float]:
     return [value for value in values if isinstance(value, int | float) and math.isfinite(value)]
 
 
-def _window(values: Sequence[float]) -> int:
+def window_width(values: Sequence[float]) -> int:
     """A tenth of the values, between 3 and 200, and at most half of them."""
-    return min(max(3, len(values) // 10), len(values) // 2, 200)
+    return min(max(3, len(values) // 10), max(1, len(values) // 2), 200)
 
 
 def _noise(values: Sequence[float]) -> float:
