@@ -22,7 +22,7 @@ RULES_OF_LABEL = {
     "reward-collapse": {"reward-holds"},
     "entropy-collapse": {"entropy-holds"},
     "entropy-explosion": {"entropy-bounded"},
-    "kl-runaway": {"kl-bounded"},
+    "runaway-kl": {"kl-bounded"},
     "mostly-truncated": {"completions-finish"},
     "few-groups-with-signal": {"groups-have-signal", "log-shows-steady-signal", "log-shows-signal"},
     "no-signal": {"log-shows-signal"},

@@ -42,7 +42,7 @@ class Expect(Section):
     min_effective_share: Share | None = setting(
         None,
         doc="The run fails if a smaller fraction of its steps is effective. Less than half gives a warning, unless the "
-        "task is solved.",
+        "reward shows that the run learnt.",
     )
     min_score: float | None = setting(None, doc="The run fails with a lower held-out score at its exported step.")
     max_score: float | None = setting(

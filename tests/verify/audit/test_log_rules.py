@@ -113,6 +113,18 @@ def test_signal_on_the_first_step_only_warns_at_any_interval(judge, more):
     assert sampled.updates.effective is None
 
 
+def test_many_tied_steps_warn_unless_the_reward_rose(judge):
+    tied = {key: lambda step, v=v: v * (step % 3 == 0) for key, v in {"reward_std": 0.5, "grad_norm": 1.0}.items()}
+    assert statuses(judge(grpo_entries(90, **OLD, **tied, reward=0.1))) == THIN
+    assert statuses(judge(grpo_entries(90, **OLD, **tied, reward=lambda step: step / 900))) == {}
+
+
+def test_ppo_has_no_gradient_norm_but_its_kl_shows_the_updates(judge):
+    ppo = {"loss": ..., "grad_norm": ..., "loss/policy_avg": -0.01, "objective/scores": 0.5}
+    assert statuses(judge(sft_entries(**ppo, **{"objective/kl": lambda step: step / 2}))) == {}
+    assert statuses(judge(sft_entries(**ppo, **{"objective/kl": 0.0}))) == UNSURE
+
+
 def test_a_zero_gradient_at_every_one_of_many_samples_is_not_chance(judge):
     assert statuses(judge(grpo_entries(500, 10, grad_norm=0.0, frac_reward_zero_std=0.3))) == DEAD
 

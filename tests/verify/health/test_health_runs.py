@@ -1,5 +1,8 @@
 """The health rules in real runs: the job, the callback, `verify` and `audit`, under `expect`."""
 
+import re
+from statistics import fmean
+
 import pytest
 
 from support.cli import expspec
@@ -54,7 +57,7 @@ def test_a_warning_is_printed_once_across_a_resume_and_verify_and_audit_agree(pr
     assert (failure["rule"], failure["field"]) == ("reward-fires", "expect.fail_on")
     assert verdict(accept={"reward-fires/odd": "Another reward."}).rules("warn") == {"reward-fires"}
     excepted = verdict(fail_on="reward-fires", accept={"reward-fires/never": "It is for the second stage."})
-    assert (excepted.code, excepted.findings("warn")) == (0, [])
+    assert (excepted.code, "reward-fires" in excepted.rules("warn")) == (0, False)
 
 
 def test_an_accepted_rule_is_silent_and_its_reason_is_shown(project):
@@ -71,7 +74,7 @@ def test_an_accepted_rule_is_silent_and_its_reason_is_shown(project):
 def test_a_named_rule_stops_every_rank_and_copies_are_counted_over_them(project):
     changes = {
         "grpo.rewards": [{"function": "rewards.py:noise"}],
-        "grpo.top_k": 1,
+        "grpo.temperature": 1e-4,
         "grpo.prompts_per_rollout": 1,
         "target.devices_per_node": 2,
         "expect.fail_on": ["completions-differ"],
@@ -79,7 +82,7 @@ def test_a_named_rule_stops_every_rank_and_copies_are_counted_over_them(project)
     run = train(project.spec("grpo", SICK | changes | {"train.learning_rate": 1e-6}))
     assert (run.codes, len(run.record.steps), (run.folder / "model").exists()) == ([0, 0], 10, False)
     (failure,) = run.verify().findings("fail")
-    assert failure["message"] == "100% of the groups were identical copies of one completion, in steps 6 to 10."
+    assert failure["message"] == "100% of the groups were identical copies of one completion, in steps 1 to 10."
     assert expspec("audit", run.folder, "--json").code == 1
     assert {"seen_on_0", "seen_on_1"} <= run.record.steps[0].metrics.keys()
 
@@ -88,7 +91,7 @@ def test_a_named_rule_stops_every_rank_and_copies_are_counted_over_them(project)
     ("changes", "cause"),
     [
         ({"trl.generation_kwargs": {"suppress_tokens": [0, 1]}}, "truncated at the length limit"),
-        ({"grpo.top_k": 1}, "identical copies"),
+        ({"grpo.temperature": 1e-4}, "identical copies"),
     ],
 )
 def test_the_cause_of_equal_rewards_is_named(project, changes, cause):
@@ -119,7 +122,8 @@ def test_the_callback_sees_the_held_out_loss(project, options, code):
     result = expspec("audit", out, "--log-only", "--json")
     assert (result.code, result.rules("fail" if code else "warn")) == (code, {"held-out-loss-stable"})
     # The trainer logs means over five steps, and the record has each step's own value.
-    assert read_record(out).steps[4].metrics["mean_token_accuracy"] == 1
+    logged = re.search(r"'entropy': '?([\d.]+)", log.read_text())[1]
+    assert fmean(step.metrics["entropy"] for step in read_record(out).steps[:5]) == pytest.approx(float(logged), 1e-3)
 
 
 def test_a_foreign_run_is_judged_by_the_spec(project):

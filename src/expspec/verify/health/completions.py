@@ -41,14 +41,12 @@ def check_truncation(curves: Curves) -> Iterator[Finding]:
     if truncated.is_long:
         is_short = bool(length) and length.second_half.mean <= SHORT_COMPLETION
         limit = _NONE_END if is_short else _MOSTLY_TRUNCATED
-        stretches = (truncated, truncated.second_half, _last(truncated))
-        if truncated.end.mean >= limit and (cut := next((s for s in stretches if s.mean >= limit), None)):
+        if cut := truncated.still_above(limit, _last(truncated)):
             message = f"{cut.mean:.0%} of the completions were truncated at the length limit, in {curves.during(cut)}."
             yield FINISH.warn(message, steps=cut.steps, expected=limit, observed=cut.mean)
     elif length.is_long and (tokens := length_limit(length.values)):
-        stretches = (length, length.second_half, _last(length))
         least = _MEAN_NEAR_LIMIT * tokens
-        if length.end.mean >= least and (cut := next((s for s in stretches if s.mean >= least), None)):
+        if cut := length.still_above(least, _last(length)):
             message = (
                 f"Most completions were truncated: their mean length was {cut.mean:,.0f} tokens in "
                 f"{curves.during(cut)}, and the length limit seems to be {tokens:,}."
@@ -58,7 +56,7 @@ def check_truncation(curves: Curves) -> Iterator[Finding]:
 
 def check_copies(curves: Curves) -> Iterator[Finding]:
     copied = curves["copied_groups"]
-    if not copied.is_long or (late := copied.second_half).mean < MOST_GROUPS:
+    if not copied.is_long or not (late := copied.still_above(MOST_GROUPS)):
         return
     has_converged = copied.start.mean < MOST_GROUPS and task_solved(curves)
     if not has_converged:

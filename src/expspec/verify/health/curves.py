@@ -21,6 +21,9 @@ _CHANCE_OF_PAUSE = 1e-4
 _STRAY_SHARE = 0.05
 _MIN_EVENTS = 3
 
+# A level that was too high has recovered only if it ends a tenth below its limit, so that noise does not decide.
+_RECOVERED = 0.9
+
 
 @dataclass(frozen=True)
 class Curve:
@@ -78,6 +81,12 @@ class Curve:
         variance = sum(change * change for change in changes) / (2 * len(changes))
         error = math.sqrt(variance / len(high) + variance / len(low))
         return (high.mean - low.mean) / error if error else 0.0
+
+    def still_above(self, limit: float, *shorter: "Curve") -> "Curve | None":
+        """The whole curve, its second half or a `shorter` part, if its mean reaches `limit` and has not recovered."""
+        if self.end.mean < _RECOVERED * limit:
+            return None
+        return next((part for part in (self, self.second_half, *shorter) if part.mean >= limit), None)
 
     def after_last(self, events: Sequence[bool]) -> "Curve | None":
         """The final stretch in which an event, marked for each value, has stopped happening. None if it goes on."""

@@ -8,7 +8,7 @@ from expspec.core.rules import Rule
 from expspec.plan.stalls import NO_STALL
 from expspec.record.series import SeriesStep
 from expspec.verify.health.curves import MIN_STEPS, Curve, Curves
-from expspec.verify.health.progress import task_solved
+from expspec.verify.health.progress import reward_rose, task_solved
 
 HAVE_SIGNAL = Rule(
     "groups-have-signal",
@@ -29,7 +29,7 @@ def check_tied_groups(curves: Curves) -> Iterator[Finding]:
         # An older log shows only the batches in which every group was tied.
         spread, words = curves["reward_std"], "At most"
         tied = Curve(spread.entries, [float(value == 0) for value in spread.values])
-    if not tied.is_long or (late := tied.second_half).mean < MOST_GROUPS:
+    if not tied.is_long or not (late := tied.still_above(MOST_GROUPS)):
         return
     # A run without any signal fails anyway. Teachers and step rewards give a signal that tied groups do not show.
     has_other_signal = any(entry.effective and entry.flat_groups == 1 for entry in tied.entries)
@@ -40,6 +40,13 @@ def check_tied_groups(curves: Curves) -> Iterator[Finding]:
         "completion got the same reward."
     )
     yield HAVE_SIGNAL.warn(message, steps=late.steps, expected=1 - MOST_GROUPS, observed=1 - late.mean)
+
+
+def learnt_despite_idle_steps(curves: Curves, effective: int, steps: int) -> bool:
+    """Whether the reward shows that a run's effective steps were enough. With one group per step, many steps tie."""
+    if effective < MIN_STEPS:
+        return False
+    return task_solved(curves) or (effective > (1 - MOST_GROUPS) * steps and reward_rose(curves))
 
 
 def check_dead_tail(curves: Curves) -> Iterator[Finding]:

@@ -31,10 +31,11 @@ FINITE = Rule(
     fix="Look for a division by zero or a logarithm of 0 in the function, and clamp its scores.",
 )
 
-# The best score of a penalty is 0, and only its name tells it from a reward that is never earned. `no_reward` is the
-# placeholder in a run that learns from teachers alone.
-_BEST_AT_ZERO = re.compile(r"penal|punish|overlong|repetition|(?<![a-z])cost|^no_reward$", re.IGNORECASE)
-# A reward that is earned at 1 step in 50 or fewer is lost in the noise of the others.
+# The best score of a penalty is 0, and only its name tells it from a reward that is never earned.
+_PENALTY = re.compile(r"penal|punish|overlong|repetition|(?<![a-z])cost", re.IGNORECASE)
+# Scripts add a function that always returns 0 to log their completions. A run with only teachers has `no_reward`.
+_PLACEHOLDER = re.compile(r"(^|_)(log|logger|logging|print|write|save|debug|no_reward)(?!_prob)(_|$)", re.IGNORECASE)
+# A reward that is earned at 1 step in 50 or fewer, or only at the very start, is lost in the noise of the others.
 _RARE_SHARE = 0.02
 # Means of equal float32 scores differ by rounding.
 _ROUNDING = 1e-6
@@ -75,7 +76,7 @@ def _dead(curves: Curves, name: str, means: Curve) -> Finding | None:
     if not scores.is_long or not (weight := entries[-1].rewards[name].weight):
         return None
     worst = min(scores.values) if weight > 0 else max(scores.values)
-    if worst == 0 and (weight < 0 or _BEST_AT_ZERO.search(name)):
+    if worst == 0 and (weight < 0 or _PENALTY.search(name) or _PLACEHOLDER.search(name)):
         return None
     tolerance = _ROUNDING * abs(worst)
     stats = (entry.rewards[name] for entry in entries)
@@ -87,8 +88,9 @@ def _dead(curves: Curves, name: str, means: Curve) -> Finding | None:
             f"{curves.during(tail)}."
         )
         return KEEPS_FIRING.warn(message, reward=name, steps=tail.steps, expected=best.mean, observed=worst)
+    is_rare = sum(fired) <= _RARE_SHARE * len(fired) or not any(fired[len(scores.start) :])
     is_waking_up = any(fired[-len(scores.end) :])
-    if worst * weight > 0 or sum(fired) > _RARE_SHARE * len(fired) or is_waking_up:
+    if worst * weight > 0 or not is_rare or is_waking_up:
         return None
     message = f"`{name}` never fired: it was {worst:.3g} for every completion in {curves.during(scores)}."
     if any(fired):

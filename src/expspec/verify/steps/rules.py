@@ -10,8 +10,8 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.record.series import Series, SeriesStep
-from expspec.verify.health.curves import MIN_STEPS, Curves
-from expspec.verify.health.progress import task_solved
+from expspec.verify.health.curves import Curves
+from expspec.verify.health.groups import learnt_despite_idle_steps
 from expspec.verify.steps.signal import NOT_FINITE, Signal
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def check_updates(
             message = f"{summary}, under the {min_share:.0%} that the contract asks for. On the others, {cause}."
             yield rule.fail(message, field="expect.min_effective_share", expected=min_share, observed=share)
         elif effective and effective + signal.plausible < _LOW_EFFECTIVE_SHARE * signal.steps:
-            if effective >= MIN_STEPS and task_solved(Curves(series)):  # it trained until its groups all succeeded
+            if learnt_despite_idle_steps(Curves(series), effective, signal.steps):
                 return
             message = f"Only {summary}. On the others, {cause}."
             yield rule.warn(message, file=file, fix=cause_fix or rule.fix, observed=share)
