@@ -21,8 +21,8 @@ _CHANCE_OF_PAUSE = 1e-4
 _STRAY_SHARE = 0.05
 _MIN_EVENTS = 3
 
-# A level that was too high has recovered only if it ends a tenth below its limit, so that noise does not decide.
-_RECOVERED = 0.9
+# A level that was too high has recovered if it ends below its limit by a fall that noise is unlikely to explain.
+_RECOVERY_IN_STANDARD_ERRORS = 2
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,10 @@ class Curve:
 
     def still_above(self, limit: float, *shorter: "Curve") -> "Curve | None":
         """The whole curve, its second half or a `shorter` part, if its mean reaches `limit` and has not recovered."""
-        if self.end.mean < _RECOVERED * limit:
-            return None
-        return next((part for part in (self, self.second_half, *shorter) if part.mean >= limit), None)
+        high = next((part for part in (self, self.second_half, *shorter) if part.mean >= limit), None)
+        if high is None or self.end.mean >= limit:
+            return high
+        return None if self.standard_errors(high, self.end) > _RECOVERY_IN_STANDARD_ERRORS else high
 
     def after_last(self, events: Sequence[bool]) -> "Curve | None":
         """The final stretch in which an event, marked for each value, has stopped happening. None if it goes on."""
