@@ -6,8 +6,9 @@ from typing import Any
 from expspec.core.findings import Finding, Table, Updates
 from expspec.core.rules import Rule
 from expspec.record.series import Series
+from expspec.spec.health_rules import HealthPolicy
 from expspec.verify.health import check_health
-from expspec.verify.health.policy import accepted_tables, judged
+from expspec.verify.health.policy import judged
 from expspec.verify.steps.from_log import LOG_READABLE
 from expspec.verify.steps.rules import (
     RuleNames,
@@ -42,6 +43,7 @@ class StepEvidence:
     updates: Updates | None = None
     tables: list[Table] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+    policy: HealthPolicy = field(default_factory=HealthPolicy)
 
 
 def audit_series(series: Series, *, weights_changed: bool = False) -> StepEvidence:
@@ -55,9 +57,9 @@ def audit_series(series: Series, *, weights_changed: bool = False) -> StepEviden
     ]
     findings = [judged(finding, series.policy) for finding in findings]
     table, statistics = training_statistics(series)
-    tables = ([table] if table.rows else []) + accepted_tables(findings)
+    tables = [table] if table.rows else []
     return StepEvidence(
-        findings, describe(series, signal), _updates(series, signal), tables, {"statistics": statistics}
+        findings, describe(series, signal), _updates(series, signal), tables, {"statistics": statistics}, series.policy
     )
 
 
