@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from expspec.core.findings import Finding
-from expspec.spec.health_rules import HealthPolicy
+from expspec.core.health_policy import HealthPolicy
 
 
 class RewardStats(NamedTuple):

@@ -4,9 +4,10 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, model_validator
 
+from expspec.core.health_policy import HealthPolicy
 from expspec.core.text import closest, join_words
 from expspec.spec.base import Count, Many, Positive, Section, Share, setting
-from expspec.spec.health_rules import HEALTH_RULES, REWARD_RULES, HealthPolicy, HealthRule
+from expspec.spec.health_rules import HEALTH_RULES, REWARD_RULES, HealthRule
 
 
 def _reasons(accept: dict[str, str]) -> dict[str, str]:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from expspec.core.findings import Finding, Table, Updates
+from expspec.core.health_policy import HealthPolicy
 from expspec.core.rules import Rule
 from expspec.record.series import Series
-from expspec.spec.health_rules import HealthPolicy
 from expspec.verify.health import check_health
 from expspec.verify.health.policy import judged
 from expspec.verify.steps.from_log import LOG_READABLE

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from expspec.core.findings import Finding, Table
+from expspec.core.health_policy import HealthPolicy
 from expspec.core.text import join_words, pluralize
-from expspec.spec.health_rules import HealthPolicy
 
 
 def judged(finding: Finding, policy: HealthPolicy) -> Finding:

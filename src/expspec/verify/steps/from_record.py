@@ -1,9 +1,9 @@
 """Reading the steps of a run record into a series."""
 
+from expspec.core.health_policy import HealthPolicy
 from expspec.record.events import Begin, EvalLoss, Evaluated, Step
 from expspec.record.reader import Record
 from expspec.record.series import HeldOutLoss, Series, SeriesStep
-from expspec.spec.health_rules import HealthPolicy
 from expspec.verify.steps.metrics import number, parse_row, step_of
 
 _MEASURED = ("step", "loss", "grad_norm", "learning_rate", "applied", "effective", "cause")
