@@ -39,9 +39,12 @@ def series_step(step: Step) -> SeriesStep:
 
 
 def held_out_loss(event: Evaluated | EvalLoss) -> HeldOutLoss | None:
+    """The loss on the main held-out set, if that is what the event has."""
     if isinstance(event, EvalLoss):
         return HeldOutLoss(event.step, event.loss)
-    return HeldOutLoss(event.step, event.mean) if event.scorer == "loss" and event.mean is not None else None
+    if event.scorer != "loss" or event.dataset or event.mean is None:
+        return None
+    return HeldOutLoss(event.step, event.mean)
 
 
 def _held_out_losses(record: Record, until: int | None) -> tuple[HeldOutLoss, ...]:
