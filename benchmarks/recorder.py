@@ -4,22 +4,27 @@
 
 All weights are trained, in fp32, on a small batch: the case in which the recorder's share is largest. Its hooks and
 listeners are timed inside the same steps that they are compared with, in CPU seconds. "Checksums" forces the path
-that it takes when few weights move, in which it reads every weight.
+that it takes when few weights move, in which it reads every weight. The health rules cost most on a long GRPO run, so
+they are timed on the made-up metrics of one, with five rewards.
 """
 
 import argparse
 import functools
+import random
 import tempfile
 import time
+from pathlib import Path
 
 import datasets
 import torch
 import transformers
 import trl
 
+from expspec.record.series import RewardStats, Series, SeriesStep
 from expspec.runtime import ExpspecCallback
 from expspec.runtime import weight_probe as movement
 from expspec.runtime.hooks import StepHooks
+from expspec.verify.health.live import HealthMonitor
 
 spent = {"recorder": 0.0}
 
@@ -47,6 +52,23 @@ class Clock(transformers.TrainerCallback):
         self.marks.append((time.process_time(), spent["recorder"]))
         if state.global_step == self.half + 1:
             movement.PLENTY = 2**62
+
+
+def health_seconds(steps: int) -> float:
+    """The CPU time that the health rules take, per step of a run of this length."""
+    draw = random.Random(0).random
+    fields = ("loss", "grad_norm", "reward", "reward_std", "flat_groups", "truncated", "length", "kl", "entropy")
+    fields += ("logprob_gap", "importance_ratio", "copied_groups", "same_answer", "answer_id")
+    entries = [
+        SeriesStep(step, learning_rate=1e-6, effective=True, **{name: draw() for name in fields})._replace(
+            rewards={name: RewardStats(draw(), draw()) for name in "abcde"}
+        )
+        for step in range(1, steps + 1)
+    ]
+    monitor, start = HealthMonitor(Series(Path(), (), 0, is_record=True)), time.process_time()
+    for entry in entries:
+        monitor.see(entry)
+    return (time.process_time() - start) / steps
 
 
 def main() -> None:
@@ -77,6 +99,9 @@ def main() -> None:
         )
         step = (whole - own) / options.steps
         print(f"{name:<11} {own / options.steps * 1e3:6.1f} ms on a step of {step:.2f} s: {own / (whole - own):.2%}")
+    for steps in (500, 5_000):
+        health = health_seconds(steps)
+        print(f"health      {health * 1e3:6.1f} ms for each of {steps:,} steps: {health / step:.2%}")
     kept = sum(tensor.nbytes for tensor in (recorder._probe._sample, *recorder._probe._sums))
     weights = sum(tensor.nbytes for tensor in recorder.engine.weights())
     print(f"memory      {kept / 1e6:6.2f} MB beside {weights / 1e6:.0f} MB of weights: {kept / weights:.2%}")

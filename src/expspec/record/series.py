@@ -98,6 +98,8 @@ class Series:
     held_out: tuple[HeldOutLoss, ...] = ()
     warnings: tuple[Finding, ...] = ()
     """What is wrong with a log apart from its steps, such as a crash at its end."""
+    exports_best: bool = False
+    """Whether the run exports the step with the best held-out score, and not its last."""
     resumed_at: tuple[int, ...] = ()
     """The steps from which a script with the callback resumed. A job checks its own resumes."""
     policy: HealthPolicy = field(default_factory=HealthPolicy)

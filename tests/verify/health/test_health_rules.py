@@ -186,6 +186,7 @@ def test_held_out_loss(losses, climbs):
     found = warnings(sft_entries(), held_out=held_out)
     assert [finding.rule for finding in found] == ["held-out-loss-stable"] * climbs
     assert warnings(grpo_entries(), held_out=held_out) == []
+    assert warnings(sft_entries(), held_out=held_out, exports_best=True) == []
 
 
 def test_a_record_has_a_restarted_rate_only_where_a_script_resumed():

@@ -28,7 +28,7 @@ ABOVE_ZERO = Rule(
 HELD_OUT_STABLE = Rule(
     "held-out-loss-stable",
     reason="Once the held-out loss climbs, the model is overfitting, and an earlier checkpoint is better.",
-    fix="Use the checkpoint with the lowest held-out loss, or train for fewer epochs or on more data.",
+    fix="Use the checkpoint with the lowest held-out loss, as `eval.export: best` does, or train for fewer epochs.",
 )
 MARGINS_GROW = Rule(
     "margins-grow",
@@ -112,7 +112,7 @@ def check_zero_loss(curves: Curves) -> Iterator[Finding]:
 
 def check_held_out_loss(curves: Curves) -> Iterator[Finding]:
     points = [point for point in curves.series.held_out if math.isfinite(point.loss)]
-    if curves.series.has_rewards or len(points) < 2:
+    if curves.series.has_rewards or curves.series.exports_best or len(points) < 2:
         return
     best, last = min(points, key=lambda point: point.loss), points[-1]
     rise_before = points[-2].loss - best.loss

@@ -26,6 +26,7 @@ def recorded_series(record: Record, until: int | None = None) -> Series:
         damaged_lines=tuple(record.damaged),
         max_grad_norm=number(begin.observed.get("train.max_grad_norm")) if begin else None,
         held_out=_held_out_losses(record, until),
+        exports_best=begin is not None and begin.observed.get("eval.export") == "best",
         resumed_at=() if record.has_plan else tuple(filter(None, (s.resumed_from for s in record.segments))),
         policy=_launched_policy(begin) if begin else HealthPolicy(),
     )
