@@ -10,6 +10,7 @@ from expspec.core.findings import Finding
 from expspec.core.jsonio import canonical, dumps
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
+from expspec.plan.stalls import NO_STALL
 from expspec.spec.expect import Expect
 from expspec.spec.fields import Entry
 
@@ -29,11 +30,6 @@ EFFECTIVE = Rule(
     "one such step.",
     fix="Check the learning rate, the trainable parameters and the labels. For GRPO, completions of one prompt "
     "must get different rewards.",
-)
-NO_STALL = Rule(
-    "updates-continue",
-    reason="Many steps in a row without an effective update waste compute, for example when a reward has saturated.",
-    fix="Use harder data or a finer reward, train for fewer steps, or raise `expect.max_stall`.",
 )
 FINITE = Rule(
     "training-finite",

@@ -154,6 +154,12 @@ class Noted(Event, kind="finding"):
     finding: StoredFinding
 
 
+class HealthWarning(Event, kind="warning"):
+    """A health warning that the job printed. `verify` does not repeat it, but judges the whole run."""
+
+    finding: StoredFinding
+
+
 class Stop(Event, kind="stop"):
     """The job stopped early, or a rank failed."""
 
@@ -279,6 +285,12 @@ class Evaluated(StepEvent, kind="evaluation"):
     high: Number | None = None
     items: Natural | None = None
     left_out: Natural | None = None
+
+
+class EvalLoss(StepEvent, kind="eval_loss"):
+    """The held-out loss that a script with the callback measured."""
+
+    loss: Number
 
 
 class InvalidTask(Part):

@@ -14,6 +14,7 @@ from expspec.sources.fetch import fetch
 from expspec.spec.loader import Contract
 from expspec.verify.audit.run import audit_folder
 from expspec.verify.audit.settings import logged_settings
+from expspec.verify.health.policy import accepted_tables, judged
 
 
 def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Report:
@@ -24,7 +25,9 @@ def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Repo
         settings.pop("train.save_every", None)
     # A log states both steps and epochs, while a spec sets only one of them.
     known = {path: value for path, value in settings.items() if path in entries and entries[path].value is not None}
-    findings = [*report.findings, *_counts(contract, report)]
+    findings = [judged(finding, contract.spec.expect.health_policy) for finding in report.findings]
+    accepted = accepted_tables(finding for finding in findings if finding not in report.findings)
+    findings += _counts(contract, report)
     if "lora.rank" in settings and contract.spec.lora is None:
         findings.append(mismatch("lora", None, True))
     rows = []
@@ -41,6 +44,7 @@ def verify_foreign(contract: Contract, run_dir: Path, base: Path | None) -> Repo
     findings = contract.located([*findings, AS_ASKED.unverified(message, fix=fix, observed=unseen)])
     problem = first_problem(findings)
     tables = [Table("Contract", ("field", "asked", "observed", ""), rows)] if rows else []
+    tables += accepted
     summary = report.summary if report.verdict == "fail" or problem is None else problem.message
     if report.verdict == "fail" and report.weights and report.weights.tensors and not report.weights.changed_tensors:
         # Unchanged weights are certain evidence, so they come first in the summary.

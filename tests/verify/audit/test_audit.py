@@ -226,10 +226,10 @@ def test_a_recorded_run_merges_without_a_base_being_named(project, tmp_path):
     assert statuses(merge(run, tmp_path / "again")) == {"files-unchanged": "fail"}
 
 
-def assert_verdict(result, expected, name):
+def assert_verdict(result, expected, name, known=()):
     assert result.code in CODES[expected], name
     if expected in ("pass", "flag"):
-        assert bool(result.rules("warn") | result.rules("fail")) == (expected == "flag"), name
+        assert bool((result.rules("warn") | result.rules("fail")) - set(known)) == (expected == "flag"), name
 
 
 @needs_shared("runs")
@@ -245,4 +245,6 @@ def test_every_public_log_gets_its_verdict():
     for case in json.loads((SHARED / "public/index.json").read_text()):
         if "expect" in case:
             result = expspec("audit", SHARED / "public" / case["file"], "--log-only", "--json")
-            assert_verdict(result, case["expect"], case["file"])
+            has_dead_reward = "grpo_old_" in case["file"]  # these pass, with a format reward that never fired
+            assert_verdict(result, case["expect"], case["file"], known=["reward-fires"] * has_dead_reward)
+            assert ("reward-fires" in result.rules("warn")) == has_dead_reward

@@ -13,6 +13,7 @@ from expspec.verify.audit.history import was_watched, weight_history
 from expspec.verify.audit.integrity import check_files
 from expspec.verify.audit.layout import LOG_NAMES, Layout, find_adapter, locate
 from expspec.verify.audit.steps import HAS_SIGNAL, StepEvidence, audit_series
+from expspec.verify.health.policy import accepted_tables, judged, warnings_sentence
 from expspec.verify.starting_point import StartingPoint
 from expspec.verify.steps.from_log import LOG_READABLE, read_log
 from expspec.verify.steps.rules import capitalized
@@ -110,9 +111,10 @@ def _report(layout: Layout, base: Path | None, steps: StepEvidence, weights: Wei
     else:
         evidence = {"log": log, "weights": layout.weights, "base": base}
         findings = [*steps.findings, *_drift(steps, weights), *_with_cause(steps, weights)]
+        findings = [judged(finding, steps.policy) for finding in findings]
         findings = list({(f.rule, f.status, f.message): f for f in findings}.values()) if layout.record else findings
         summary = _summary(findings, f"The run trained: {steps.summary}, and the weights changed.")
-    tables = [_evidence_table(evidence), *steps.tables, *weights.tables]
+    tables = [_evidence_table(evidence), *steps.tables, *weights.tables, *accepted_tables(findings)]
     details = {"log_only": "weights" not in evidence, "evidence": evidence, **steps.details, **weights.details}
     updates = steps.updates
     if updates and updates.effective and not layout.record and _has(findings, CHANGED, "fail"):
@@ -138,10 +140,9 @@ def _evidence_table(evidence: Mapping[str, Path | None]) -> Table:
 
 
 def _summary(findings: list[Finding], healthy: str) -> str:
-    if problem := first_problem(findings):
-        return problem.message.splitlines()[0]
-    warnings = sum(finding.status == "warn" for finding in findings)
-    return healthy + {0: "", 1: " See the warning below."}.get(warnings, " See the warnings below.")
+    problem = first_problem(findings)
+    summary = problem.message.splitlines()[0] if problem else healthy
+    return summary if problem and problem.status == "fail" else summary + warnings_sentence(findings)
 
 
 def _has(findings: list[Finding], rule: Rule, status: str) -> bool:

@@ -36,6 +36,8 @@ def settings_took_effect(context: RunContext) -> Iterator[Result]:
             continue
         if path.split(".")[0] == "serve":  # not part of training; the serving checks cover it
             continue
+        if path == "expect.accept":  # usually written after the run, and the verdict shows each reason anyway
+            continue
         finding = _compare(context, path, entry, launched.get(path), observed)
         if finding is None:
             continue

@@ -7,14 +7,16 @@ from itertools import takewhile
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, duration
-from expspec.plan.expectations import EFFECTIVE, JOB_RUNS, NO_STALL, EarlyStopping, main_cause
+from expspec.plan.expectations import EFFECTIVE, JOB_RUNS, EarlyStopping, main_cause
+from expspec.plan.stalls import NO_STALL
 from expspec.record.events import Export, Noted, Pause, Stop
 from expspec.record.series import Series
 from expspec.record.stacks import whereabouts
 from expspec.record.writer import is_running
 from expspec.spec.expect import Expect
 from expspec.verify.context import Result, RunContext, check
-from expspec.verify.steps.rules import RuleNames, check_complete, check_ends_finite, check_health, check_updates
+from expspec.verify.health import check_health
+from expspec.verify.steps.rules import RuleNames, check_complete, check_ends_finite, check_updates
 from expspec.verify.steps.signal import count_signal
 from expspec.verify.steps.statistics import training_statistics
 from expspec.verify.weights.checksums import check_listed
