@@ -1,5 +1,6 @@
 """Training on shaped rows, and the cache that runs share."""
 
+from support.fields import assert_every_field_is_noticed, fields_below
 import shutil
 
 import pytest
@@ -20,6 +21,9 @@ def to_pair(row):
 
 def fits(row, tokenizer):
     return len(tokenizer(row["q"])["input_ids"]) == 1
+
+def any_row(row):
+    return True
 
 def reads(row):
     return {"text": open(os.environ["EXTRA"]).read()}
@@ -52,9 +56,11 @@ def arrow_files(folder):
 
 
 def test_rows_are_prepared_once_for_all_ranks_and_runs(project, own_cache):
-    changes = SHAPED | {"data.holdout": 8, "target.devices_per_node": 2}
+    changes = SHAPED | {"data.train.filter.function": "prep.py:any_row", "data.holdout": 8}
+    changes |= {"target.devices_per_node": 2}
     first = train(project.spec("sft", changes, name="a.yaml"))
     first.verified()
+    assert fields_below("data.train.filter", "data.train.map", "data.holdout") <= assert_every_field_is_noticed(first)
     files = arrow_files(own_cache)
     second = train(project.spec("sft", changes | {"seed": 3, "train.learning_rate": 1e-3}, name="b.yaml"))
     second.verified()

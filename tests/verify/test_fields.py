@@ -129,4 +129,5 @@ def test_no_field_of_the_format_escapes(runs, tmp_path):
     wanted = {path for path, (kind, info) in declared().items() if kind == "experiment" and not marker(info, "pin")}
     only_hold_others = {"data", "train", "sft", "grpo", "grpo.environment.pool", "trl"}
     wanted -= fields_below(*OWN_PARTS)  # tests/parts trains with each of these
+    wanted = {path for path in wanted if not {"filter", "map"} & set(path.split("."))}  # and tests/data with these
     assert sorted(wanted - covered - only_hold_others) == []

@@ -92,7 +92,7 @@ def settings_agree(context: ValidationContext) -> Iterator[Finding]:
         )
     if spec.grpo and trl.get("sync_ref_model") and (spec.lora or not spec.grpo.kl_beta):
         yield SETTINGS_AGREE.fail("`sync_ref_model` needs `kl_beta` above 0, and no LoRA.", field="trl.sync_ref_model")
-    if trl.get("eval_strategy", "no") != "no" and spec.data.eval is None:
+    if trl.get("eval_strategy", "no") != "no" and spec.data.eval is None and spec.data.holdout is None:
         yield SETTINGS_AGREE.fail("`eval_strategy` needs `data.eval`.", field="trl.eval_strategy")
     if trl.get("save_only_model") and spec.train.save_every:
         yield SETTINGS_AGREE.warn("With `save_only_model` the run cannot be resumed.", field="trl.save_only_model")
