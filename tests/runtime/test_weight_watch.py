@@ -85,6 +85,12 @@ def test_frozen_weights_that_drift_are_found(project, strategy, ranks, lora):
         )
 
 
+def test_drift_stops_a_run_that_expects_none(project):
+    spec = project.spec("sft", {"lora": {}, "train.steps": 8, "expect.fail_on": ["frozen-weights-unchanged"]})
+    run = train(spec, before=DRIFT)
+    assert len(run.record.steps) == 4 and message_of(run.verify(), "frozen-weights-unchanged", "fail")
+
+
 def test_norm_weights_stay_in_pure_bf16_also_across_a_resume(project):
     spec = project.spec("sft", {"train.precision": "bf16", "train.learning_rate": 3e-4, "train.save_every": 2})
     train(spec, before=killed_at(3))

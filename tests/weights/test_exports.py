@@ -186,3 +186,11 @@ LEAVES = (
 @given(st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3), inner), max_leaves=8))
 def test_the_fast_json_writer_equals_the_standard_one(value):
     assert dumps(value, indent=2) == json.dumps(value, indent=2)
+
+
+@pytest.mark.parametrize(("prefix", "loads"), [("model.", True), ("", True), ("model.language_model.", False)])
+def test_a_model_with_its_own_code_must_keep_the_bases_names(tmp_path, prefix, loads):
+    config = {"model_type": "own", "architectures": ["OwnForCausalLM"], "auto_map": {"AutoConfig": "own.Config"}}
+    base = write_model(tmp_path / "base", language_model(), **config)
+    run = write_model(tmp_path / "run", trained(language_model(prefix)), **config)
+    assert statuses(check_weights(run, base)) == ({} if loads else {"export-loads": "fail"})

@@ -12,6 +12,8 @@ from expspec.weights.dtypes import decode, storage
 from expspec.weights.header import BITS, TensorInfo, damage
 
 BLOCK = 2**20
+_READ = BLOCK // 4
+"""The elements in one read. Blocks of two bf16 tensors then stay in a core's cache while they are compared."""
 MAX_THREADS = 8
 
 # Called with the elements done so far and the elements in all.
@@ -34,9 +36,9 @@ def scratch(purpose: str, dtype: np.dtype | type, size: int) -> np.ndarray:
 
 def blocks(tensor: TensorInfo, start: int, stop: int, purpose: str) -> Iterator[np.ndarray]:
     """The bits of elements `start` to `stop`. Each block is overwritten by the next."""
-    buffer = scratch(purpose, storage(tensor.dtype), min(BLOCK, stop - start))
+    buffer = scratch(purpose, storage(tensor.dtype), min(_READ, stop - start))
     with tensor.file.open("rb", buffering=0) as file:
-        for begin in range(start, stop, BLOCK):
+        for begin in range(start, stop, _READ):
             yield _read(file.fileno(), tensor, begin, buffer[: stop - begin])
 
 

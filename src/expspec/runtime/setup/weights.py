@@ -15,6 +15,7 @@ from expspec.runtime.checksums import checksum, combined
 from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.engine import Engine, engine_of
 from expspec.runtime.job import Feature, Job
+from expspec.verify.health.policy import judged
 from expspec.verify.weights.movement import frozen_drift
 from expspec.weights.classes import class_of
 
@@ -36,8 +37,8 @@ class _Watch(TrainerCallback):
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         self.job, self.trainer = job, trainer
-        self.written: int | None = None
-        self.has_warned = False
+        self.saved_step: int | None = None
+        self.drift: Finding | None = None
         job.recorder.listeners.append(self._on_step)
 
     def on_train_begin(self, args: Arguments, state: State, control: Control, **live: Any) -> None:
@@ -47,43 +48,46 @@ class _Watch(TrainerCallback):
         self.frozen = {name: self._frozen_sum(p) for name, p in parameters.items() if not p.requires_grad}
         self.unmoved: dict[str, dict[str, int]] = {}
         self.dtypes: dict[str, str] = {}
-        saved = next((s for s in reversed(self.job.record.events(WeightState)) if s.step == state.global_step), None)
-        if state.global_step and saved is None:
-            self.job.writer.report(_not_checked(state.global_step, "its record has no checksums"))
-            return
-        for name, parameter in parameters.items():
+        saved = next(
+            (s for s in reversed(self.job.record.events(WeightState)) if 0 < s.step == state.global_step), None
+        )
+        # After a checkpoint without that list, it is not known which classes moved before it.
+        self.knows_unmoved = not state.global_step or (saved is not None and saved.unmoved is not None)
+        for name, parameter in parameters.items() if self.knows_unmoved else ():
             kind = class_of(name)
             is_watched = parameter.requires_grad and not any(part in name for part in _LORA_PAIRS)
-            if is_watched and (saved is None or kind in saved.unmoved):
+            if is_watched and (saved is None or kind in (saved.unmoved or ())):
                 master = self.engine.master(parameter)
                 self.unmoved.setdefault(kind, {})[name] = checksum(master)
                 self.dtypes[kind] = _DTYPES.get(master.dtype, "fp32")
         if saved:
-            self.written = saved.step
+            self.saved_step = saved.step
             self.job.writer.report(_resumed(saved, self._state(state.global_step)))
+        elif state.global_step:
+            self.job.writer.report(_not_checked(state.global_step, "its record has no checksums"))
 
     def on_save(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
+        self.saved_step = state.global_step
         self._write(self._state(state.global_step))
 
     def on_train_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
-        if self.written != state.global_step:
+        if self.saved_step != state.global_step:
             self._write(self._state(state.global_step, restorable=False))
 
     def _on_step(self, step: Step) -> Finding | None:
+        """The failure that stops the run, once frozen weights have drifted and `expect.fail_on` names that."""
         if self.frozen and step.step == self.first_step + EARLY_CHECK:
             state = self._state(step.step, restorable=False)
             if state.drifted:
-                return self._write(state, is_final=False)
-        return None
+                self._write(state)
+        return self.drift if self.drift and self.drift.status == "fail" else None
 
-    def _write(self, state: WeightState, *, is_final: bool = True) -> Finding | None:
+    def _write(self, state: WeightState) -> None:
         self.job.writer.write(state)
-        self.written = state.step if is_final else None
-        drift = frozen_drift(state)
-        if drift and not self.has_warned:
-            self.has_warned = True
-            self.job.writer.say(f"warning  {drift.rule}: {drift.message}")
-        return None
+        if self.drift is None and (drift := frozen_drift(state)):
+            self.drift = judged(drift, self.job.spec.expect.health_policy)
+            if self.drift.status == "warn":
+                self.job.writer.say(f"warning  {drift.rule}: {drift.message} {drift.fix}")
 
     def _state(self, step: int, *, restorable: bool = True) -> WeightState:
         """The state over all ranks. With `restorable`, it includes what a resume from this step must load."""
@@ -110,7 +114,7 @@ class _Watch(TrainerCallback):
             unchecked=len(unchecked),
             drifted=len(drifted),
             first_drifted=drifted[0].removeprefix("base_model.model.") if drifted else None,
-            unmoved={kind: self.dtypes[kind] for kind in self.unmoved},
+            unmoved={kind: self.dtypes[kind] for kind in self.unmoved} if self.knows_unmoved else None,
             **restored,
         )
 

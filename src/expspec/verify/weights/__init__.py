@@ -8,7 +8,6 @@ from pathlib import Path
 
 from expspec.core.errors import RuleViolation
 from expspec.verify.weights.adapter import check_adapter
-from expspec.verify.weights.adapter_loading import check_adapter_loads
 from expspec.verify.weights.checksums import check_export, check_sums
 from expspec.verify.weights.evidence import WeightEvidence, progress_bar
 from expspec.verify.weights.merged import check_merge
@@ -36,6 +35,8 @@ def check_weights(
     try:
         with progress_bar("Comparing weights", progress) as bar, _without_garbage_collection():
             if is_adapter(model):
+                from expspec.verify.weights.adapter_loading import check_adapter_loads
+
                 evidence = check_adapter(model, base, start_adapter, bar)
                 evidence = replace(evidence, findings=check_adapter_loads(model, base, evidence.findings))
             else:

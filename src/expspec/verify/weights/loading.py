@@ -11,7 +11,8 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.models.layout import text_config
-from expspec.models.names import head_of, is_buffer, token_embeddings_of, wrapper_in
+from expspec.models.names import head_of, is_buffer, is_head, token_embeddings_of, wrapper_in
+from expspec.models.support import is_known
 from expspec.weights.classes import component_of
 from expspec.weights.folder import CONFIG, INDEX, SINGLE, config_of, ties_head
 from expspec.weights.loader import PEFT_PREFIX, Loader, class_name, loader_of
@@ -63,7 +64,7 @@ def check_loads(folder: Path, saved: Tensors, base: Path | None, start: Tensors,
         return failures
     loader = loader_of(config) if start or not config.get("auto_map") else None
     if loader is None:
-        return []
+        return [*_renamed_for_own_code(config, base_config, pairing)]
     if not any((folder / name).exists() for name in (SINGLE, INDEX)) and not config.get("transformers_weights"):
         message = f"transformers looks for {SINGLE} or {INDEX}, and the folder has neither."
         return [LOADS.fail(message, fix="Restore the index, or save the model again.", file=display_path(folder))]
@@ -97,6 +98,19 @@ def _still_wrapped(saved: Tensors, start: Tensors) -> Iterator[Finding]:
                 f"Names such as {name} are those of a PEFT model, so transformers would not load them.",
                 fix="Save the adapter with the PEFT model's save_pretrained(), or call merge_and_unload() first.",
             )
+            return
+
+
+def _renamed_for_own_code(
+    config: Mapping[str, Any], base_config: Mapping[str, Any], pairing: Pairing
+) -> Iterator[Finding]:
+    """transformers renames nothing for a model with its own code, except that it adds or removes one prefix."""
+    if not config.get("auto_map") or is_known(config) or class_name(config) != class_name(base_config):
+        return
+    for new, old in pairing.pairs:
+        is_same = old.name in (new.name, new.name.partition(".")[2]) or new.name == old.name.partition(".")[2]
+        if not (is_same or is_head(new.name)):
+            yield LOADS.fail(f"The model's code would drop {new.name}. The base calls it {old.name}.")
             return
 
 

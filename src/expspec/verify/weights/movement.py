@@ -86,7 +86,7 @@ def recorded_movement(states: Sequence["WeightState"], *, trained: bool) -> Iter
         unchecked = f" {last.unchecked:,} more could not be checked." if last.unchecked else ""
         same = f"{pluralize(last.frozen, 'frozen tensor')} had the same values at step {last.step} as at the start."
         yield FROZEN_STAY.ok(same + unchecked)
-    if not trained:
+    if not trained or last.unmoved is None:
         return
     in_16_bits = [name for name, dtype in last.unmoved.items() if dtype != "fp32" and name not in _TOWERS]
     if in_16_bits:
@@ -109,6 +109,7 @@ def frozen_drift(state: "WeightState") -> Finding | None:
         f"{state.first_drifted}.",
         expected=0,
         observed=state.drifted,
+        steps=(state.step, state.step),
     )
 
 
