@@ -37,14 +37,14 @@ def _indented(value: Any, margin: str, step: str) -> str:
     """What `json.dumps` writes with `indent`, but with its C encoder for each innermost list and object."""
     if not (value and isinstance(value, (dict, list))):
         return _encoder("")(value)
-    inner, is_object = margin + step, isinstance(value, dict)
-    if {dict, list}.isdisjoint(map(type, value.values() if is_object else value)):
+    inner = margin + step
+    if {dict, list}.isdisjoint(map(type, value.values() if isinstance(value, dict) else value)):
         body = _encoder(inner)(value)[1:-1]
-    elif is_object:
+    elif isinstance(value, dict):
         body = f",{inner}".join(f"{_encoder('')(key)}: {_indented(item, inner, step)}" for key, item in value.items())
     else:
         body = f",{inner}".join(_indented(item, inner, step) for item in value)
-    return f"{{{inner}{body}{margin}}}" if is_object else f"[{inner}{body}{margin}]"
+    return f"{{{inner}{body}{margin}}}" if isinstance(value, dict) else f"[{inner}{body}{margin}]"
 
 
 @functools.cache
