@@ -15,8 +15,9 @@ from expspec.core.findings import Finding, Report, Table
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.plan import validation
-from expspec.recipes import inputs, settings, target
-from expspec.recipes.recipe import IMPORTABLE, Key, Recipe, read_accelerate, read_recipe
+from expspec.recipes import inputs, methods, rewards, settings, target, tools
+from expspec.recipes.reading import read_accelerate, read_recipe
+from expspec.recipes.recipe import IMPORTABLE, TRL, Key, Recipe
 from expspec.recipes.translation import Translation
 from expspec.spec import loader
 from expspec.spec.model import Spec
@@ -29,12 +30,10 @@ KEY_KEPT = Rule(
     fix="Check whether the run depends on it.",
 )
 
-_GRPO_KEYS = ("num_generations", "reward_funcs", "reward_weights", "use_vllm", "num_iterations", "scale_rewards")
-_OTHER_METHOD_KEYS = (
-    *("beta", "max_prompt_length", "max_completion_length", "label_smoothing", "rpo_alpha", "kl_coef"),
-    *("teacher_model_name_or_path", "reward_model_path", "center_rewards_coefficient", "desirable_weight"),
+_ESSENTIAL = (
+    *("model", "data", "lora.rank", "lora.targets", "train.learning_rate", "train.batch_size", "tokens"),
+    *("grpo.group_size", "grpo.rewards", "grpo.loss_type"),
 )
-_ESSENTIAL = ("model", "data", "train.learning_rate", "train.batch_size", "grpo.group_size", "grpo.rewards")
 
 
 def import_recipe(
@@ -57,10 +56,11 @@ def import_recipe(
     try:
         recipe = read_recipe(path, method)
         config = read_accelerate(accelerate) if accelerate else Recipe(path)
-        draft = Translation(recipe, out, method or _method(recipe), release)
+        draft = Translation(recipe, out, methods.method_of(recipe, method), release)
         _translate(draft, config, gpus, device)
         keys = [*recipe.keys, *config.keys]
         _make_well_formed(draft, keys)
+        keys = [key for key in keys if not key.implied]
     except RuleViolation as violation:
         return Report(violation.findings, f"{display_path(path)} cannot be imported; nothing was written.")
     _write(draft.files | {out: (_text(draft) + _left_out(keys)).encode()})
@@ -69,12 +69,16 @@ def import_recipe(
 
 def _translate(draft: Translation, config: Recipe, gpus: int | None, device: str | None) -> None:
     name = re.sub(r"[^\w.-]+", "-", draft.out.stem if draft.out.stem != "spec" else draft.recipe.path.stem)
-    description = f"Imported from {draft.recipe.path.name}."
+    description = f"Imported from {draft.recipe.path.name}"
+    description += "." if draft.recipe.tool == TRL else f", a recipe for {draft.recipe.tool}."
     draft.spec |= {"expspec": 1, "name": name[:200], "description": description, "method": draft.method}
+    tools.translate(draft, config, gpus)
+    methods.require_trainable(draft)
     target.translate_device(draft, config, device)
     inputs.translate_model(draft)
+    if draft.recipe.tool == TRL:
+        inputs.translate_data(draft)
     inputs.translate_texts(draft)
-    inputs.translate_data(draft)
     settings.translate_length(draft)
     target.translate_layout(draft, config, gpus)
     settings.translate_lora(draft)
@@ -83,28 +87,11 @@ def _translate(draft: Translation, config: Recipe, gpus: int | None, device: str
         settings.translate_sft(draft)
     elif draft.method == "grpo":
         settings.translate_grpo(draft)
-        inputs.translate_rewards(draft)
+        rewards.translate_rewards(draft)
         target.translate_vllm(draft)
     settings.translate_logging(draft)
     settings.translate_the_rest(draft)
     target.drop_the_rest(config)
-
-
-def _method(recipe: Recipe) -> str:
-    if "expspec" in recipe.pending:
-        raise recipe.pending["expspec"].violation("This is a spec already.", "Run `expspec validate` on it.")
-    if "grpo" in recipe.groups or any(name in recipe.pending for name in _GRPO_KEYS):
-        return "grpo"
-    for name in _OTHER_METHOD_KEYS:
-        if name in recipe.pending:
-            message = (
-                f"`{name}` is not an SFT argument, and nothing marks this recipe as GRPO. It may be for another "
-                "method, such as DPO."
-            )
-            raise recipe.pending[name].violation(
-                message, "A spec is SFT or GRPO. If this is one of them, pass `--method`."
-            )
-    return "sft"
 
 
 def _release(version: str | None) -> tuple[int, ...] | None:
@@ -209,6 +196,7 @@ def _report(draft: Translation, keys: list[Key]) -> Report:
     harmless = _by_reason([key for key in keys if not key.affects_training])
     tables = [
         Table("Renamed", ("", ""), renamed),
+        Table(f"Defaults of {draft.recipe.tool}", ("", ""), list(_defaults(draft))),
         Table("Not needed", ("", ""), [(name, reason) for reason, names in harmless.items() for name in names]),
         Table("Left to do", ("",), [(step,) for step in to_do]),
     ]
@@ -219,12 +207,22 @@ def _report(draft: Translation, keys: list[Key]) -> Report:
         "mapped."
     )
     details = {
+        "tool": draft.recipe.tool,
         "files": [display_path(path) for path in (draft.out, *draft.files)],
         "keys": [{"key": key.written, "field": key.to, "reason": key.reason} for key in keys],
         "to_do": to_do,
     }
     findings: list[Finding] = [*contract.located(draft.findings), *lost, *broken]
     return Report(findings, summary, tables=[table for table in tables if table.rows], details=details)
+
+
+def _defaults(draft: Translation) -> Iterator[tuple[str, str]]:
+    """The fields that the recipe leaves to its tool's defaults, with their values."""
+    written = {key.to for key in draft.recipe.keys if not key.implied}
+    for field in dict.fromkeys(key.to for key in draft.recipe.keys if key.implied and key.to not in written):
+        value = draft.get(field) if field else None
+        if field and value is not None and not isinstance(value, dict):
+            yield field, join_words(value, "and") if isinstance(value, list) else str(value)
 
 
 def _to_do(contract: loader.Contract) -> Iterator[str]:

@@ -1,55 +1,63 @@
-"""Reading a recipe as a flat set of keys, and tracking where each one goes in the spec."""
+"""A recipe as a flat set of keys, and where each one goes in the spec."""
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from expspec.core.errors import ExpspecError, RuleViolation
+from expspec.core.errors import RuleViolation
 from expspec.core.rules import Rule
 from expspec.core.secrets import named_secrets, redact_text
 from expspec.core.text import display_path
 from expspec.spec import trl_keys
-from expspec.spec.tree import MAX_FILES, Budget, Node, read_tree
+from expspec.spec.tree import Document, Node, Place, Scalar
 
 IMPORTABLE = Rule(
     "recipe-importable",
-    reason="A recipe becomes a spec only if its method, model, data, learning rate and global batch size can be kept.",
+    reason="A recipe becomes a spec only if its method, model, data, adapter, optimizer and batch size can be kept.",
     fix="Correct the recipe.",
 )
 
-# Sections in which some projects group the trainer's own arguments.
-_GROUPS = ("sft", "grpo", "training", "training_args", "trainer")
-_LORA_GROUPS = ("lora", "peft", "peft_config")
-_LORA_KEYS = {"enabled": "use_peft", "use_rslora": "use_rslora", "use_dora": "use_dora", "bias": "bias"}
-RENAMED = {
-    "torch_dtype": "dtype",
-    "max_seq_length": "max_length",
-    "evaluation_strategy": "eval_strategy",
-    "use_liger": "use_liger_kernel",
-    "use_liger_loss": "use_liger_kernel",
-    "gradient_checkpointing": "activation_checkpointing",
-    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
-    "vllm_max_model_len": "vllm_max_model_length",
-    "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
-    "preprocessing_num_workers": "dataset_num_proc",
-    "dataset_id_or_path": "dataset_name",
-    "train_dataset": "dataset_name",
-    "train_split": "dataset_train_split",
-    "dataset_config_name": "dataset_config",
-    "rewards": "reward_funcs",
-}
+TRL, LLAMA_FACTORY, AXOLOTL, SWIFT = "TRL", "LLaMA-Factory", "Axolotl", "ms-swift"
+
+
+def node_of(value: Any, place: Place, key: Place | None = None) -> Node:
+    """A value as the node that YAML would have given."""
+    if isinstance(value, dict):
+        return Node({str(name): node_of(item, place) for name, item in value.items()}, place, key)
+    if isinstance(value, list):
+        return Node([node_of(item, place) for item in value], place, key)
+    return Node(None if value is None else Scalar(str(value).lower() if isinstance(value, bool) else value), place, key)
+
+
+@dataclass(frozen=True)
+class Command:
+    """The training command of a shell script. `action` is its subcommand, and `config` the file that it names.
+
+    `variables` has those that the script sets; a value is None if only running the script would give it.
+    """
+
+    tool: str
+    action: str | None
+    config: str | None
+    arguments: dict[str, Node]
+    variables: dict[str, str | None]
+    launcher: list[str]
 
 
 @dataclass
 class Key:
-    """One key of a recipe. `to` is the spec field that it maps to; for a dropped key, `reason` says why."""
+    """One key of a recipe. `to` is the spec field that it maps to; for a dropped key, `reason` says why.
+
+    An `implied` key is not written in the recipe: it is the tool's default.
+    """
 
     written: str
     node: Node
     to: str | None = None
     reason: str | None = None
     affects_training: bool = False
+    implied: bool = False
 
     @property
     def value(self) -> Any:
@@ -63,6 +71,11 @@ class Key:
     def violation(self, message: str, fix: str = IMPORTABLE.fix) -> RuleViolation:
         return RuleViolation(IMPORTABLE.fail(message, fix=fix, **self.position))
 
+    def unsupported(self, what: str, fix: str | None = None) -> RuleViolation:
+        """The refusal of a key that asks for something which expspec cannot train."""
+        fix = fix or f"To train without it, remove `{self.written}` from a copy of the recipe, and import that."
+        return self.violation(f"`{self.written}` asks for {what}, which expspec does not support.", fix)
+
 
 @dataclass
 class Recipe:
@@ -72,6 +85,8 @@ class Recipe:
     keys: list[Key] = field(default_factory=list)
     pending: dict[str, Key] = field(default_factory=dict)
     groups: set[str] = field(default_factory=set)
+    tool: str = TRL
+    command: Command | None = None
 
     def add(self, name: str, written: str, node: Node) -> None:
         """Add a key, which overrides an earlier one of the same name."""
@@ -86,6 +101,24 @@ class Recipe:
                 "It contains a credential. Pass that to the job as an environment variable.",
                 affects_training=True,
             )
+
+    def imply(self, name: str, value: Any) -> None:
+        """Give a key the tool's default, unless the recipe sets it."""
+        if self.peek(name) is None:
+            self.drop(name, "It is empty.")
+            place = Place(Document(self.path, ""), 0, 0, 0, 0)
+            self.pending[name] = Key(name, node_of(value, place), implied=True)
+            self.keys.append(self.pending[name])
+
+    def rename(self, name: str, to: str, value: Any = None) -> None:
+        """Give a key TRL's name for it, and optionally its value in TRL's form."""
+        if name not in self.pending:
+            return
+        key = self.pending.pop(name)
+        self.drop(to, f"`{key.written}` overrides it.")
+        self.pending[to] = key
+        if value is not None:
+            key.node = node_of(value, key.node.place, key.node.key)
 
     def peek(self, name: str, default: Any = None) -> Any:
         value = self.pending[name].value if name in self.pending else None
@@ -105,6 +138,17 @@ class Recipe:
             raise key.violation(f"`{key.written}` must be text.")
         self.take(name, to)
         return str(key.node.value) if key and key.node.value else None
+
+    def words(self, name: str, to: str, separator: str | None = None) -> list[str]:
+        """Take a key's values as written. It may be a list, or one text that is split at `separator`."""
+        key = self.pending.get(name)
+        self.take(name, to)
+        value = key.node.plain() if key else None
+        if isinstance(value, str):
+            value = [word.strip() for word in value.split(separator)] if separator else [value]
+        if key and value and not (isinstance(value, list) and all(isinstance(word, str) for word in value)):
+            raise key.violation(f"`{key.written}` must be a name or a list of names.")
+        return [str(word) for word in value or () if word]
 
     def number(self, name: str, to: str, default: Any, kind: str = "int", least: float = 1) -> Any:
         key = self.pending.get(name)
@@ -127,6 +171,10 @@ class Recipe:
             key = self.pending.pop(name)
             key.reason, key.affects_training = reason, affects_training
 
+    def missing(self, what: str, key: str) -> RuleViolation:
+        fix = f"Add `{key}`, which its launch command may have passed."
+        return RuleViolation(IMPORTABLE.fail(f"The recipe names no {what}.", fix=fix, file=display_path(self.path)))
+
     def keys_starting_with(self, *prefixes: str) -> list[str]:
         return [name for name in self.pending if name.startswith(prefixes)]
 
@@ -135,76 +183,3 @@ class Recipe:
         path = Path(os.path.expanduser(written))
         found = (start / path for start in (Path.cwd(), *self.path.absolute().parents) if os.path.exists(start / path))
         return next(found, Path.cwd() / path)
-
-
-def read_recipe(path: Path, method: str | None) -> Recipe:
-    recipe, nodes = Recipe(path), _inherited(path, Budget())
-    if method is None and {"sft", "grpo"} <= nodes.keys():
-        raise Key("grpo", nodes["grpo"]).violation(
-            "The recipe has both an `sft` and a `grpo` section.", "Pass `--method`."
-        )
-    for name, node in nodes.items():
-        if name in ("sft", "grpo") and method not in (None, name):
-            recipe.add(name, name, node)
-            recipe.drop(name, f"The method is {method}.")
-        elif isinstance(node.value, dict) and name in (*_GROUPS, *_LORA_GROUPS, "dataset_mixture"):
-            recipe.groups.add(name)
-            for inner, child in node.value.items():
-                recipe.add(_flat_name(name, inner), f"{name}.{inner}", child)
-        else:
-            recipe.add(RENAMED.get(name, name), name, node)
-    recipe.drop("extends", "The parent's keys are merged in.")
-    return recipe
-
-
-def read_accelerate(path: Path) -> Recipe:
-    """Read an accelerate config. Its sections are flattened, since their keys have distinct names."""
-    config = Recipe(path)
-    for name, node in _mapping(path, Budget()).items():
-        if isinstance(node.value, dict):
-            for inner, child in node.value.items():
-                config.add(inner, f"{name}.{inner}", child)
-        else:
-            config.add(name, name, node)
-    return config
-
-
-def _flat_name(group: str, name: str) -> str:
-    if group in _LORA_GROUPS:
-        return _LORA_KEYS.get(name) or f"lora_{name.removeprefix('lora_')}"
-    if group == "dataset_mixture":
-        return "mixture_seed" if name == "seed" else name
-    return RENAMED.get(name, name)
-
-
-def _mapping(path: Path, budget: Budget) -> dict[str, Node]:
-    tree = read_tree(path, budget=budget)
-    if not isinstance(tree.value, dict):
-        raise RuleViolation(IMPORTABLE.fail("The file is not a mapping of keys to values.", file=display_path(path)))
-    return tree.value
-
-
-def _inherited(path: Path, budget: Budget) -> dict[str, Node]:
-    own = _mapping(path, budget)
-    link = own.get("extends")
-    if link is None or link.value is None:
-        return own
-    if not isinstance(link.value, str) or budget.files >= MAX_FILES:
-        raise Key("extends", link).violation("`extends` must name one file, and the chain must end.")
-    parent = path.parent / link.value
-    if not os.path.isfile(parent):
-        message = f"The recipe extends {link.value}, which is missing, so some of its settings are unknown."
-        raise ExpspecError(
-            message, fix=f"Put it at {display_path(parent)}.", file=display_path(path), line=link.place.line + 1
-        )
-    return _merged(_inherited(parent, budget), own)
-
-
-def _merged(parent: dict[str, Node], child: dict[str, Node]) -> dict[str, Node]:
-    merged = {name: node for name, node in parent.items() if name not in child}
-    for name, node in child.items():
-        above = parent[name].value if name in parent else None
-        if isinstance(above, dict) and isinstance(node.value, dict):
-            node = replace(node, value=_merged(above, node.value))
-        merged[name] = node
-    return merged

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from expspec.core.text import closest, join_words
-from expspec.recipes.recipe import Recipe
+from expspec.recipes.recipe import TRL, Recipe
 from expspec.recipes.translation import Translation
 from expspec.spec import trl_keys
 from expspec.spec.base import section_in
@@ -19,8 +19,16 @@ _GRPO_DEFAULTS: dict[str, list[tuple[tuple[int, int] | None, Any]]] = {
     "max_completion_length": [((0, 24), 256), (None, 512)],
 }
 _LORA_DEFAULTS = {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
+_USUAL_ADAPTER: dict[str, tuple[Any, str]] = {
+    "bias": ("none", "training biases with the adapter"),
+    "lora_bias": ("none", "training biases with the adapter"),
+    "lora_task_type": ("CAUSAL_LM", "a task other than language modelling, such as reward modelling"),
+    "load_in_8bit": (False, "a base model in 8 bits"),
+    "bnb_4bit_quant_type": ("nf4", "a 4-bit format other than NF4"),
+    "lora_target_parameters": ([], "LoRA on parameters, such as fused experts"),
+}
 _QUANTIZATION = ("load_in_", "bnb_", "use_bnb_")
-_TRACKERS = ("wandb", "tensorboard")
+_TRACKERS = ("wandb", "tensorboard", "mlflow", "trackio")
 _PUBLISHING = "A run is not published before it is verified. To push as it trains, set this under `trl:`."
 _NO_EFFECT = {
     "do_train": "A spec always trains.",
@@ -59,7 +67,7 @@ def translate_precision(draft: Translation, config: Recipe) -> None:
     fp16 = recipe.flag("fp16", to, launched == "fp16")
     bf16 = recipe.flag("bf16", to, not fp16)
     precision = "fp16-mixed" if fp16 else "bf16-mixed" if bf16 or dtype == "bfloat16" else "fp32"
-    draft.set(to, precision)
+    draft.set(to, draft.get(to) or precision)
     if dtype == "bfloat16" and "lora" not in draft.spec and "strategy" not in draft.spec["target"]:
         message = (
             "The recipe loads bf16 weights. With DeepSpeed or FSDP it trained an fp32 copy, as this spec does. "
@@ -71,8 +79,10 @@ def translate_precision(draft: Translation, config: Recipe) -> None:
 def translate_lora(draft: Translation) -> None:
     recipe = draft.recipe
     if not recipe.flag("use_peft", "lora", not recipe.groups.isdisjoint({"lora", "peft", "peft_config"})):
+        is_unsaid = recipe.tool == TRL and not any(key.to == "lora" for key in recipe.keys)
+        reason = "`use_peft` is off." if recipe.tool == TRL else "The recipe trains all weights."
         for name in recipe.keys_starting_with("lora_", "use_rslora", "use_dora", *_QUANTIZATION):
-            recipe.drop(name, "`use_peft` is off.")
+            recipe.drop(name, reason, affects_training=is_unsaid and bool(recipe.peek(name)))
         return
     for name, default in _LORA_DEFAULTS.items():
         draft.copy_key(name, field_for(name) or "", default)
@@ -82,12 +92,10 @@ def translate_lora(draft: Translation) -> None:
     draft.copy_key("lora_target_modules", "lora.targets", ["q_proj", "v_proj"])
     if recipe.flag("load_in_4bit", "lora.quantize"):
         draft.set("lora.quantize", "nf4")
-    usual = {"bias": "none", "lora_task_type": "CAUSAL_LM", "use_dora": False, "load_in_8bit": False}
-    usual |= {"bnb_4bit_quant_type": "nf4", "lora_target_parameters": []}
-    for name, value in usual.items():
-        if recipe.peek(name, value) == value:
-            recipe.take(name, "lora")
-        recipe.drop(name, "The spec's adapter has no such option.", affects_training=True)
+    for name, (usual, what) in _USUAL_ADAPTER.items():
+        if recipe.peek(name, usual) != usual:
+            raise recipe.pending[name].unsupported(what)
+        recipe.take(name, "lora")
     recipe.drop("bnb_4bit_quant_storage", "It follows from `target.strategy`.")
 
 
@@ -156,7 +164,8 @@ def translate_the_rest(draft: Translation) -> None:
     for name in list(recipe.pending):
         field = field_for(name, draft.method)
         if name in reasons:
-            recipe.drop(name, reasons[name], affects_training=name in ("max_prompt_length", "load_best_model_at_end"))
+            matters = name in ("max_prompt_length", "load_best_model_at_end", "resume_from_checkpoint")
+            recipe.drop(name, reasons[name], affects_training=matters and bool(recipe.peek(name)))
         elif field and not _can_set_directly(draft, field):
             reason = f"It corresponds to `{field}`, which needs more settings than this key gives."
             recipe.drop(name, reason, affects_training=bool(recipe.peek(name)))
@@ -164,6 +173,10 @@ def translate_the_rest(draft: Translation) -> None:
             draft.copy_key(name, field)
         elif name in known:
             draft.copy_key(name, f"trl.{name}")
+        elif recipe.tool != TRL:
+            is_on = recipe.peek(name) not in (None, False)
+            reason = f"A spec has no equivalent of this setting of {recipe.tool}." if is_on else "It is off."
+            recipe.drop(name, reason, affects_training=is_on)
         else:
             hint = f" Did it mean `{match}`?" if (match := closest(name, known)) and _is_typo(name, match) else ""
             reason = f"{draft.method.upper()}Config has no such argument; only the recipe's own script could read it."
@@ -212,7 +225,9 @@ def _saves(draft: Translation, steps: int) -> None:
     strategy = recipe.peek("save_strategy", "steps")
     key = recipe.pending.get("save_steps")
     if strategy != "steps":
-        if strategy not in (False, "no"):
+        if strategy == "epoch":
+            draft.set(to, "epoch")
+        elif strategy not in (False, "no"):
             recipe.drop("save_strategy", f"A spec saves by step count, not by {strategy}. Set `{to}`.")
         recipe.drop("save_steps", "`save_strategy` is not `steps`.")
     elif every := recipe.number("save_steps", to, 500 if "save_strategy" in recipe.pending else 0, "float", 0):

@@ -1,6 +1,7 @@
 """Converting a recipe's devices and distributed strategy, from the flags, an accelerate config or the recipe."""
 
 import json
+import re
 from typing import Any
 
 from expspec.core.errors import RuleViolation
@@ -107,6 +108,10 @@ def _zero_stage(source: Recipe, name: str) -> Any:
             settings = json.loads(decode(source.locate(settings).read_bytes()))
         stage = settings.get("zero_optimization", {}).get("stage", 0)
     except (OSError, ValueError, AttributeError, RecursionError):
+        # LLaMA-Factory and Axolotl ship these configs, and recipes name them in the tool's own folder.
+        if shipped := re.search(r"(?:ds_z(\d)_\w*config|deepspeed_configs/zero(\d)\w*)\.json$", str(source.peek(name))):
+            source.take(name, "target.strategy")
+            return shipped[1] or shipped[2]
         source.drop(name, "That DeepSpeed config could not be read. Set `target.strategy`.", affects_training=True)
         return None
     source.take(name, "target.strategy")

@@ -11,8 +11,8 @@ from expspec.recipes.recipe import Recipe
 
 ASSUMED = Rule(
     "recipe-says-enough",
-    reason="A recipe does not say how many GPUs it ran on, or which TRL release supplied its defaults. Both affect "
-    "what is trained.",
+    reason="A recipe does not say how many GPUs it ran on, which release supplied its defaults, or what its "
+    "tool did to the rows. All of these affect what is trained.",
     fix="Check the spec's value against how the recipe was run.",
 )
 
@@ -61,7 +61,8 @@ class Translation:
             self.set(to, value)
 
     def assume(self, field: str, message: str, fix: str = ASSUMED.fix) -> None:
-        self.findings.append(ASSUMED.warn(message, fix=fix, field=field))
+        if (finding := ASSUMED.warn(message, fix=fix, field=field)) not in self.findings:
+            self.findings.append(finding)
 
     def before(self, *release: int) -> bool:
         """Whether the recipe is known to be older than this release of TRL."""
@@ -71,4 +72,7 @@ class Translation:
         """Make a path from the recipe relative to the spec."""
         if written.startswith(("/", "~")):
             return written
-        return os.path.relpath(os.path.realpath(self.recipe.locate(written)), os.path.realpath(self.out.parent))
+        return self.relative_path(self.recipe.locate(written))
+
+    def relative_path(self, path: Path) -> str:
+        return os.path.relpath(os.path.realpath(path), os.path.realpath(self.out.parent))

@@ -7,7 +7,7 @@ from expspec.cli.output import Json, finish
 
 
 def command(
-    recipe: Annotated[Path, typer.Argument(help="A TRL, open-r1 or alignment-handbook recipe.")],
+    recipe: Annotated[Path, typer.Argument(help="A YAML or JSON recipe, or a shell script that launches one.")],
     out: Annotated[Path, typer.Option("--out", metavar="SPEC", help="The spec to write. It must not exist.")],
     accelerate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The accelerate config that the recipe was launched with.")
@@ -24,11 +24,12 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Convert a TRL recipe to a spec, offline. Keeps its global batch size, and reports on every key.
+    """Convert a recipe for TRL, LLaMA-Factory, Axolotl or ms-swift to a spec, offline, and report on every key.
 
     \b
     Examples:
       expspec import recipe.yaml --out spec.yaml
+      expspec import train.sh --out spec.yaml
       expspec import recipe.yaml --out spec.yaml --accelerate zero3.yaml --gpus 7 --device A100-80GB
     """
     from expspec.recipes.importing import import_recipe
