@@ -8,34 +8,14 @@ from expspec.spec.base import marker
 from expspec.spec.fields import declared
 from expspec.spec.loader import load
 from support.cli import expspec
+from support.recipes import imported, refusal, run, shaped, turns, write
+
+pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 SFT = {"model_name_or_path": "org/model", "dataset_name": "org/set"}
 GRPO = SFT | {"num_generations": 6, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
 SWITCHES = ("bf16", "fp16", "use_peft", "use_cpu", "use_vllm", "completion_only_loss", "assistant_only_loss")
 SECRET = "hf_" + "aB3" * 12
-
-
-@pytest.fixture(autouse=True)
-def _in_own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def write(name, content):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(content if isinstance(content, str) else yaml.safe_dump(content, sort_keys=False))
-    return name
-
-
-def run(recipe, *flags):
-    return expspec("import", write("recipe.yaml", recipe), "--out", "spec.yaml", "--json", *flags)
-
-
-def imported(recipe, *flags):
-    result = run(recipe, *flags)
-    assert result.code == 0, result.text
-    assert all(bool(key["field"]) != bool(key["reason"]) for key in result.json["keys"])
-    reasons = {key["key"]: key["reason"] for key in result.json["keys"] if key["reason"]}
-    return load("spec.yaml").spec, reasons, " ".join(f"{f['message']} {f['fix']}" for f in result.findings("warn"))
 
 
 @pytest.mark.parametrize("method", ["sft", "grpo"])
@@ -138,10 +118,15 @@ def test_an_accelerate_config_gives_the_layout(config, expected):
         ("model_init_kwargs: {torch_dtype: bfloat16, a: '1e3'}", "trl.model_init_kwargs", {"a": "1e3"}),
         (f"model_revision: 0{'1' * 39}", "model.revision", "0" + "1" * 39),
         ("evaluation_strategy: steps\ndataset_test_split: dev", "data.eval.split", "dev"),
+        ("save_strategy: epoch", "train.save_every", "epoch"),
+        ("test_split_size: 0.1", "data.holdout", 0.1),
+        ("use_peft: true\nuse_dora: true", "lora.dora", True),
+        ("lora_rank: 4", "lora.rank", 4),
+        ("lr: 0.5", "train.learning_rate", 0.5),
         ("dataset_text_field: body", "data.train.columns", {"text": "body"}),
         ("lora: {r: 4, target_modules: [b, a]}", "lora.targets", ["a", "b"]),
         ("use_peft: true\nload_in_4bit: true\nuse_bnb_nested_quant: true", "lora.double_quantize", True),
-        ("report_to: [trackio, tensorboard]", "logging.report_to", ["tensorboard"]),
+        ("report_to: [comet_ml, tensorboard]", "logging.report_to", ["tensorboard"]),
     ],
 )
 def test_renamed_and_reshaped_keys(more, field, value):
@@ -151,7 +136,7 @@ def test_renamed_and_reshaped_keys(more, field, value):
 
 
 def test_each_key_without_a_place_is_listed_with_its_reason():
-    more = {"learning_rte": 1, "lora_r": 4, "optim": "lomo", "adam_beta1": "high", "output_dir": "x", "a\nb: c": 1}
+    more = {"learning_rte": 1, "lora_r": 4, "optim": 7, "adam_beta1": "high", "output_dir": "x", "a\nb: c": 1}
     spec, reasons, warnings = imported(SFT | more)
     assert (reasons.keys(), spec.lora, spec.trl) == (more.keys(), None, {})
     assert "Did it mean `learning_rate`?" in warnings
@@ -236,7 +221,17 @@ def test_no_file_is_overwritten_and_none_is_left_behind(name):
 @pytest.mark.parametrize(
     ("recipe", "said"),
     [
-        (SFT | {"beta": 0.1, "loss_type": "sigmoid"}, "such as DPO"),
+        (SFT | {"beta": 0.1}, "such as DPO"),
+        (SFT | {"stage": "dpo", "pref_beta": 0.1}, "asks for DPO"),
+        (SFT | {"loss_type": ["sigmoid", "sft"]}, "such as DPO"),
+        (SFT | {"desirable_weight": 1}, "asks for KTO"),
+        (GRPO | {"num_ppo_epochs": 1}, "asks for PPO"),
+        (GRPO | {"output_dir": "out/tiny-RLOO"}, "is for RLOO"),
+        (SFT | {"output_dir": "Qwen2-Reward"}, "is for reward modelling"),
+        (SFT | {"optim": "galore_adamw"}, "asks for GaLore"),
+        (SFT | {"lr_scheduler_type": "reduce_lr_on_plateau"}, "the schedule"),
+        (SFT | {"use_peft": True, "load_in_8bit": True}, "8 bits"),
+        (SFT | {"batch_size": 4}, "TRL has no `batch_size`"),
         ({"dataset_name": "a/b"}, "names no model"),
         ({"model_name_or_path": "a/b"}, "names no data"),
         (SFT | {"learning_rate": "fast"}, "`learning_rate` must be a number"),
@@ -249,8 +244,57 @@ def test_no_file_is_overwritten_and_none_is_left_behind(name):
     ],
 )
 def test_what_cannot_be_imported(recipe, said):
-    result = run(recipe)
-    assert (result.code, said in result.findings("fail")[0]["message"], Path("spec.yaml").exists()) == (1, True, False)
+    assert said in refusal(recipe)
+
+
+def test_a_misleading_name_yields_to_the_method():
+    assert imported(SFT | {"output_dir": "before-dpo"}, "--method", "sft")[0].method == "sft"
+    assert imported(SFT | {"output_dir": "sft-before-dpo"})[0].method == "sft"
+
+
+def test_a_recipe_for_ones_own_script_keeps_its_model_and_adapter():
+    spec, _, _ = imported({"model_name": "org/model", "dataset_name": "org/set", "lora_r": 4})
+    assert (spec.model.repo, spec.lora.rank) == ("org/model", 4)
+
+
+def test_a_prompt_column_becomes_a_conversation_as_in_open_r1():
+    system = "Box it: {{ x }} {# \r\n"
+    spec, _, _ = imported(GRPO | {"dataset_prompt_column": "problem", "system_prompt": system})
+    assert shaped(spec.data.train[0], problem="a") == {"prompt": turns(system, "a", first="system")}
+    assert spec.prompt is None
+    (source,) = imported(GRPO | {"system_prompt": "s"})[0].data.train
+    assert shaped(source, prompt="a") == shaped(source, prompt=turns("a")) == {"prompt": turns("a")}
+
+
+REWARDS = """
+class Arguments:
+    longest: int = field(default=100)
+    penalty: float = -1.0
+
+def exact_reward(completions, **_): ...
+def get_length_reward(max_len, penalty): ...
+
+def choose(args):
+    REWARD_FUNCTIONS = {
+        "right": exact_reward,
+        "short": get_length_reward(max_len=args.longest, penalty=args.penalty),
+        "code": wrap(partial(exact_reward, fast=True)),
+    }
+"""
+
+
+def test_reward_names_are_looked_up_in_the_recipes_code():
+    write("src/lib/scoring.py", REWARDS)
+    spec, reasons, warnings = imported(GRPO | {"reward_funcs": ["right", "short", "code"], "penalty": -0.5})
+    assert [(reward.function, reward.args) for reward in spec.grpo.rewards] == [
+        ("src/lib/scoring.py:exact_reward", {}),
+        ("src/lib/scoring.py:get_length_reward", {"max_len": 100, "penalty": -0.5}),
+        ("rewards.py:code", {}),
+    ]
+    assert (reasons, "stands for `code`, so `rewards.py` is a placeholder. See src/lib/scoring.py:13" in warnings) == (
+        {},
+        True,
+    )
 
 
 ODD = [None, "", "a b", -1, 0.5, True, [], [1, None], [{"id": 1}], {}, {"a": [1]}]

@@ -166,6 +166,7 @@ def test_parquet(tmp_path):
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], None, "gzip data is damaged or cut short"),
         ("a.jsonl.zst", pyarrow.compress(JSONL.encode(), "zstd", asbytes=True)[:-9], None, "zstd data is damaged"),
         ("a.arrow", "ARROW1 cut short", None, "Not valid Arrow"),
+        ("a.csv", "```csv\na,b\n1,2\n```\n", 1, "a Markdown fence"),
         ("a.csv", "a,a\n1,2\n", 1, "repeats a"),
         ("a.csv", 'a,b\n"open,2\n', 2, "Not valid CSV"),
         ("a.parquet", "PAR1 cut short", None, "Not valid Parquet"),

@@ -73,7 +73,7 @@ def translate_data(draft: Translation) -> None:
 
 
 def _row_format(draft: Translation) -> dict[str, Any]:
-    """A source's `columns` or `template`. open-r1's script makes a conversation of the prompt, as its rewards expect."""
+    """A source's `columns` or `template`. open-r1's rewards expect the prompt as a conversation."""
     recipe, to = draft.recipe, "data.train.template"
     if draft.method == "grpo" and (name := recipe.text("dataset_prompt_column", to)):
         system = recipe.text("system_prompt", to)

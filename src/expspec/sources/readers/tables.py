@@ -37,6 +37,8 @@ def _records(path: Path, encoding: str | None) -> Iterator[tuple[int, Row | None
         skipped, first = 0, file.readline()
         while first and _is_filler(first):
             skipped, first = skipped + 1, file.readline()
+        if first.startswith("```"):
+            raise read_error(path, skipped + 1, "Not valid CSV: a Markdown fence.", "Remove it, and the closing one.")
         head = [first, *itertools.islice(file, _HEAD_LINES)]
         start = _header_index(head, delimiters)
         skipped += start
