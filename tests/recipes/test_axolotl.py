@@ -87,6 +87,7 @@ def test_grpo_keeps_its_group_and_rewards_and_asks_for_its_transform():
         "micro_batch_size": 8,
         "datasets": [{"path": "a/b", "type": "lib.shape"}],
     }
+    assert "Supply rows.py, with `shape`." in run(recipe).json["to_do"]
     grpo = imported(recipe)[0].grpo
     assert (grpo.group_size, grpo.prompts_per_rollout, grpo.kl_beta) == (4, 2, 0.001)
     assert (grpo.rewards[0].function, grpo.rewards[0].weight, grpo.rewards[1].model.repo) == (
@@ -94,7 +95,6 @@ def test_grpo_keeps_its_group_and_rewards_and_asks_for_its_transform():
         2,
         "org/judge",
     )
-    assert "Supply rows.py, with `shape`." in run(recipe).json["to_do"]
 
 
 @pytest.mark.parametrize(

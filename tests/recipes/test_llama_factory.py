@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -85,6 +86,7 @@ def test_rows_become_the_conversations_that_llama_factory_makes():
 def test_a_template_of_another_family_must_be_supplied():
     spec, _, warnings = imported(RECIPE | {"template": "qwen3_nothink"})
     assert (spec.chat_template, "the model's own chat template" in warnings) == (None, True)
+    Path("spec.yaml").unlink()
     assert (
         "Supply spec.template.jinja, or correct `chat_template`." in run(RECIPE | {"template": "vicuna"}).json["to_do"]
     )

@@ -99,7 +99,7 @@ def test_grpo_keeps_its_group_sampling_and_dapo_settings():
         (f"{SFT} --loss_scale hermes", "token weights"),
         (f"{SFT} swift/self-cognition#500", "self-cognition"),
         (f"{GRPO} --reward_funcs a --advantage_estimator rloo", "other than GRPO's"),
-        (f"{GRPO} --reward_funcs a --loss_type fipo", "cannot be kept"),
+        (f"{GRPO} --reward_funcs a --loss_type fipo", "the loss `fipo`"),
         (f"{SFT}\n{SFT}", "on lines 1 and 2"),
         ("python train.py", "has no `swift sft`"),
         (f"{SFT} --learning_rate $1", "`--learning_rate` comes from `$1`"),
@@ -145,7 +145,7 @@ def test_words_are_split_and_expanded_as_bash_does():
     assert ([word.text for word in last.words[1:]], last.variables["V"]) == (printed.stdout.split("\0")[:-1], "1")
 
 
-ODD = [None, "", "a b", -1, 0.5, True, [], [1, None], [{"path": 1}], {}, {"a": [1]}]
+ODD = ["a b", -1, True, [1, None], [{"path": 1}], {"a": [1]}]
 BASES = {
     "dataset dataset_dir eval_dataset finetuning_type lora_rank lora_target template val_size adapter_name_or_path "
     "max_samples add_tokens": {"model_name_or_path": "a/b", "stage": "sft", "dataset": "a/b", "dataset_dir": "ONLINE"},

@@ -91,6 +91,7 @@ def test_compressed_files_even_in_several_frames_or_misnamed(tmp_path, name, suf
     [
         ("q,a\n\ntext,input\nb,c\n", [{"q": "text", "a": "input"}, {"q": "b", "a": "c"}]),
         ("My question,Its reply\n\nhello,world\n", [{"My question": "hello", "Its reply": "world"}]),
+        ("Values,\nq,a\nb,c\n", [{"q": "b", "a": "c"}]),
         ("My export\nq,a\nb,c\n", [{"q": "b", "a": "c"}]),
         ("My export\n\ntext\nb\n", [{"text": "b"}]),
     ],

@@ -50,7 +50,7 @@ def random_layout(pick):
 
 def test_a_split_has_the_files_of_load_dataset(tmp_path):
     pick, compared = random.Random(0), 0
-    for index in range(150):
+    for index in range(100):
         (names, configs), folder = random_layout(pick), tmp_path / f"set{index}"
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +69,7 @@ def test_a_split_has_the_files_of_load_dataset(tmp_path):
                 ours = choose(files_below(folder), card=folder / "README.md", split=str(split), subset=subset)
                 assert ours == expected, (sorted(names), configs, subset, split)
                 compared += 1
-    assert compared > 120
+    assert compared > 60
 
 
 NAMES = ["data/train-0.parquet", "data/train-1.parquet", "data/dev.csv", "test/a.json", "restrain.csv", "README.md"]

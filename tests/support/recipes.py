@@ -16,12 +16,12 @@ def write(name, content):
 
 
 def run(recipe, *flags, name="recipe.yaml"):
-    Path("spec.yaml").unlink(missing_ok=True)
     return expspec("import", write(name, recipe), "--out", "spec.yaml", "--json", *flags)
 
 
 def imported(recipe, *flags, name="recipe.yaml"):
     """The spec, the reason for each dropped key, and the text of the warnings."""
+    Path("spec.yaml").unlink(missing_ok=True)
     result = run(recipe, *flags, name=name)
     assert result.code == 0, result.text
     assert [key for key in result.json["keys"] if bool(key["field"]) == bool(key["reason"])] == []

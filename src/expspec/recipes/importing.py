@@ -31,8 +31,8 @@ KEY_KEPT = Rule(
 )
 
 _ESSENTIAL = (
-    *("model", "data", "lora.rank", "lora.targets", "train.learning_rate", "train.batch_size", "tokens"),
-    *("grpo.group_size", "grpo.rewards", "grpo.loss_type"),
+    *("model", "data", "tokens", "lora.rank", "lora.targets", "lora.start_from"),
+    *("train.learning_rate", "train.batch_size", "grpo.group_size", "grpo.rewards"),
 )
 
 

@@ -7,6 +7,7 @@ from expspec.core.errors import RuleViolation
 from expspec.core.text import display_path, join_words
 from expspec.recipes.recipe import AXOLOTL, IMPORTABLE, LLAMA_FACTORY, SWIFT, TRL, Key, Recipe
 from expspec.recipes.translation import Translation
+from expspec.spec.grpo import Grpo
 from expspec.spec.train import Optimizer, Schedule
 
 _ONLY = "A spec is SFT or GRPO."
@@ -34,6 +35,7 @@ _KEYS_OF = {
     "reward modelling": ("center_rewards_coefficient", "num_labels"),
 }
 _DPO_LOSSES = ("sigmoid", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "sppo_hard", "apo_zero", "apo_down")
+_GRPO_LOSSES = get_args(Grpo.model_fields["loss_type"].annotation)
 _UNKNOWN_BATCH = ("batch_size", "micro_batch_size", "train_batch_size", "global_batch_size")
 _OPTIMIZER_NAMES = {"galore": "GaLore", "apollo": "APOLLO", "lomo": "LOMO", "muon": "Muon", "badam": "BAdam"}
 # The same algorithm in another implementation.
@@ -124,7 +126,7 @@ def _refusal(recipe: Recipe, message: str, fix: str = _ONLY) -> RuleViolation:
 
 
 def require_trainable(draft: Translation) -> None:
-    """Refuse an optimizer, a schedule or a batch size that the spec would otherwise replace with its default."""
+    """Refuse an optimizer, a schedule, a loss or a batch size that the spec would otherwise replace with its default."""
     recipe = draft.recipe
     optimizer, schedule = recipe.peek("optim"), recipe.peek("lr_scheduler_type")
     if isinstance(optimizer, str) and (nearest := _NEAREST_OPTIMIZERS.get(optimizer.lower())):
@@ -136,6 +138,11 @@ def require_trainable(draft: Translation) -> None:
     if isinstance(schedule, str) and schedule.lower() not in get_args(Schedule):
         fix = f"The schedules are {join_words(get_args(Schedule), 'and', most=20)}."
         raise recipe.pending["lr_scheduler_type"].unsupported(f"the schedule `{schedule}`", fix)
+    loss = recipe.peek("loss_type")
+    if draft.method == "grpo" and isinstance(loss, str) and loss.lower() not in _GRPO_LOSSES:
+        raise recipe.pending["loss_type"].unsupported(
+            f"the loss `{loss}`", f"The losses are {join_words(_GRPO_LOSSES, 'and')}."
+        )
     for name in _UNKNOWN_BATCH:
         if name in recipe.pending and "per_device_train_batch_size" not in recipe.pending:
             message = f"TRL has no `{name}`, and it may count the rows of one device or of one update."

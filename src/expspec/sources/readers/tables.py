@@ -109,7 +109,9 @@ def _header_index(head: Sequence[str], delimiters: str) -> int:
             return 0
         if not above and _usual_names(cells):
             return 0
-        if above and _is_header_below(cells, above, _is_filler(head[index - 1])) and _fits(head[index:], delimiters):
+        # A spreadsheet pads its title with empty cells.
+        after_gap = _is_filler(head[index - 1]) or head[index - 1].rstrip(" \n").endswith(tuple(delimiters))
+        if above and _is_header_below(cells, above, after_gap) and _fits(head[index:], delimiters):
             return index
         above.append(cells)
     return 0
