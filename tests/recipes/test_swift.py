@@ -62,6 +62,7 @@ def test_settings_are_kept(more, expected):
 
 
 def test_a_mirror_on_modelscope_is_not_taken_for_a_hub_repository():
+    assert "fills the model's name" in command(f"{SFT} swift/self-cognition#500")[2]
     spec, _, _ = command(f"{SFT} --dataset AI-ModelScope/rows")
     assert (spec.data.train[0].repo, spec.data.train[0].path) == (None, "modelscope/AI-ModelScope/rows")
 
@@ -97,7 +98,6 @@ def test_grpo_keeps_its_group_sampling_and_dapo_settings():
         (f"{SFT} --use_galore true", "GaLore"),
         (f"{SFT} --task_type seq_cls", "other than language modelling"),
         (f"{SFT} --loss_scale hermes", "token weights"),
-        (f"{SFT} swift/self-cognition#500", "self-cognition"),
         (f"{GRPO} --reward_funcs a --advantage_estimator rloo", "other than GRPO's"),
         (f"{GRPO} --reward_funcs a --loss_type fipo", "the loss `fipo`"),
         (f"{SFT}\n{SFT}", "on lines 1 and 2"),
@@ -132,7 +132,7 @@ more=(--x "$b"
   --y '$b')
 more+=(--z)
 V=1 \
-show $b "$b" a#b 'q'"r"\ s "${unset:-${a}x}" "\$\"\n" --n=$n \
+show $b "$b" a#b 'q'"r"\ s "${unset:-${a}x}" "\$\"\n" --n=$n $(expr 16 / $n \* 3) \
    "${more[@]}" '{"k": "v"}' "$@" 2>&1 >> /dev/stdout < /dev/null
 """
 

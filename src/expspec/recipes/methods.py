@@ -126,7 +126,7 @@ def _refusal(recipe: Recipe, message: str, fix: str = _ONLY) -> RuleViolation:
 
 
 def require_trainable(draft: Translation) -> None:
-    """Refuse an optimizer, a schedule, a loss or a batch size that the spec would otherwise replace with its default."""
+    """Refuse an optimizer, a schedule, a loss or a batch size that the spec would replace with its default."""
     recipe = draft.recipe
     optimizer, schedule = recipe.peek("optim"), recipe.peek("lr_scheduler_type")
     if isinstance(optimizer, str) and (nearest := _NEAREST_OPTIMIZERS.get(optimizer.lower())):

@@ -154,8 +154,8 @@ class _Shell:
         return re.sub(rf'\\["\\$`\n]|{_EXPANSION}', replace, text)
 
     def _value(self, expansion: str) -> str:
-        if expansion.startswith("$(("):
-            return self._arithmetic(expansion)
+        if formula := re.fullmatch(r"\$\(\((.*)\)\)|(?:\$\(|`)expr (.*)[)`]", expansion, re.DOTALL):
+            return self._arithmetic((formula[1] or formula[2] or "").replace("\\*", "*")) or UNKNOWN + expansion[:40]
         named = re.fullmatch(r"\$(\w+)|\$\{(\w+)(?:(:?[-=])(.*))?\}", expansion, re.DOTALL)
         if named is None:
             return _HERE.get(expansion, UNKNOWN + expansion[:40])
@@ -165,13 +165,13 @@ class _Shell:
             return self._quoted(named[4].strip("\"'"))
         return f"{UNKNOWN}${name}" if value is None else value
 
-    def _arithmetic(self, expansion: str) -> str:
+    def _arithmetic(self, formula: str) -> str | None:
         def evaluate(node: ast.expr) -> int:
             if isinstance(node, ast.BinOp):
                 return int(_ARITHMETIC[type(node.op)](evaluate(node.left), evaluate(node.right)))
             return int(self._value(f"${node.id}") if isinstance(node, ast.Name) else ast.literal_eval(node))
 
         try:
-            return str(evaluate(ast.parse(self._quoted(expansion[3:-2]).strip(), mode="eval").body))
+            return str(evaluate(ast.parse(self._quoted(formula).strip(), mode="eval").body))
         except (SyntaxError, ValueError, TypeError, KeyError, ZeroDivisionError, RecursionError):
-            return UNKNOWN + expansion[:40]
+            return None

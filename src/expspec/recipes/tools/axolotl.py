@@ -61,9 +61,10 @@ _HARMLESS = {
     SAME_RESULT: "dataset_prepared_path skip_prepare_dataset dataset_keep_in_memory pad_to_sequence_len "
     "eval_sample_packing sample_packing_* multipack_* *_attention flash_attn_* flex_attn_* lora_*_kernel liger_* "
     "*cross_entropy* unsloth_* tiled_mlp* gc_*steps low_cpu_mem_usage use_kernels experts_implementation "
+    "streaming* *_linearized_experts experimental_skip_* use_s*moe flash_optimum device_map "
     "batch_flattening use_ray dp_*_size heads_k_stride ring_attn_func fused_attn_kernel embeddings_skip_upcast",
     ONLY_REPORTS: "wandb_* mlflow_* hf_mlflow_* comet_* use_comet trackio_* eval_table_* eval_max_new_tokens debug "
-    "include_t* profiler_* save_first_step do_bench_eval",
+    "*swanlab* *otel_* include_t* profiler_* save_first_step do_bench_eval",
     "A spec takes this from the model's own files.": "model_type tokenizer_type processor_type base_model_config "
     "is_*_derived_model tokenizer_use_fast lora_fan_in_fan_out",
     "A run is stopped by `expect`, and resumed by `expspec run --resume`.": "loss_watchdog_* auto_resume_*",
@@ -92,6 +93,8 @@ def translate(draft: Translation, config: Recipe) -> None:
     _intervals(recipe)
     translate_data(draft)
     _tokens(draft)
+    if recipe.flag("freeze_mm_modules", "vision.tower"):
+        draft.set("vision.tower", "frozen")
     _execution(recipe)
     common.drop(recipe, _HARMLESS)
 

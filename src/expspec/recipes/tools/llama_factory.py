@@ -21,7 +21,7 @@ _UNSUPPORTED = {
     "training from random weights": "train_from_scratch",
     "training in FP8": "fp8",
     "a loss other than cross-entropy or DFT": "use_asft_loss use_eaft_loss",
-    "Megatron": "use_mca use_megatron_bridge",
+    "Megatron": "use_mca use_megatron_bridge *_model_parallel_size",
     "KTransformers": "use_kt",
     "a frozen language model": "freeze_language_model",
     "training on the last turn alone": "mask_history",

@@ -33,6 +33,7 @@ _UNSUPPORTED = {
     "the KL penalty inside the reward": "kl_in_reward",
     "reweighted advantages": "advantage_reweight sdar_loss_coef",
     "asynchronous rollouts": "async_generate",
+    "a stop before the schedule ends": "max_epochs",
     "a prefilled answer": "response_prefix",
 }
 _USUAL = {
@@ -59,6 +60,8 @@ _DEFAULTS |= {"weight_decay": 0.1, "adam_beta2": 0.95, "save_strategy": "steps",
 _LORA_DEFAULTS = {"lora_r": 8, "lora_alpha": 32, "lora_dropout": 0.05, "lora_target_modules": "all-linear"}
 _GRPO_NAMES = {
     "overlong_filter": "mask_truncated_completions",
+    "tau_pos": "sapo_temperature_pos",
+    "tau_neg": "sapo_temperature_neg",
     "max_new_tokens": "max_completion_length",
     "max_length": "max_prompt_length",
     "rollout_importance_sampling_mode": "vllm_importance_sampling_mode",
@@ -66,7 +69,7 @@ _GRPO_NAMES = {
 _GRPO_DEFAULTS = {"num_generations": 8, "beta": 0.04, "temperature": 0.9, "loss_type": "grpo"}
 _GRPO_DEFAULTS |= {"max_completion_length": 512, "gradient_accumulation_steps": 1}
 _HARMLESS = {
-    SAME_RESULT: "load_from_cache_file lazy_tokenize streaming padding_free packing_num_proc sleep_level offload_* "
+    SAME_RESULT: "load_from_cache_file lazy_tokenize streaming shuffle_* padding_free packing_num_proc sleep_level offload_* "
     "move_model_batches gc_collect_after_offload vit_gradient_checkpointing use_logits_to_keep attn_impl experts_impl "
     "vllm_max_num_seqs vllm_limit_mm_per_prompt vllm_*_lora* vllm_mm_* vllm_server_* num_infer_workers tuner_backend "
     "bnb_4bit_compute_dtype zero_hpz_partition_size device_map max_memory use_ray device_groups",
@@ -208,7 +211,7 @@ def _grpo(draft: Translation, is_version_3: bool) -> None:
         names.remove("soft_overlong")
     recipe.imply("reward_funcs", names)
     recipe.drop("external_plugins", "Its rewards are classes for ms-swift. See `grpo.rewards`.")
-    common.drop(recipe, {NOT_TRAINING: "truncation_strategy loss_scale max_resample_times"})
+    common.drop(recipe, {NOT_TRAINING: "truncation_strategy loss_scale max_resample_times dataset_num_proc"})
 
 
 def _execution(recipe: Recipe) -> None:

@@ -37,10 +37,10 @@ def translate_data(draft: Translation, on_hub: bool) -> None:
     renamed = {str(ours): theirs for theirs, ours in renamed.items()} if isinstance(renamed, dict) else {}
     parts = {}
     for name, field in (("dataset", "data.train"), ("val_dataset", "data.eval")):
-        key, written = recipe.pending.get(name), recipe.words(name, field)
-        if key and any("self-cognition" in text for text in written):
-            fix = "ms-swift fills the model's name into its rows. Remove it from a copy of the recipe, and import that."
-            raise key.unsupported("the dataset `self-cognition`", fix)
+        written = recipe.words(name, field)
+        if any("self-cognition" in text for text in written):
+            message = "ms-swift fills the model's name and author into the rows of `self-cognition`."
+            draft.assume(field, message, "Replace `{{NAME}}` and `{{AUTHOR}}` in your copy of it.")
         parts[name] = [source for text in written for source in _sources(draft, text, field, on_hub, renamed)]
     if not parts["dataset"]:
         raise recipe.missing("data", "dataset")
