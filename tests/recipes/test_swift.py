@@ -71,6 +71,9 @@ def test_the_format_of_a_file_at_hand_is_told_from_its_columns():
     write("a.jsonl", json.dumps({"Question": "a", "reply": "b"}))
     (source,) = command(f"""{SFT} --dataset a.jsonl --columns '{{"reply": "response"}}'""")[0].data.train
     assert shaped(source, Question="a", reply="b") == {"messages": turns("a", "b")}
+    write("a.jsonl", json.dumps({"messages": turns("<image>", "b"), "images": ["a.png"]}))
+    spec, _, _ = command(f"{SFT} --dataset a.jsonl")
+    assert (spec.data.train[0].template, spec.vision.tower) == ({}, "frozen")
 
 
 def test_grpo_keeps_its_group_sampling_and_dapo_settings():

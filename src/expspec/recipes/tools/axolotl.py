@@ -77,6 +77,9 @@ _TRACKERS |= {"tensorboard": "use_tensorboard", "trackio": "use_trackio"}
 
 def translate(draft: Translation, config: Recipe) -> None:
     recipe = draft.recipe
+    for name in ("model_config", "overrides_of_model_config"):
+        if isinstance(overrides := recipe.peek(name), dict) and overrides.keys() == {"output_router_logits"}:
+            recipe.rename(name, "model_init_kwargs")
     common.refuse(recipe, _UNSUPPORTED, _USUAL)
     if plugins := [str(name) for name in as_list(recipe.peek("plugins", [])) if not _FAST_PLUGINS.search(str(name))]:
         raise recipe.pending["plugins"].unsupported(f"the plugin `{plugins[0].rpartition('.')[2]}`")
@@ -194,8 +197,12 @@ def _execution(recipe: Recipe) -> None:
         recipe.rename("flash_attention", "attn_implementation", "flash_attention_2")
     if recipe.peek("attn_implementation") not in ("eager", "sdpa", "flash_attention_2", "flash_attention_3"):
         recipe.drop("attn_implementation", SAME_RESULT)
-    if recipe.peek("fsdp_config"):
+    if recipe.keys_starting_with("vllm_server_"):
+        recipe.imply("vllm_mode", "server")
+    if sharding := recipe.peek("fsdp_config"):
         recipe.imply("fsdp", True)
+        if isinstance(sharding, dict) and sharding.get("activation_checkpointing"):
+            recipe.rename("activation_checkpointing", "activation_checkpointing", True)
     recipe.take("fsdp_version", "target.strategy")
     if recipe.peek("group_by_length"):
         recipe.rename("group_by_length", "train_sampling_strategy", "group_by_length")

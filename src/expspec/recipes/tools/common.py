@@ -96,7 +96,11 @@ def translate_vision(draft: Translation, frozen: Mapping[str, str], has_images: 
     """Freeze the vision tower and the projector unless the recipe says otherwise, as these tools do."""
     recipe, model = draft.recipe, str(draft.recipe.peek("model_name_or_path", ""))
     config = read_json(draft, f"{model}/config.json")
-    if not ("vision_config" in config if config else has_images or max_pixels or _VISION_MODEL.search(model.lower())):
+    is_named = any(name in recipe.pending for name in frozen)
+    looks_like_one = (
+        is_named or has_images or max_pixels or _VISION_MODEL.search(f"{model} {recipe.peek('model_type')}".lower())
+    )
+    if not ("vision_config" in config if config else looks_like_one):
         drop(recipe, {"The model is not known to have a vision tower.": " ".join([*frozen, "*_pixels"])})
         return
     for name, part in frozen.items():

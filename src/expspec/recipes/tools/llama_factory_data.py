@@ -84,6 +84,8 @@ def _entries(draft: Translation, folder: str, name: str, field: str) -> list[_En
     file = posixpath.join(folder, "dataset_info.json")
     if folder.startswith("REMOTE:") or not draft.recipe.locate(file).is_file():
         message = f"The recipe's datasets are defined in {file}, which is missing."
+        if folder.startswith("REMOTE:"):
+            message = f"The recipe's datasets are defined on the Hub, in {folder[7:]}, and `import` works offline."
         fix = "Import it from the folder that LLaMA-Factory ran in, or set `dataset_dir` to a folder that has the file."
         raise ExpspecError(message, fix=fix, file=display_path(draft.recipe.path), line=key.position["line"])
     known = common.read_json(draft, file)

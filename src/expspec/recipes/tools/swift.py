@@ -69,8 +69,8 @@ _GRPO_NAMES = {
 _GRPO_DEFAULTS = {"num_generations": 8, "beta": 0.04, "temperature": 0.9, "loss_type": "grpo"}
 _GRPO_DEFAULTS |= {"max_completion_length": 512, "gradient_accumulation_steps": 1}
 _HARMLESS = {
-    SAME_RESULT: "load_from_cache_file lazy_tokenize streaming shuffle_* padding_free packing_num_proc sleep_level offload_* "
-    "move_model_batches gc_collect_after_offload vit_gradient_checkpointing use_logits_to_keep attn_impl experts_impl "
+    SAME_RESULT: "load_from_cache_file lazy_tokenize streaming shuffle_* padding_free packing_num_proc sleep_level "
+    "offload_* move_model_batches gc_collect_after_offload vit_gradient_checkpointing use_logits_to_keep *_impl "
     "vllm_max_num_seqs vllm_limit_mm_per_prompt vllm_*_lora* vllm_mm_* vllm_server_* num_infer_workers tuner_backend "
     "bnb_4bit_compute_dtype zero_hpz_partition_size device_map max_memory use_ray device_groups",
     ONLY_REPORTS: "swanlab_* log_entropy log_rollout_* wandb_log_* acc_strategy enable_channel_loss add_version "
@@ -99,11 +99,11 @@ def translate(draft: Translation, config: Recipe, gpus: int | None) -> None:
     if not on_hub:
         draft.set("model", common.from_modelscope(draft, str(recipe.peek("model_name_or_path")), "model"))
     _adapter(draft)
-    translate_data(draft, on_hub)
+    has_images = translate_data(draft, on_hub)
     _system_prompt(draft)
     common.translate_chat_template(draft, "template")
     pixels = recipe.peek("max_pixels", environment.get("MAX_PIXELS"))
-    common.translate_vision(draft, {"freeze_vit": "tower", "freeze_aligner": "projector"}, False, pixels)
+    common.translate_vision(draft, {"freeze_vit": "tower", "freeze_aligner": "projector"}, has_images, pixels)
     if str(recipe.peek("new_special_tokens")).endswith(".txt"):
         raise recipe.pending["new_special_tokens"].unsupported("tokens from a file", "Write the tokens themselves.")
     common.translate_tokens(draft, "add_special", recipe.words("new_special_tokens", "tokens.add_special"))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import RuleViolation
@@ -31,7 +32,8 @@ _ANSWERS = (
 _WITHOUT_ANSWER = "{0}[:-1] if {0}[-1]['role'] == 'assistant' else {0}"
 
 
-def translate_data(draft: Translation, on_hub: bool) -> None:
+def translate_data(draft: Translation, on_hub: bool) -> bool:
+    """Set the data. Returns whether it is known to have images."""
     recipe = draft.recipe
     renamed = recipe.take("columns", "data.train.template", {})
     renamed = {str(ours): theirs for theirs, ours in renamed.items()} if isinstance(renamed, dict) else {}
@@ -50,6 +52,17 @@ def translate_data(draft: Translation, on_hub: bool) -> None:
     recipe.imply("eval_steps", recipe.peek("save_steps", 500))
     common.set_data(draft, parts["dataset"], parts["val_dataset"], "split_dataset_ratio")
     recipe.drop("data_seed", "It is the seed of each dataset's `shuffle`.")
+    files = [
+        Path(os.path.normpath(draft.out.parent / source["path"])) for source in parts["dataset"] if "path" in source
+    ]
+    return "images" in renamed or any(_first_row(file).get("images") for file in files)
+
+
+def _first_row(file: Path) -> dict[str, Any]:
+    """Empty if the file is not at hand."""
+    with contextlib.suppress(OSError, RuleViolation):
+        return next(read_rows(file), (0, {}))[1]
+    return {}
 
 
 def _sources(draft: Translation, text: str, field: str, on_hub: bool, renamed: dict[str, str]) -> list[Source]:
@@ -72,9 +85,7 @@ def _sources(draft: Translation, text: str, field: str, on_hub: bool, renamed: d
 
 def _format(draft: Translation, name: str, field: str, renamed: dict[str, str]) -> Source:
     """The `template` for a dataset's columns, which are known if it is a file at hand. `renamed` is `--columns`."""
-    row: dict[str, Any] = {}
-    with contextlib.suppress(OSError, RuleViolation):
-        row = next(read_rows(draft.recipe.locate(name)), (0, {}))[1]
+    row = _first_row(draft.recipe.locate(name))
     columns = {column.lower(): column for column in row if column not in renamed.values()} | renamed
     is_grpo = draft.method == "grpo"
     passed_on = {ours: rows.column(theirs) for ours, theirs in renamed.items() if is_grpo or ours == "images"}
