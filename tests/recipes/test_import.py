@@ -229,6 +229,7 @@ def test_no_file_is_overwritten_and_none_is_left_behind(name):
         (GRPO | {"output_dir": "out/tiny-RLOO"}, "is for RLOO"),
         (SFT | {"output_dir": "Qwen2-Reward"}, "is for reward modelling"),
         (SFT | {"optim": "galore_adamw"}, "asks for GaLore"),
+        (SFT | {"use_muon": True}, "asks for Muon"),
         (SFT | {"lr_scheduler_type": "reduce_lr_on_plateau"}, "the schedule"),
         (SFT | {"use_peft": True, "load_in_8bit": True}, "8 bits"),
         (SFT | {"batch_size": 4}, "TRL has no `batch_size`"),

@@ -42,7 +42,7 @@ def read_command(path: Path) -> Command:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", "it is not UTF-8 text")
         raise ExpspecError(f"Cannot read {display_path(path)}: {cause}.", file=display_path(path)) from None
-    found = []
+    found: list[tuple[Statement, str, str | None, int]] = []
     for statement in statements(document.text):
         first = statement.words[0]
         if first.text.startswith("--") and found:
@@ -144,7 +144,7 @@ def world_size(recipe: Recipe) -> int | None:
         processes = 1  # without NPROC_PER_NODE, one process spreads the model over the visible GPUs
     elif processes == "" and visible and command.tool != TRL:
         processes = len(visible.strip(",").split(","))
-    nodes = nodes_flag[1] if nodes_flag else variables.get("NNODES", 1)
+    nodes: Any = nodes_flag[1] if nodes_flag else variables.get("NNODES", 1)
     if not all(re.fullmatch(r"[1-9]\d{0,3}", str(count)) for count in (processes, nodes)):
         return None
     return int(processes) * int(nodes)

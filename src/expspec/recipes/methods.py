@@ -138,6 +138,9 @@ def require_trainable(draft: Translation) -> None:
     if isinstance(schedule, str) and schedule.lower() not in get_args(Schedule):
         fix = f"The schedules are {join_words(get_args(Schedule), 'and', most=20)}."
         raise recipe.pending["lr_scheduler_type"].unsupported(f"the schedule `{schedule}`", fix)
+    for word, what in _OPTIMIZER_NAMES.items():
+        if recipe.peek(f"use_{word}"):
+            raise recipe.pending[f"use_{word}"].unsupported(what)
     loss = recipe.peek("loss_type")
     if draft.method == "grpo" and isinstance(loss, str) and loss.lower() not in _GRPO_LOSSES:
         raise recipe.pending["loss_type"].unsupported(

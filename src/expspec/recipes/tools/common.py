@@ -149,8 +149,8 @@ def from_modelscope(draft: Translation, name: str, field: str, *, only_there: bo
     if "repo" not in source:
         return source
     if only_there or "/" not in name or name.partition("/")[0].lower() in _MIRRORS:
-        message = f"`{name}` is on ModelScope, and expspec reads the Hugging Face Hub, git and local files."
-        draft.assume(field, message, "Download it to that path, or give its `repo` on the Hub.")
+        message = "expspec cannot fetch from ModelScope, so the spec has a path under `modelscope/` for what is there."
+        draft.assume(field, message, "Download each to its path, or give its `repo` on the Hugging Face Hub.")
         return {"path": f"modelscope/{name}"}
     message = f"`{name}` is a ModelScope id, and the spec reads the repository of that name on the Hugging Face Hub."
     draft.assume(field, message, "Check that it is the same.")

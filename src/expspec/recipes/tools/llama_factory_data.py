@@ -15,7 +15,7 @@ from expspec.recipes.translation import Translation
 
 _ALPACA_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
 # The tags of the turns that expspec reads, by `role_tag` and `content_tag`.
-_TAGS = {
+_TAGS: dict[tuple[str, str], dict[str, tuple[str, ...]]] = {
     ("from", "value"): {
         "user_tag": ("human", "user"),
         "assistant_tag": ("gpt", "assistant"),

@@ -137,7 +137,8 @@ def _fits(lines: Sequence[str], delimiters: str) -> bool:
     """Whether the first line, as a header, has a name for each cell of the row below it."""
     records = (cells for cells in _reader(lines[0], lines[1:], delimiters) if any(cells))
     try:
-        width, row = len(_trimmed(next(records))), next(records, [])
+        width = len(_trimmed(next(records)))
+        row: list[str] = next(records, [])
     except csv.Error:  # a long cell runs past the lines at hand
         return True
     return len(row) >= width and not any(row[width:])
