@@ -209,3 +209,12 @@ def test_an_older_spec_is_told_of_a_header_that_was_a_row(project):
     spec.write_text(spec.read_text().replace("rows: 16", "rows: 17"))
     (warning,) = expspec("validate", spec, "--json").findings("warn", "split-files-unchanged")
     assert "repeats its header on 1 line" in warning["message"]
+
+
+def test_a_spec_names_the_encoding_of_its_rows(project):
+    project.write("rows.csv", ("prompt,completion\n" + "w1 café,w2\n" * 8).encode("cp1252"))
+    spec = project.spec("sft", {"data.train": {"path": "rows.csv", "encoding": "cp1252"}})
+    assert expspec("validate", spec).code == 0
+    spec.write_text(spec.read_text().replace("cp1252", "null"))
+    (failure,) = expspec("validate", spec, "--json").findings("fail")
+    assert (failure["line"], "`encoding`" in failure["fix"]) == (2, True)
