@@ -83,26 +83,22 @@ def content_hash(source: Source, path: Path, held_out: bool, images: Collection[
     """Compute a source's `sha256`. Passing the `images` that its rows name saves reading the rows again.
 
     A Hub model is hashed over the files needed to load it and a remote dataset over the files of its split, since a
-    cache may or may not have the others. Local data is hashed together with its image files.
+    cache may or may not have the others. Data is hashed together with its image files.
     """
     if isinstance(source, ModelSource) and source.repo is not None:
         return sha256_listing(hash_files(path, hub.model_files(files_below(path))))
     if not isinstance(source, DataSource):
         return sha256_path(path)
     files = data_files(path, source, held_out)
-    if source.path is not None:
-        return _with_images(path, tally(files, source).images if images is None else images)
-    if path.is_dir():
-        return sha256_listing(hash_files(path, [file.relative_to(path).as_posix() for file in files]))
-    return sha256_path(path)
+    images = tally(files, source).images if images is None else images
+    if not path.is_dir():
+        return _with_images(sha256_path(path), path.parent, images, ())
+    names = files_below(path) if source.path is not None else [file.relative_to(path).as_posix() for file in files]
+    return _with_images(sha256_listing(hash_files(path, names)), path, images, names)
 
 
-def _with_images(path: Path, images: Collection[Path]) -> str:
-    folder = path if path.is_dir() else path.parent
-    names = {os.path.relpath(image, folder) for image in images}
-    if names and path.is_dir():
-        names -= set(files_below(path))
-    own = sha256_path(path)
+def _with_images(own: str, folder: Path, images: Collection[Path], covered: Collection[str]) -> str:
+    names = {os.path.relpath(image, folder) for image in images}.difference(covered)
     return sha256_listing({".": own, **hash_files(folder, sorted(names))}) if names else own
 
 

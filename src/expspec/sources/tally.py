@@ -12,6 +12,7 @@ from expspec.core.errors import RuleViolation
 from expspec.core.hashing import files_below
 from expspec.core.text import display_path
 from expspec.sources.parts import CONVERSATIONS
+from expspec.sources.readers.files import IMAGE_SUFFIXES
 from expspec.sources.row_formats import Formats
 from expspec.sources.rows import Row
 from expspec.sources.rules import AVAILABLE
@@ -21,7 +22,6 @@ from expspec.spec.data import DataSource
 from expspec.spec.pins import is_url
 
 _WITH_IMAGES = {"image", "images", *CONVERSATIONS}
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def image_paths(data_file: Path, row: Row) -> list[Path]:
     paths = []
     for name in _image_names(row):
         path = Path(os.path.normpath(data_file.parent / name.replace("\\", "/")))
-        if not is_url(name) and (name.lower().endswith(_IMAGE_SUFFIXES) or os.path.isfile(path)):
+        if not is_url(name) and (name.lower().endswith(IMAGE_SUFFIXES) or os.path.isfile(path)):
             paths.append(path)
     return paths
 
@@ -100,7 +100,7 @@ def collect_images(images: set[Path], source: DataSource, row: Row, path: Path, 
         return RuleViolation(AVAILABLE.fail(message, fix=fix, file=display_path(path), line=line))
 
     for name in _image_names(row):
-        if is_url(name) and name.partition("?")[0].lower().endswith(_IMAGE_SUFFIXES):
+        if is_url(name) and name.partition("?")[0].lower().endswith(IMAGE_SUFFIXES):
             raise violation(
                 "This row names an image by its URL, which no pin covers.", "Download it, and name the file."
             )
@@ -108,6 +108,6 @@ def collect_images(images: set[Path], source: DataSource, row: Row, path: Path, 
         if image not in images and not os.path.isfile(image):
             fix = "Give each image's path relative to the data file's folder."
             if source.path is None:
-                fix = "Only the rows of a repository are fetched. Download it with its images, and pin it by `path`."
+                fix = "Only images that a repository's own rows name are fetched. Download it, and pin its `path`."
             raise violation(f"This row names the image {display_path(image)}, which does not exist.", fix)
         images.add(image)
