@@ -17,6 +17,14 @@ CURVE = [0.1, 0.2, 0.4, 0.7, 0.5, 0.7, 0.6, 0.9, 0.3, 0.3, 0.3]
 """The score at each step. With a patience of 3 the run stops at step 6, and never sees step 7."""
 STOPS = {"early_stopping": {"patience": 3}}
 BEST = {"export": "best"}
+ENDS_AT_5 = """
+from transformers import TrainerCallback
+
+
+class Ends(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop |= state.global_step == 5
+"""
 
 
 def scripted(project, name, settings, changes=None, curve=CURVE, method="sft"):
@@ -89,7 +97,7 @@ def test_the_fields_are_noticed_and_the_interval_joins_the_digest(project, both)
     "fault",
     [
         killed_at(4),
-        killed_at(6),
+        pytest.param(killed_at(6), marks=pytest.mark.slow),
         at_step(3, "os.kill(os.getpid(), signal.SIGTERM)"),
         at_step(6, "os.kill(os.getpid(), signal.SIGTERM)"),
         "import expspec.runtime.training as training\ntraining._export = lambda *_: os._exit(9)",
@@ -140,6 +148,14 @@ def test_an_extended_run_keeps_its_best_step_until_a_later_one_beats_it(project)
 def test_a_run_that_stopped_early_is_not_extended(both):
     result = expspec("run", both.spec, "--run-dir", both.folder, "--resume", "--set", "train.steps=20")
     assert result.code != 0 and "early stopping ended it at step 6" in result.text
+
+
+def test_a_run_that_a_callback_ends_is_scored_there_and_exports_its_best_step(project):
+    project.write("ends.py", ENDS_AT_5)
+    run = train(scripted(project, "ended", BEST | {"every": 3}, {"callbacks": [{"function": "ends.py:Ends"}]}))
+    result = run.verified()
+    assert [own["step"] for own in result.json["evaluations"]] == [0, 3, 5]
+    assert (result.json["export"]["step"], result.json["export"]["stopped_early"]) == (3, False)
 
 
 def test_small_gains_count_for_the_best_step_but_not_against_the_patience(project):

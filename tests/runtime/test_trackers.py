@@ -2,14 +2,17 @@
 
 import importlib.util
 import json
+import os
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
 
 from expspec import api
 from support.heldout import held_out_rows
-from support.runs import same_weights, train
+from support.runs import Run, same_weights, train
 
 SECRET = "tr4cker-Passw0rd-9f3a1c"
 HELD_OUT = {"data.eval": {"path": "held.jsonl"}, "eval.every": 2}
@@ -28,12 +31,17 @@ def tracked(project, tracker, method, env):
     """Train with a tracker. Checks that it changes no weight, and that no file of the run has its password."""
     project.rows("held.jsonl", held_out_rows(4))
     logging = {"logging": {"report_to": tracker, "project": "sums", "run_name": "first"}}
-    run = train(project.spec(method, HELD_OUT | logging), env=env)
+    spec, folder = project.spec(method, HELD_OUT | logging), project / "run"
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("MLFLOW_", "TRACKIO_"))}
+    inherited["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    command = [sys.executable, "-m", "expspec", "run", spec, "--run-dir", folder]  # trackers read `env` on import
+    done = subprocess.run(command, env=inherited | env, capture_output=True, text=True, check=False)
+    run = Run(spec, folder, [done.returncode], done.stderr)
+    scores = {own["step"]: own["pooled"]["mean"] for own in run.verified().json["evaluations"]}
     plain = train(project.spec(method, HELD_OUT, name="plain.yaml"))
     assert run.record.last("begin")["observed"]["logging.report_to"] == [tracker]
     assert same_weights(run.folder / "model", plain.folder / "model")
     assert [file for file in run.folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()] == []
-    scores = {own["step"]: own["pooled"]["mean"] for own in run.verified().json["evaluations"]}
     return run, scores
 
 
@@ -47,7 +55,7 @@ def test_the_bundle_requires_the_tracker(project, tmp_path, tracker):
 @pytest.mark.slow
 @needs("mlflow")
 def test_mlflow_gets_every_step_and_the_held_out_scores(project):
-    env = {"MLFLOW_TRACKING_PASSWORD": SECRET, "MLFLOW_DISABLE_TELEMETRY": "true"}
+    env = {"MLFLOW_TRACKING_PASSWORD": SECRET}
     run, scores = tracked(project, "mlflow", "sft", env)
     database = run.folder / "mlflow.db"
     runs = query(database, "select e.name, r.name, r.status from runs r join experiments e using (experiment_id)")
@@ -61,7 +69,7 @@ def test_mlflow_gets_every_step_and_the_held_out_scores(project):
 @pytest.mark.slow
 @needs("trackio")
 def test_trackio_gets_every_step_and_the_held_out_scores(project, tmp_path):
-    env = {"TRACKIO_DIR": tmp_path / "trackio", "TRACKIO_WRITE_TOKEN": SECRET}
+    env = {"TRACKIO_DIR": str(tmp_path / "trackio"), "TRACKIO_WRITE_TOKEN": SECRET}
     run, scores = tracked(project, "trackio", "grpo", env)
     found = query(tmp_path / "trackio/sums.db", "select metrics from metrics where run_name = 'first'")
     rows = [json.loads(text) for (text,) in found]

@@ -8,6 +8,7 @@ from expspec.features.evaluation.selection import BEST_EXPORTED, Selection, main
 from expspec.features.evaluation.settings import Scoring
 from expspec.plan.expectations import EFFECTIVE, JOB_RUNS
 from expspec.record.events import Checkpoint, Export
+from expspec.verify.checks.updates import ended_by_callback
 from expspec.verify.context import Result, RunContext
 
 
@@ -19,16 +20,18 @@ def check_selection(context: RunContext) -> Iterator[Result]:
     selection = Selection.replayed(scoring, context.record)
     done, planned = context.steps[-1].step if context.steps else 0, context.begin.steps
     end = min(selection.stop_step or planned, planned)
-    notes = []
-    if done != end:
+    stopped_early, notes = done == end < planned, []
+    if stopped_early:
+        where = f"at step {done:,} of {planned:,}: {selection.stop_reason}."
+        notes.append(f"Early stopping ended it {where}")
+        yield JOB_RUNS.ok(
+            f"Early stopping ended the run {where}", field="eval.early_stopping", expected=end, observed=done
+        )
+    elif done == end:
+        yield JOB_RUNS.ok(f"The run took all {pluralize(done, 'step')}.", expected=planned, observed=done)
+    elif done > end or not ended_by_callback(context, done):
         message = f"The record ends at step {done:,}, and by its held-out scores the run should end at step {end:,}."
         yield JOB_RUNS.fail(message, fix="Launch the run again.", expected=end, observed=done)
-    elif done < planned:
-        notes.append(f"Early stopping ended it at step {done:,} of {planned:,}: {selection.stop_reason}.")
-        message = f"Early stopping ended the run at step {done:,} of {planned:,}: {selection.stop_reason}."
-        yield JOB_RUNS.ok(message, field="eval.early_stopping", expected=end, observed=done)
-    else:
-        yield JOB_RUNS.ok(f"The run took all {pluralize(done, 'step')}.", expected=planned, observed=done)
     wanted = selection.step_to_keep or done
     if export.step != wanted:
         rule, which = (BEST_EXPORTED, "best") if selection.step_to_keep else (JOB_RUNS, "last")
@@ -40,7 +43,7 @@ def check_selection(context: RunContext) -> Iterator[Result]:
     elif scoring.settings.export == "best":
         message = "No evaluation after an update has a score, so the last step was exported."
         yield BEST_EXPORTED.warn(message, fix="Check the scorer.", field="eval.export")
-    ending = {"step": export.step, "last_step": done, "planned_steps": planned, "stopped_early": done == end < planned}
+    ending = {"step": export.step, "last_step": done, "planned_steps": planned, "stopped_early": stopped_early}
     yield {"export": ending | {"note": " ".join(notes)}}
 
 

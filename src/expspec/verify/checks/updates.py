@@ -66,6 +66,12 @@ def _stalls(series: Series, expect: Expect) -> Iterator[Finding]:
         yield NO_STALL.warn(message, fix="Train for fewer steps, or set `expect.max_stall` to stop such a run.")
 
 
+def ended_by_callback(context: RunContext, step: int) -> bool:
+    """Whether one of the user's callbacks ended the training at this step."""
+    noted = (event.finding for event in context.record.events(Noted))
+    return any(finding.rule == JOB_RUNS.id and finding.observed == step for finding in noted)
+
+
 @check(order=20)
 def job_completes(context: RunContext) -> Iterator[Finding]:
     record, last = context.record, context.record.segments[-1]
@@ -77,8 +83,7 @@ def job_completes(context: RunContext) -> Iterator[Finding]:
     if export := record.last(Export):
         if context.begin and context.launched.spec.eval and context.launched.spec.eval.selects:
             return  # the held-out scores decide where such a run ends, and the evaluation feature checks that
-        noted = (event.finding.restored() for event in record.events(Noted))
-        if export.step == done and any(f.rule == JOB_RUNS.id and f.observed == done for f in noted):
+        if export.step == done and ended_by_callback(context, done):
             return  # the user's callback ended the run there, and that warning is reported
         if export.step == done == planned:
             yield JOB_RUNS.ok(f"The model is that of the final step, {done:,}.", expected=planned, observed=done)

@@ -48,6 +48,10 @@ class Schedule(TrainerCallback):
     def on_save(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         self._evaluate_if_due(state, control, is_saved=True)
 
+    def on_epoch_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
+        if control.should_training_stop:  # a callback after this one may have ended the run
+            self._evaluate_if_due(state, control, is_saved=False)
+
     def _see_step(self, step: Step) -> None:
         self.selection.updated |= step.effective
 
@@ -74,15 +78,12 @@ class Schedule(TrainerCallback):
             writer.report(EVALUATED.warn(f"At step {step}: {error}", field="eval.scorer"))
             return
         pooled, named = estimate(evaluation.items), {"dataset": dataset} if dataset else {}
-        sha256 = sha256_file(write_evaluation(self.job.run_dir, evaluation)) if writer.is_main else ""
-        event = Evaluated(step=step, sha256=sha256, scorer=evaluation.scorer, **vars(pooled), **named)
-        writer.write(event)
         if writer.is_main:
+            sha256 = sha256_file(write_evaluation(self.job.run_dir, evaluation))
+            writer.write(Evaluated(step=step, sha256=sha256, scorer=evaluation.scorer, **vars(pooled), **named))
             self._show(evaluation, state, control)
         if dataset is None:
             self.selection.see(step, pooled.mean)
-            for listener in self.job.evaluation_listeners:
-                listener(event)
 
     def _show(self, evaluation: Evaluation, state: State, control: Control) -> None:
         ((summary,),) = summarise([evaluation])
