@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from expspec.core.errors import ExpspecError
 from expspec.core.text import display_path
 from expspec.plan.plan import Plan, plan_from_json
-from expspec.record.events import Begin, Evaluated, InputsFound, Stop
+from expspec.record.events import Begin, InputsFound, Stop
 from expspec.record.reader import Record, read_record
 from expspec.runtime.compat.types import Trainer
 from expspec.runtime.pinned import PinnedInputs
@@ -39,8 +39,6 @@ class Job:
     """Set once the trainer is built."""
     checkpoints: "Checkpoints" = field(init=False)
     """Set with the recorder, in a job that trains."""
-    evaluation_listeners: list[Callable[[Evaluated], None]] = field(default_factory=list)
-    """Every rank calls these with each evaluation of the main held-out set, once it is recorded."""
     held_out_scorer: Callable[[list[Row]], Sequence[Mapping[str, Any]]] | None = None
     """Set by a feature that scores held-out rows itself. Every rank calls it with all rows, and gets all results."""
     held_out_with_tools: Callable[..., Iterator[tuple[dict[int, list[int]], dict[str, list[Any]]]]] | None = None
