@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from expspec import api
+from expspec.features.evaluation import command as evaluation
 from expspec.plan.extension import first_other_rate
 from support.cli import expspec
 from support.forked import fork_jobs
@@ -21,7 +22,16 @@ CASES = {
         {"train.steps": 5, "train.warmup_steps": 2, "lora": {"dropout": 0.1}, "data.eval.path": "held.jsonl"},
         5,
     ),
-    "epochs": ("sft", {"train.steps": ..., "train.epochs": 1, "train.schedule": "inverse_sqrt"}, 4),
+    "epochs": (
+        "sft",
+        {
+            "train.steps": ...,
+            "train.epochs": 1,
+            "train.schedule": "inverse_sqrt",
+            "data.train.filter.function": "prep.py:some",
+        },
+        4,
+    ),
     # A rollout is 2 steps, so the short run's last checkpoint lies inside one.
     "grpo": ("grpo", {"train.steps": 5, "train.batch_size": 8}, 4),
 }
@@ -39,6 +49,7 @@ def longer(folder, steps=9):
 def pairs_of_runs(shared_project):
     """For each case, a short run and the run of 9 steps."""
     shared_project.rows("held.jsonl", pairs(60)[56:])
+    shared_project.write("prep.py", "def some(row):\n    return row['prompt'][0]['content'] != 'w3 w0'\n")
     runs = {}
     for case, (method, changes, _) in CASES.items():
         nine = {"train.steps": 9, "train.epochs": ...}
@@ -126,6 +137,14 @@ def test_a_run_that_cannot_be_extended_is_left_alone_with_advice(project, change
 def test_nothing_else_may_change(pairs_of_runs, settings, said):
     result = run(pairs_of_runs["sft"][0] / "spec.yaml", "--resume", *(f"--set={own}" for own in settings))
     assert (result.code, result.rules("fail"), said in result.out) == (1, {"resume-is-faithful"}, True)
+
+
+def test_eval_takes_overrides_of_the_runs_own_spec(pairs_of_runs, shared_project, monkeypatch):
+    scored = []
+    monkeypatch.setattr(evaluation, "start", lambda words: scored.append(api.load(words[0])) or 2)
+    shared_project.rows("other.jsonl", pairs(60)[50:53])
+    expspec("eval", pairs_of_runs["sft"][0], "--set", f"data.eval.path={shared_project / 'other.jsonl'}")
+    assert [(own.spec.data.eval.rows, own.spec.train.steps) for own in scored] == [(3, 5)]
 
 
 def test_deleted_checkpoints_are_named_as_the_cause(short):
