@@ -141,7 +141,7 @@ def test_nothing_else_may_change(pairs_of_runs, settings, said):
 
 def test_eval_takes_overrides_of_the_runs_own_spec(pairs_of_runs, shared_project, monkeypatch):
     scored = []
-    monkeypatch.setattr(evaluation, "start", lambda words: scored.append(api.load(words[0])) or 2)
+    monkeypatch.setattr(evaluation, "start", lambda words: scored.append(api.load(words[1])) or 2)
     shared_project.rows("other.jsonl", pairs(60)[50:53])
     expspec("eval", pairs_of_runs["sft"][0], "--set", f"data.eval.path={shared_project / 'other.jsonl'}")
     assert [(own.spec.data.eval.rows, own.spec.train.steps) for own in scored] == [(3, 5)]

@@ -1,9 +1,12 @@
 """`expspec run` on a study, and studies of seeds alone."""
 
+import signal
+
 import pytest
 
 from support.cli import expspec
 from support.forked import fork_jobs
+from support.launching import EXPSPEC, Started
 from support.project import pairs, prompts
 from support.runs import at_step, killed_at
 
@@ -40,6 +43,16 @@ def test_seeds_alone_go_on_after_a_failure_stop_when_asked_and_resume(project, m
     assert (compared.code, compared.rules("warn")) == (0, set())
     assert list(compared.json["arms"][0]["seeds"]) == ["0", "1", "2"] and "Over 3 seeds" in compared.json["summary"]
     assert expspec("report", "study.yaml", "runs/trial").code == 0
+
+
+def test_sigterm_to_the_command_starts_no_further_run(project):
+    project.spec("sft", {"target.setup": 'touch "$run_dir.began"; sleep 600'})
+    project.write("study.yaml", HEAD + "seeds: [0, 1]\n")
+    with Started(*EXPSPEC, "run", project / "study.yaml", "--run-dir", project / "out", "--json") as job:
+        job.reaches(project / "out/s0.began")
+        job.signal_group(signal.SIGTERM)
+        result = job.result()
+    assert (result.code, (project / "out/s1").exists()) == (3, False)
 
 
 def test_a_schedulers_jobs_are_all_queued_first_and_seeds_can_be_set(project, monkeypatch):
