@@ -15,12 +15,11 @@ from expspec.core.text import display_path, pluralize
 from expspec.diff import changes
 from expspec.diff.changes import Change, Diff
 from expspec.plan import validation
-from expspec.plan.plan import contract_at
 from expspec.record.versions import run_versions, version_changes
-from expspec.spec import loader
 from expspec.spec.loader import Contract
 from expspec.spec.overrides import Overrides, as_flags
-from expspec.spec.study import Study, is_study
+from expspec.spec.study import is_study
+from expspec.study.opening import PathLike, open_any, open_spec, open_study, open_unpinned
 
 __all__ = [
     "Change",
@@ -42,8 +41,6 @@ __all__ = [
     "verify",
 ]
 
-PathLike = str | os.PathLike[str]
-
 
 def load(
     spec: PathLike, *, target: PathLike | None = None, overrides: Overrides = (), offline: bool = False
@@ -53,7 +50,7 @@ def load(
     `overrides` is `--set`: a mapping such as `{"train.steps": 8}`, or texts such as `["train.steps=8"]`. A source that
     it names is pinned in memory; with `offline`, only a local one.
     """
-    return _with_flag_pins(_unpinned(spec, target, overrides), offline)
+    return open_spec(spec, target, overrides, offline)
 
 
 def pin(spec: PathLike, *, update: bool = False, only: str | Sequence[str] = (), overrides: Overrides = ()) -> Report:
@@ -66,7 +63,7 @@ def pin(spec: PathLike, *, update: bool = False, only: str | Sequence[str] = (),
             from expspec.study.compiling import pin_study
 
             return pin_study(Path(spec), update=update, only=fields, flags=as_flags(overrides))
-        return pinning.pin(_unpinned(spec, None, overrides), update=update, only=fields)
+        return pinning.pin(open_unpinned(spec, None, overrides), update=update, only=fields)
     except SpecError as error:
         return _malformed(spec, error)
 
@@ -76,11 +73,11 @@ def validate(
 ) -> Report:
     """Run every check that is possible before launch."""
     try:
-        if study := _study(spec, target, overrides, offline):
+        if study := open_study(spec, target, overrides, offline):
             from expspec.study.compiling import validate_study
 
             return validate_study(study, offline=offline)[1]
-        return validation.validate(_contract(spec, target, overrides, offline), offline=offline)[1]
+        return validation.validate(open_spec(spec, target, overrides, offline), offline=offline)[1]
     except SpecError as error:
         return _malformed(spec, error)
 
@@ -99,11 +96,11 @@ def compile(
     from expspec.bundle.compiler import compile_bundle
 
     try:
-        if study := _study(spec, target, overrides, offline):
+        if study := open_study(spec, target, overrides, offline):
             from expspec.study.compiling import compile_study
 
             return compile_study(study, _path(out), offline=offline, check=check, wheel=wheel)
-        contract = _contract(spec, target, overrides, offline)
+        contract = open_spec(spec, target, overrides, offline)
         return compile_bundle(contract, _path(out), offline=offline, check=check, wheel=wheel)
     except SpecError as error:
         return _malformed(spec, error)
@@ -134,12 +131,12 @@ def run(
     try:
         if repin and not isinstance(spec, Contract) and (pinned := _repin(spec, overrides)).verdict == "fail":
             return pinned
-        if study := _study(spec, target, overrides, offline):
+        if study := open_study(spec, target, overrides, offline):
             from expspec.study.running import run_study
 
             folder = _path(run_dir)
             return run_study(study, folder, resume=resume, offline=offline, progress=progress, before_start=_warn)
-        return _run(_contract(spec, target, overrides, offline), _path(run_dir), resume, offline, progress)
+        return _run(open_spec(spec, target, overrides, offline), _path(run_dir), resume, offline, progress)
     except (BrokenPipeError, JobCannotStart):
         raise
     except RuleViolation as violation:
@@ -150,7 +147,7 @@ def run(
 
 def diff(a: PathLike | Contract, b: PathLike | Contract, *, overrides: Overrides = ()) -> Diff:
     """Compare the settings of two specs, bundles or runs, and two runs' package versions. `overrides` changes `b`."""
-    result = changes.diff(_any_contract(a), _any_contract(b, overrides))
+    result = changes.diff(open_any(a), open_any(b, overrides))
     return replace(result, packages=version_changes(_versions(a), _versions(b)))
 
 
@@ -165,7 +162,7 @@ def verify(
     """Check a run against a spec or bundle. `base` is a copy of the starting model, if the original has moved."""
     from expspec.verify.run import verify
 
-    return verify(_any_contract(spec, overrides), Path(run_dir), base=_path(base), progress=progress)
+    return verify(open_any(spec, overrides), Path(run_dir), base=_path(base), progress=progress)
 
 
 def audit(
@@ -215,7 +212,7 @@ def _repin(spec: PathLike, overrides: Overrides) -> Report:
 
         report = pin_arms(Path(spec), changed_local_code, True, as_flags(overrides))
     else:
-        contract = _unpinned(spec, None, overrides)
+        contract = open_unpinned(spec, None, overrides)
         report = pin_fields(contract, changed_local_code(contract), update=True)
     if report.tables and report.verdict == "pass":
         print_report(report, sys.stderr)
@@ -233,49 +230,6 @@ def _versions(side: PathLike | Contract) -> dict[str, str]:
 
 def _path(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path)
-
-
-def _any_contract(spec: PathLike | Contract, overrides: Overrides = ()) -> Contract:
-    """The contract of a spec, a bundle or a run."""
-    if not isinstance(spec, Contract) and Path(spec).is_dir():
-        spec = contract_at(Path(spec))
-    return _contract(spec, None, overrides)
-
-
-def _contract(
-    spec: PathLike | Contract, target: PathLike | None = None, overrides: Overrides = (), offline: bool = False
-) -> Contract:
-    if not isinstance(spec, Contract):
-        return load(spec, target=target, overrides=overrides, offline=offline)
-    if target is not None:
-        return load(spec.path, target=target, overrides=[*spec.flags, *as_flags(overrides)], offline=offline)
-    if not overrides:
-        return spec
-    changed = _with_flag_pins(loader.with_flags(spec, as_flags(overrides)), offline)
-    return changed if spec.tree else replace(changed, tree=None)
-
-
-def _unpinned(spec: PathLike, target: PathLike | None, overrides: Overrides) -> Contract:
-    if is_study(Path(spec)):
-        fix = "Give one of its specs. A study can be pinned, validated, compiled, run and compared."
-        raise ExpspecError(f"{display_path(Path(spec))} is a study, not one spec.", fix=fix)
-    return loader.load(Path(spec), target=_path(target), flags=as_flags(overrides))
-
-
-def _with_flag_pins(contract: Contract, offline: bool) -> Contract:
-    if not contract.flags:
-        return contract
-    from expspec.sources.pinning import with_flag_pins
-
-    return with_flag_pins(contract, offline=offline)
-
-
-def _study(spec: PathLike | Contract, target: PathLike | None, overrides: Overrides, offline: bool) -> Study | None:
-    if isinstance(spec, Contract) or not is_study(Path(spec)):
-        return None
-    from expspec.study.compiling import open_study
-
-    return open_study(Path(spec), target=_path(target), flags=as_flags(overrides), offline=offline)
 
 
 def _malformed(spec: PathLike | Contract, error: SpecError) -> Report:

@@ -147,6 +147,17 @@ def test_eval_takes_overrides_of_the_runs_own_spec(pairs_of_runs, shared_project
     assert [(own.spec.data.eval.rows, own.spec.train.steps) for own in scored] == [(3, 5)]
 
 
+def test_the_best_step_is_the_longer_runs_unless_an_extra_score_counted(pairs_of_runs, shared_project, monkeypatch):
+    fork_jobs(monkeypatch)
+    changes = OPEN_ENDED | {"data.eval.path": "held.jsonl", "eval": {"every": 2, "export": "best"}}
+    odd, even, whole = (
+        train(shared_project.spec("sft", changes | {"train.steps": steps}, name=f"best-{steps}.yaml")).folder
+        for steps in (1, 2, 6)
+    )
+    assert "would not evaluate that step" in longer(odd, 6).findings("fail")[0]["message"]
+    assert longer(even, 6).code == 0 and same_weights(even / "model", whole / "model")
+
+
 def test_deleted_checkpoints_are_named_as_the_cause(short):
     folder = short("epochs")
     for checkpoint in folder.glob("checkpoint-*"):

@@ -35,6 +35,15 @@ def obstacle(record: Record, spec: Spec, shorter: int, longer: int, checkpoint: 
         message = f"The run cannot be extended: early stopping ended it at step {done:,}, and would do so again."
         fix = "Start a new run with a higher `eval.early_stopping.patience`."
         return EXTENSION.fail(message, fix=fix, field=field)
+    begin = record.last(Begin)
+    every = begin.interval("eval.every") if begin else None
+    if spec.eval and spec.eval.selects and shorter in (done, checkpoint) and (not every or shorter % every):
+        message = (
+            f"The run cannot be extended: its score at step {shorter:,} counted for early stopping or the best "
+            "checkpoint, and the longer run would not evaluate that step."
+        )
+        fix = f"{ways_out} A run that may be extended needs steps that are a multiple of `eval.every`."
+        return EXTENSION.fail(message, fix=fix, field=field)
     # A checkpoint's optimizer state already has the learning rate of the next step.
     if step := first_other_rate(spec, shorter, longer, max(checkpoint + 1, done)):
         if warmup_steps(spec, shorter) != warmup_steps(spec, longer):

@@ -1,7 +1,7 @@
 """Reporting a malformed spec, with a position and a fix for each error."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,11 +9,12 @@ from pydantic import ValidationError
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.secrets import redact_text
-from expspec.core.text import closest, join_words
+from expspec.core.text import closest
 from expspec.spec import trl_keys
-from expspec.spec.base import Section, marker
+from expspec.spec.base import Section
 from expspec.spec.fields import declared
 from expspec.spec.model import METHOD_SECTIONS, Spec
+from expspec.spec.suggestions import field_for, other_methods, suggestion
 from expspec.spec.tree import MAX_FAULTS, Node, Place
 
 KEY_KNOWN = Rule(
@@ -33,11 +34,6 @@ TRL_KEY_FREE = Rule(
     fix="Use the typed field.",
 )
 
-# What other tools call a field.
-_OTHER_NAMES = {
-    "lr": "learning_rate",
-    **dict.fromkeys(("max_samples", "max_rows", "num_rows", "num_samples", "select", "take"), "limit"),
-}
 _EXPECTED = {
     "int_parsing": "must be a whole number",
     "int_type": "must be a whole number",
@@ -100,7 +96,7 @@ def validation_faults(root: Node, error: ValidationError, top: type[Section] = S
 def section_faults(root: Node, data: dict[str, Any]) -> Iterator[Finding]:
     """Check that the spec has its method's section and no other's, and exactly one of `steps` and `epochs`."""
     method = str(data.get("method")).lower()
-    for other in _other_methods(method):
+    for other in other_methods(method):
         if data.get(other) is not None:
             message = f"The method is {method}, so the `{other}` section would do nothing."
             yield KEY_KNOWN.fail(message, fix="Remove the section, or change `method`.", **at(root, [other], key=True))
@@ -157,75 +153,15 @@ def checked_trl(root: Node, method: str, values: dict[str, Any]) -> tuple[dict[s
     return result, faults
 
 
-def field_for(trl_name: str, method: str | None = None) -> str | None:
-    """The spec field that corresponds to one of TRL's arguments."""
-    others = _other_methods(method)
-    for path, (_, info) in declared().items():
-        if trl_name in (marker(info, "trl") or ()) and path.split(".")[0] not in others:
-            return path
-    return None
-
-
-def _other_methods(method: str | None) -> list[str]:
-    return [name for name in METHOD_SECTIONS if name != method] if method in METHOD_SECTIONS else []
-
-
 def _shadow(name: str, ours: str, here: dict[str, Any]) -> Finding:
     return TRL_KEY_FREE.fail(f"`{name}` would override the typed field `{ours}`.", fix=f"Use `{ours}`.", **here)
 
 
 def _unknown_key(root: Node, path: Sequence[str | int], top: type[Section]) -> Finding:
     key, parent = redact_text(str(path[-1]))[:80], _without_indices(path[:-1])
-    method = str(node.value).lower() if (node := root.child("method")) else None
-    siblings = {name.rpartition(".")[2]: name for name in declared(top) if name.rpartition(".")[0] == parent}
-    elsewhere = [name for name in declared(top) if _could_be_meant(name, key, root, method, is_nested=bool(parent))]
-    ours = field_for(key, method) if top is Spec else None
-    is_function = "function" in siblings and "args" in siblings
-    if is_function and ours not in siblings.values():
-        ours = None
-    meant, fix = None, f"The keys here are {join_words(siblings, 'and', most=30)}."
-    if ours and ours.rpartition(".")[2] != key:
-        meant, fix = ours, f"That is TRL's name for `{ours}`; use that."
-    elif ((match := closest(key, siblings)) and match.replace("_", "") == re.sub(r"[\W_]", "", key.lower())) or (
-        (match := _OTHER_NAMES.get(key)) and match in siblings
-    ):
-        meant, fix = siblings[match], f"Did you mean `{match}`?"
-    elif is_function and not _misspelt(key, siblings):
-        fix = f"To pass it to the function, write `args: {{{key}: …}}`. {fix}"
-    elif not is_function and (ours or len(elsewhere) == 1):
-        meant = ours or elsewhere[0]
-        fix = f"It belongs at `{meant}`."
-    elif top is Spec and key in trl_keys.RESERVED | trl_keys.REMOVED:
-        fix = (trl_keys.RESERVED | trl_keys.REMOVED)[key]
-    elif top is Spec and any(
-        key in trl_keys.table()[name] for name in METHOD_SECTIONS if name not in _other_methods(method)
-    ):
-        fix = "That is a TRL argument; move it under `trl:`."
-    elif match := _misspelt(key, siblings):
-        meant, fix = siblings[match], f"Did you mean `{match}`?"
+    meant, fix = suggestion(root, key, parent, top)
     where = f"in `{parent}`" if parent else "at the top level"
     return KEY_KNOWN.fail(f"There is no key `{key}` {where}.", fix=fix, expected=meant, **at(root, path, key=True))
-
-
-def _could_be_meant(name: str, key: str, root: Node, method: str | None, *, is_nested: bool) -> bool:
-    """Whether a key may be the field `name` in the wrong place. It is not a top-level field that is set already."""
-    if name.rpartition(".")[2] != key or name.split(".")[0] in _other_methods(method):
-        return False
-    return not (is_nested and root.child(name))
-
-
-def _misspelt(key: str, names: Iterable[str]) -> str | None:
-    """The name of which `key` is a typo or a variant. A different word, such as `filter` for `file`, is neither."""
-    from difflib import SequenceMatcher
-
-    words = set(re.split(r"[\W_]+", key.lower()))
-
-    def is_near(name: str) -> bool:
-        own = set(name.split("_"))
-        is_typo = abs(len(name) - len(key)) <= max(1, len(name) // 5)
-        return words < own or own < words or (is_typo and SequenceMatcher(None, key.lower(), name).ratio() >= 0.75)
-
-    return closest(key, filter(is_near, names))
 
 
 def _bad_value(root: Node, problem: Any, top: type[Section]) -> Finding:

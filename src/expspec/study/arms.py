@@ -20,10 +20,10 @@ from expspec.features.evaluation.summaries import Summary, finals, held_out
 from expspec.features.serving.results import about_training
 from expspec.plan.plan import PLAN, contract_at
 from expspec.record.names import RECORD
-from expspec.sources.pinning import with_flag_pins
-from expspec.spec.loader import Contract, load
+from expspec.spec.loader import Contract
 from expspec.spec.study import Study
 from expspec.study.confounds import Side, varied_values
+from expspec.study.opening import open_spec
 from expspec.verify.run import verify
 
 VERIFIED = Rule(
@@ -76,7 +76,7 @@ def load_candidates(
     candidates, findings, left_out = [], [], []
     unique = {found.resolve(): found for path in paths for found in _expanded(path)}
     for path in unique.values():
-        contract = contract_at(path) if path.is_dir() else with_flag_pins(load(path, flags=flags))
+        contract = contract_at(path) if path.is_dir() else open_spec(path, overrides=flags)
         is_run = (path / RECORD).is_file()
         aliases = (contract.spec.name, path.name, path.stem)
         candidate = Candidate(

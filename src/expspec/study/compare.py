@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import ExpspecError
-from expspec.core.findings import Finding, Report, Table
+from expspec.core.findings import Finding, Report
 from expspec.core.jsonio import canonical
 from expspec.core.rules import Rule
 from expspec.core.secrets import redact
@@ -17,9 +17,10 @@ from expspec.features.evaluation.summaries import averaged, by_category, estimat
 from expspec.spec.credentials import stored_secrets
 from expspec.spec.study import Study, is_study, unknown_field
 from expspec.study.arms import Arm, group_into_arms, load_candidates, with_file_scores, with_own_scores
-from expspec.study.compiling import open_study
-from expspec.study.confounds import UNCONFOUNDED, Confound, confounds, consequences, format_value, score_scale
+from expspec.study.confounds import UNCONFOUNDED, Confound, confounds, score_scale
+from expspec.study.opening import open_study
 from expspec.study.ranking import ALPHA, Ranking, rank
+from expspec.study.tables import comparison_tables
 
 RESOLVED = Rule(
     "order-resolved",
@@ -103,7 +104,7 @@ def compare(
         "winner": ranking and ranking.winner,
         "left_out": [str(path) for path in left_out],
     }
-    summary, tables = _summary(arms, found, outcome, vary), list(_tables(arms, ranking, note))
+    summary, tables = _summary(arms, found, outcome, vary), list(comparison_tables(arms, ranking, note))
     report = Report(findings, summary, tables=tables, details=details)
     hidden = stored_secrets(*(candidate.contract.spec for candidate in candidates))
     return redact(report, hidden) if hidden else report
@@ -117,7 +118,7 @@ def _study_and_fields(
         raise ExpspecError(
             f"{join_words(map(display_path, studies), 'and')} are all studies.", fix="Compare one at a time."
         )
-    study = open_study(studies[0], flags=flags) if studies else None
+    study = open_study(studies[0], overrides=flags) if studies else None
     names = [name.strip() for given in vary for name in given.split(",") if name.strip()]
     names = list(dict.fromkeys([*(study.file.vary if study else ()), *names]))
     if not names and not study:
@@ -215,53 +216,6 @@ def _arm_json(arm: Arm) -> dict[str, Any]:
         "categories": {name: asdict(part) for name, part in by_category(items).items()},
         "seeds": {seed: [estimate(items).mean for items in passes] for seed, passes in arm.runs.items()},
     }
-
-
-def _tables(arms: Sequence[Arm], ranking: Ranking | None, note: str) -> Iterator[Table]:
-    if not arms:
-        return
-    fields = dict.fromkeys(field for arm in arms for field in arm.values)
-    fields = dict.fromkeys(f for f in fields if len({canonical(arm.values.get(f)) for arm in arms}) > 1)
-    columns = {field: [format_value(arm.values.get(field)) for arm in arms] for field in list(fields)[:3]}
-    columns |= dict(consequences([arm.candidates[0].side for arm in arms]))
-    rows: list[tuple[Any, ...]] = [
-        (arm.name, *(values[index] for values in columns.values())) for index, arm in enumerate(arms)
-    ]
-    yield Table("Arms", ("arm", *columns), rows)
-    scored = {arm.name: [averaged(passes) for passes in arm.runs.values()] for arm in arms if arm.runs}
-    if not scored:
-        return
-    candidate = next(candidate for arm in arms for candidate in arm.candidates if candidate.passes)
-    lower = "lower is better" if (candidate.setup or {}).get("eval.lower_is_better") else ""
-    title = "; ".join(filter(None, [f"Held-out {candidate.scorer}", lower, note]))
-    rows = [(arm.name, estimate(averaged(scored[arm.name])).text(), _by_seed(arm)) for arm in arms if arm.runs]
-    yield Table(title, ("arm", "mean [95%, over items]", "each seed"), rows)
-    parts = {name: by_category(averaged(runs)) for name, runs in scored.items()}
-    if categories := sorted({category for own in parts.values() for category in own}):
-        rows = [(c, *(own[c].text() if c in own else None for own in parts.values())) for c in categories]
-        yield Table("By category", ("category", *parts), rows)
-    if ranking:
-        noise = "unknown" if ranking.noise is None else f"{ranking.noise:.3f}"
-        rows = [
-            (
-                p.ahead,
-                p.behind,
-                p.difference.text(True),
-                p.difference.items,
-                noise,
-                "resolved" if p.resolved else "unresolved",
-            )
-            for p in sorted(ranking.pairs, key=lambda pair: -(pair.difference.mean or 0))
-        ]
-        yield Table(
-            "Paired differences", ("ahead", "behind", "by [95%, simultaneous]", "items", "replicate sd", ""), rows
-        )
-
-
-def _by_seed(arm: Arm) -> str:
-    """Format an arm's means by seed. `0.41  0.38/0.44` is two seeds, the second scored twice."""
-    means = ([estimate(items).mean for items in passes] for passes in arm.runs.values())
-    return "  ".join("/".join("-" if mean is None else f"{mean:.3f}" for mean in own) for own in means)
 
 
 def _quoted(names: Sequence[str]) -> str:

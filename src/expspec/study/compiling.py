@@ -34,13 +34,6 @@ ARMS_DIFFER = Rule(
 )
 
 
-def open_study(path: Path, *, target: Path | None = None, flags: Sequence[str] = (), offline: bool = False) -> Study:
-    """Load a study, with pins for the sources that `--set` chose."""
-    study = load_study(path, target=target, flags=flags)
-    cells = [replace(cell, contract=pinning.with_flag_pins(cell.contract, offline=offline)) for cell in study.cells]
-    return replace(study, cells=cells)
-
-
 def pin_study(path: Path, *, update: bool = False, only: Sequence[str] = (), flags: Sequence[str] = ()) -> Report:
     pinning.require_known(only, [cell.contract for cell in load_study(path, flags=flags).arms.values()])
     return pin_arms(path, lambda contract: pinning.selected(contract, only), update or bool(only), flags)
