@@ -29,9 +29,7 @@ def suggestion(root: Node, key: str, parent: str, top: type[Section]) -> tuple[s
     meant, fix = None, f"The keys here are {join_words(siblings, 'and', most=30)}."
     if ours and ours.rpartition(".")[2] != key:
         meant, fix = ours, f"That is TRL's name for `{ours}`; use that."
-    elif ((match := closest(key, siblings)) and match.replace("_", "") == re.sub(r"[\W_]", "", key.lower())) or (
-        (match := _OTHER_NAMES.get(key)) and match in siblings
-    ):
+    elif match := _same_name(key, siblings):
         meant, fix = siblings[match], f"Did you mean `{match}`?"
     elif is_function and not _misspelt(key, siblings):
         fix = f"To pass it to the function, write `args: {{{key}: …}}`. {fix}"
@@ -54,6 +52,12 @@ def _could_be_meant(name: str, key: str, root: Node, method: str | None, *, is_n
     if name.rpartition(".")[2] != key or name.split(".")[0] in other_methods(method):
         return False
     return not (is_nested and root.child(name))
+
+
+def _same_name(key: str, names: Iterable[str]) -> str | None:
+    """The name that `key` is, apart from case and punctuation, or that other tools write as `key`."""
+    letters = re.sub(r"[\W_]", "", _OTHER_NAMES.get(key, key).lower())
+    return next((name for name in names if name.replace("_", "") == letters), None)
 
 
 def _misspelt(key: str, names: Iterable[str]) -> str | None:
