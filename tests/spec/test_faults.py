@@ -146,7 +146,7 @@ def test_a_key_named_like_a_credential(specs):
         ('"rewards.py:correct"', '"rewards.py:correct"\n      llm: judge', "write `args: {llm: …}`"),
         ('"rewards.py:correct"', '"rewards.py:correct"\n      temperature: 0', "write `args: {temperature: …}`"),
         ('"rewards.py:correct"', '"rewards.py:correct"\n      wieght: 2', "Did you mean `weight`?"),
-        ("path: train.jsonl", "path: train.jsonl\n    filler: x", "The keys here are"),
+        ("path: train.jsonl", "path: train.jsonl\n    fileset: x", "The keys here are"),
         ("path: train.jsonl", "path: train.jsonl\n    name: x", "The keys here are"),
         ("", "trains_on: x\n", "The keys here are"),
         ("", "modeled: x\n", "The keys here are"),
