@@ -8,8 +8,8 @@ from expspec.recipes.recipe import TRL, Recipe
 from expspec.recipes.translation import Translation
 from expspec.spec import trl_keys
 from expspec.spec.base import section_in
-from expspec.spec.errors import field_for
 from expspec.spec.fields import declared
+from expspec.spec.suggestions import field_for
 
 # GRPO's defaults: each value with the first release that no longer had it. None stands for a spec's default.
 _GRPO_DEFAULTS: dict[str, list[tuple[tuple[int, int] | None, Any]]] = {

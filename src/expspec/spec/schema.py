@@ -6,8 +6,8 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from expspec.spec import trl_keys
 from expspec.spec.base import section_in
-from expspec.spec.errors import field_for
 from expspec.spec.model import METHOD_SECTIONS, Spec
+from expspec.spec.suggestions import field_for
 
 _JSON_TYPES = {"bool": "boolean", "int": "integer", "float": "number", "str": "string", "dict": "object"}
 _JSON_TYPES |= {"list": "array", "null": "null"}

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from expspec.cli.output import Json, Verbose, finish
+from expspec.cli.output import Json, Set, Verbose, finish
 
 
 def command(
@@ -20,6 +20,7 @@ def command(
     ] = None,
     judge: Annotated[str | None, typer.Option(metavar="NAME", help="The judge that produced the scores.")] = None,
     hardware: Annotated[str | None, typer.Option(metavar="NAME", help="The machine that scoring ran on.")] = None,
+    overrides: Set = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -31,12 +32,14 @@ def command(
       expspec eval runs/first --spec with-eval.yaml
       expspec eval runs/first --scores judged.jsonl --judge rubric-v2
     """
+    from expspec.cli.overriding import overridden
     from expspec.core.errors import RuleViolation, SpecError
     from expspec.core.findings import Report
     from expspec.features.evaluation.command import evaluate
 
     try:
-        report = evaluate(run_dir, spec=spec, step=step, scores=scores, judge=judge, hardware=hardware)
+        with overridden(spec, run_dir, overrides or ()) as file:
+            report = evaluate(run_dir, spec=file, step=step, scores=scores, judge=judge, hardware=hardware)
     except SpecError:
         raise
     except RuleViolation as violation:

@@ -9,8 +9,8 @@ from expspec.core.rules import Rule
 from expspec.plan.context import ValidationContext, check
 from expspec.sources.python import definition_of
 from expspec.spec import trl_keys
-from expspec.spec.errors import field_for
 from expspec.spec.pins import Function
+from expspec.spec.suggestions import field_for
 
 RIGHT_KIND = Rule(
     "own-class-fits",
