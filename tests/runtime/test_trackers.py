@@ -31,14 +31,15 @@ def tracked(project, tracker, method, env):
     """Train with a tracker. Checks that it changes no weight, and that no file of the run has its password."""
     project.rows("held.jsonl", held_out_rows(4))
     logging = {"logging": {"report_to": tracker, "project": "sums", "run_name": "first"}}
-    spec, folder = project.spec(method, HELD_OUT | logging), project / "run"
+    changes = HELD_OUT | ({"eval.temperature": 1} if method == "grpo" else {})
+    spec, folder = project.spec(method, changes | logging), project / "run"
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("MLFLOW_", "TRACKIO_"))}
     inherited["MLFLOW_DISABLE_TELEMETRY"] = "true"
     command = [sys.executable, "-m", "expspec", "run", spec, "--run-dir", folder]  # trackers read `env` on import
     done = subprocess.run(command, env=inherited | env, capture_output=True, text=True, check=False)
     run = Run(spec, folder, [done.returncode], done.stderr)
     scores = {own["step"]: own["pooled"]["mean"] for own in run.verified().json["evaluations"]}
-    plain = train(project.spec(method, HELD_OUT, name="plain.yaml"))
+    plain = train(project.spec(method, changes, name="plain.yaml"))
     assert run.record.last("begin")["observed"]["logging.report_to"] == [tracker]
     assert same_weights(run.folder / "model", plain.folder / "model")
     assert [file for file in run.folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()] == []

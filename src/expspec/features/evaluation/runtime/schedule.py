@@ -77,10 +77,11 @@ class Schedule(TrainerCallback):
                 raise RuleViolation(EVALUATED.fail(str(error), fix=error.fix, field="eval.scorer")) from None
             writer.report(EVALUATED.warn(f"At step {step}: {error}", field="eval.scorer"))
             return
-        pooled, named = estimate(evaluation.items), {"dataset": dataset} if dataset else {}
+        pooled = estimate(evaluation.items)
+        figures = vars(pooled) | ({"dataset": dataset} if dataset else {})
         if writer.is_main:
             sha256 = sha256_file(write_evaluation(self.job.run_dir, evaluation))
-            writer.write(Evaluated(step=step, sha256=sha256, scorer=evaluation.scorer, **vars(pooled), **named))
+            writer.write(Evaluated(step=step, sha256=sha256, scorer=evaluation.scorer, **figures))
             self._show(evaluation, state, control)
         if dataset is None:
             self.selection.see(step, pooled.mean)
