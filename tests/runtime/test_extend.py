@@ -83,6 +83,7 @@ def test_an_extended_run_is_the_longer_run_and_says_that_it_was_extended(pairs_o
     assert [result.json[key] for key in ("digest", "updates")] == [unbroken.json[key] for key in ("digest", "updates")]
 
     before, steps = api.load(original / "spec.yaml").digest, 4 if case == "epochs" else 5
+    assert f"planned with {steps} steps, and extended afterwards" in result.json["summary"]
     assert result.json["extensions"] == [
         {"from_steps": steps, "to_steps": 9, "resumed_from": CASES[case][2], "digest": before}
     ]

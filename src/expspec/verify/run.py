@@ -1,6 +1,5 @@
 """`expspec verify`: checking a run against its spec."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, Table, WeightTotals, first_problem, verdict_of
 from expspec.core.secrets import redact
 from expspec.core.text import display_path, pluralize
+from expspec.plan.extension import EXTENSION
 from expspec.plan.plan import plan_from_json
 from expspec.record.reader import read_record
 from expspec.spec.credentials import stored_secrets
@@ -48,8 +48,9 @@ def verify(contract: Contract, run_dir: Path, *, base: Path | None = None, progr
             f"in {pluralize(updates.steps, 'step')}.{warnings_sentence(findings)}"
         )
     )
+    if not problem:  # an extension, early stopping, or the export of the best step
+        extended = [finding.message for finding in findings if finding.rule == EXTENSION.id]
+        summary = " ".join(filter(None, [summary, *extended, details.get("export", {}).get("note")]))
     report = Report(findings, summary, updates, weights, contract.digest, tables, details | {"run_dir": str(run_dir)})
-    if not problem and (note := details.get("export", {}).get("note")):  # early stopping, or the best step
-        report = replace(report, summary=f"{report.summary} {note}")
     hidden = stored_secrets(contract.spec, context.launched.spec)
     return redact(report, hidden) if hidden else report
