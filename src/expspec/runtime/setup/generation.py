@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import json
 import types
+from textwrap import shorten
 from typing import Any
 
 from transformers import GenerationConfig
 
-from expspec.core.jsonio import dumps
+from expspec.core.jsonio import to_jsonable
 from expspec.plan.carried_over import SAMPLING_AS_SPECIFIED
 from expspec.runtime.compat.types import Trainer
 from expspec.runtime.job import Feature
@@ -66,7 +68,7 @@ class GenerationSettings(Feature[Trainer]):
         if not new:
             return
         self._reported |= new.keys()
-        listed = ", ".join(f"{key}: {dumps(value)[:60]}" for key, value in new.items())
+        listed = ", ".join(f"{key}: {shorten(json.dumps(to_jsonable(value)), 60)}" for key, value in new.items())
         message = (
             f"This run generates without settings that only the base's generation config has ({listed}). Earlier "
             "releases of expspec applied them, and the export keeps them."
