@@ -81,8 +81,10 @@ def test_a_named_rule_stops_every_rank_and_copies_are_counted_over_them(project)
     }
     run = train(project.spec("grpo", SICK | changes | {"train.steps": 22, "expect.patience": 30}))
     assert (run.codes, len(run.record.steps), (run.folder / "model").exists()) == ([0, 0], 20, False)
-    (failure,) = run.verify().findings("fail")
-    assert failure["message"] == "100% of the groups were identical copies of one completion, in steps 1 to 20."
+    result = run.verify()
+    (failure,) = result.findings(rule="completions-differ")
+    assert failure["status"] == "fail"
+    assert result.json["summary"] == "100% of the groups were identical copies of one completion, in steps 1 to 20."
     assert expspec("audit", run.folder, "--json").code == 1
     assert {"seen_on_0", "seen_on_1"} <= run.record.steps[0].metrics.keys()
 
