@@ -78,7 +78,7 @@ class Schedule(TrainerCallback):
             writer.report(EVALUATED.warn(f"At step {step}: {error}", field="eval.scorer"))
             return
         pooled = estimate(evaluation.items)
-        figures = vars(pooled) | ({"dataset": dataset} if dataset else {})
+        figures: dict[str, Any] = vars(pooled) | ({"dataset": dataset} if dataset else {})
         if writer.is_main:
             sha256 = sha256_file(write_evaluation(self.job.run_dir, evaluation))
             writer.write(Evaluated(step=step, sha256=sha256, scorer=evaluation.scorer, **figures))
