@@ -190,7 +190,9 @@ def test_a_trainer_that_hides_its_batches_is_not_called_good(own):
 def test_a_callback_may_end_the_run(own):
     own.rows("held.jsonl", pairs(40)[32:])
     changes = {"callbacks": [{"function": "own.py:Enough"}], "data.eval.path": "held.jsonl"}
-    (warning,) = train(own.spec("sft", changes, name="enough.yaml")).verified().findings("warn")
+    run = train(own.spec("sft", changes, name="enough.yaml"))
+    (warning,) = run.verified().findings("warn", "job-completes")
+    assert [event["step"] for event in run.record.events("evaluation")] == [0, 1]
     assert warning["message"] == "`Enough` ended the run at step 1 of 4."
 
 
