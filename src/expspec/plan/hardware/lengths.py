@@ -1,7 +1,10 @@
-"""Estimating sequence lengths. Planning loads no tokenizer, so text is measured in bytes."""
+"""Sequence lengths: counted in tokens where the rows can be tokenized, and otherwise estimated from their bytes."""
+
+from dataclasses import replace
 
 from expspec.models.layout import Tower
 from expspec.plan.methods import method_of
+from expspec.plan.rendering.measuring import longest_tokens
 from expspec.sources.data import DataFacts
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
@@ -15,7 +18,20 @@ ASSUMED_IMAGE_TOKENS = 1024
 _IMAGE_COLUMNS = ("image", "images", "video", "videos")
 
 
-def longest_text(spec: Spec, inputs: Inputs) -> int | None:
+def longest_input(spec: Spec, inputs: Inputs) -> tuple[int | None, bool]:
+    """The tokens of the longest model input, and whether they were counted. If not, it is a low estimate."""
+    if (counted := longest_tokens(spec, inputs)) is not None:
+        return counted, True
+    text = _longest_text(spec, inputs)
+    return None if text is None else text // MANY_BYTES_PER_TOKEN, False
+
+
+def without_tokenizer(inputs: Inputs) -> Inputs:
+    """Inputs for which every length is estimated from bytes."""
+    return replace(inputs, paths={name: path for name, path in inputs.paths.items() if name != "model"})
+
+
+def _longest_text(spec: Spec, inputs: Inputs) -> int | None:
     """The bytes of the longest model input, with the system prompt. None if some data is not available."""
     if (facts := _training_data(spec, inputs)) is None:
         return None
@@ -42,7 +58,9 @@ def image_tokens(spec: Spec, inputs: Inputs, tower: Tower | None) -> int:
 def planned_tokens(spec: Spec, inputs: Inputs, images: int) -> tuple[int, int]:
     """The prompt and completion lengths for the memory estimate. Without generation, the row counts as the prompt."""
     method = method_of(spec)
-    text, completion = longest_text(spec, inputs), method.max_completion_tokens
+    text, completion = _longest_text(spec, inputs), method.max_completion_tokens
+    if not method.packs_rows and (counted := longest_tokens(spec, inputs)):
+        return min(counted, method.max_input_tokens or counted), completion
     if method.max_input_tokens:
         return method.max_input_tokens, completion
     if text is None:

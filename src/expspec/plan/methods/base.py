@@ -164,10 +164,12 @@ class Method(ABC):
     # Checks
 
     @abstractmethod
-    def check_context_length(self, tokens: int | None, context_length: int, limit: str) -> Finding | None:
+    def check_context_length(
+        self, tokens: int | None, context_length: int, limit: str, is_counted: bool = False
+    ) -> Finding | None:
         """A finding if a sequence would exceed the context length, which `limit` describes in words.
 
-        `tokens` is a low estimate of the longest input. It is not a count, so it can only justify a warning.
+        `tokens` is the length of the longest input if `is_counted`, and otherwise a low estimate of it.
         """
 
     def check_row_format(self, row_format: str, conversational: bool, description: str) -> Iterable[Finding]:

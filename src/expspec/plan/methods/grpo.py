@@ -106,14 +106,17 @@ class GrpoMethod(Method):
         # With LoRA, TRL gets the reference by disabling the adapter.
         return self.grpo.kl_beta > 0 and self.spec.lora is None
 
-    def check_context_length(self, tokens: int | None, context_length: int, limit: str) -> Finding | None:
+    def check_context_length(
+        self, tokens: int | None, context_length: int, limit: str, is_counted: bool = False
+    ) -> Finding | None:
         field, completion = self.length_limit
         if completion >= context_length:
             message = f"A completion of {completion:,} tokens leaves no room for a prompt in {limit}."
             return CONTEXT_HOLDS.fail(message, field=field, expected=context_length, observed=completion)
         if tokens and tokens + completion > context_length:
+            about = "" if is_counted else "about "
             message = (
-                f"The longest prompt, of about {tokens:,} tokens, and a completion of {completion:,} exceed {limit}."
+                f"The longest prompt, of {about}{tokens:,} tokens, and a completion of {completion:,} exceed {limit}."
             )
             return CONTEXT_HOLDS.warn(message, field=field, expected=context_length, observed=tokens + completion)
         return None

@@ -77,7 +77,9 @@ class SftMethod(Method):
     def keeps_full_logits(self) -> bool:
         return bool(self.spec.trl.get("label_smoothing_factor"))
 
-    def check_context_length(self, tokens: int | None, context_length: int, limit: str) -> Finding | None:
+    def check_context_length(
+        self, tokens: int | None, context_length: int, limit: str, is_counted: bool = False
+    ) -> Finding | None:
         field, max_tokens = self.length_limit
         if (max_tokens or math.inf) <= context_length:
             return None
@@ -86,7 +88,7 @@ class SftMethod(Method):
             message = f"Rows are packed to {max_tokens:,} tokens, beyond {limit}."
             return CONTEXT_HOLDS.fail(message, observed=max_tokens, **details)
         if tokens and tokens > context_length:
-            message = f"The longest row, of about {tokens:,} tokens, exceeds {limit}."
+            message = f"The longest row, of {'' if is_counted else 'about '}{tokens:,} tokens, exceeds {limit}."
             return CONTEXT_HOLDS.warn(message, observed=tokens, **details)
         if tokens is None and max_tokens:
             message = f"Rows may have {max_tokens:,} tokens, beyond {limit}."

@@ -7,6 +7,7 @@ from expspec.core.rules import Rule
 from expspec.core.text import join_words
 from expspec.models.support import is_known, supports
 from expspec.plan.context import ValidationContext, check
+from expspec.plan.rendering.strictness import softened
 
 ATTENTION_SUPPORTED = Rule(
     "attention-supported",
@@ -20,6 +21,34 @@ REMOTE_CODE = Rule(
     "code in its own repository.",
     fix="Read the model's Python files, then set `trl: {trust_remote_code: true}`.",
 )
+IS_CAUSAL = Rule(
+    "model-is-causal",
+    reason="TRL loads the class that `architectures` names, and trains it to predict the next token. An encoder, an "
+    "encoder-decoder model or a classifier crashes, or sees the tokens that it should predict.",
+    fix="Start from a decoder-only language model, whose class ends in `ForCausalLM`.",
+)
+
+_OTHER_HEADS = {
+    "ForMaskedLM": "a masked language model",
+    "ForPreTraining": "an encoder",
+    "ForSequenceClassification": "a classifier",
+    "ForTokenClassification": "a classifier",
+    "ForMultipleChoice": "a classifier",
+    "ForQuestionAnswering": "an extractive model",
+}
+
+
+@check
+def model_is_causal(context: ValidationContext) -> Iterator[Finding]:
+    if (model := context.inputs.models.get("model")) is None:
+        return
+    classes = model.config.get("architectures")
+    name = str(classes[0] if isinstance(classes, list) and classes else model.config.get("model_type"))
+    kind = next((kind for ending, kind in _OTHER_HEADS.items() if name.endswith(ending)), None)
+    if model.config.get("is_encoder_decoder") is True and not name.endswith("ForCausalLM"):
+        kind = "an encoder-decoder model"
+    if kind:
+        yield softened(context, IS_CAUSAL.fail(f"{name} is {kind}, not a causal language model.", field="model"))
 
 
 @check

@@ -8,6 +8,7 @@ from expspec.runtime.images import PLACE, readable
 from expspec.sources.images import placed
 from expspec.sources.row_store import Located
 from expspec.sources.rows import Row
+from expspec.sources.system_prompt import with_system_prompt
 from expspec.spec.model import Spec
 
 
@@ -23,20 +24,6 @@ def prepared(rows: Iterable[Located], images: bool, prompt: str | None, method: 
         rows = ((file, line, _without(row, "image", "images")) for file, line, row in rows)
     for file, line, row in rows:
         yield file, line, row if prompt is None else with_system_prompt(row, prompt, method)
-
-
-def with_system_prompt(row: Row, prompt: str, method: str) -> Row:
-    """Put the system prompt first. A plain-text row is converted to a conversation for that."""
-    row = dict(row)
-    if method == "grpo" and row.get("prompt") is None:  # with an environment, the prompt is optional
-        row["prompt"] = ""
-    for column, role in {"prompt": "user", **({"completion": "assistant"} if method == "sft" else {})}.items():
-        if isinstance(row.get(column), str):
-            row[column] = [{"role": role, "content": row[column]}]
-    column = "messages" if method == "sft" and row.get("completion") is None and row.get("messages") else "prompt"
-    in_parts = isinstance(row[column][0].get("content"), list)
-    system = {"role": "system", "content": [{"type": "text", "text": prompt}] if in_parts else prompt}
-    return row | {column: [system, *row[column]]}
 
 
 def for_trainer(located: Iterator[Located], spec: Spec) -> Iterator[Row]:

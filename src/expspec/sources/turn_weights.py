@@ -27,8 +27,8 @@ def without_untrained_turns(
     for index in (index for index, message in enumerate(messages) if is_untrained(message)):
         changed = [*messages[:index], _with_other_text(messages[index]), *messages[index + 1 :]]
         other = processor.apply_chat_template(changed, tokenize=True, return_dict=True, **options)["input_ids"]
-        start = _common_length(ids, other)
-        end = len(ids) - _common_length(ids[start:][::-1], other[start:][::-1])
+        start = common_length(ids, other)
+        end = len(ids) - common_length(ids[start:][::-1], other[start:][::-1])
         if assistant_only:  # the turn is the whole stretch of supervised tokens
             while start and labels[start - 1] != IGNORED:
                 start -= 1
@@ -47,6 +47,6 @@ def _with_other_text(message: Message) -> Message:
     return other | {"tool_calls": [call | {"function": function} for call in message["tool_calls"]]}
 
 
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))

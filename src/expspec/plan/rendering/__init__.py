@@ -1,0 +1,1 @@
+"""Rendering and tokenizing rows as TRL does, without torch or transformers."""
