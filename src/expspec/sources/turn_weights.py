@@ -47,6 +47,6 @@ def _with_other_text(message: Message) -> Message:
     return other | {"tool_calls": [call | {"function": function} for call in message["tool_calls"]]}
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))

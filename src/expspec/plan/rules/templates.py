@@ -1,7 +1,6 @@
 """Checks that the chat template renders the rows, and leaves nothing out of them."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ from expspec.plan.rendering.strictness import softened
 from expspec.sources.datasets import HOLDOUT_FIELD, training_fields
 from expspec.sources.row_formats import Message, is_untrained
 from expspec.sources.rows import Row
+from expspec.sources.turn_weights import common_length
 
 if TYPE_CHECKING:
     from expspec.plan.rendering.renderer import Renderer
@@ -158,7 +158,7 @@ def _of_row(renderer: "Renderer", row: Row, place: dict[str, Any]) -> Iterator[F
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if renderer.spec.sft and (start := first_trained or max(answers, default=0)) in answers and start:
         prompt = render(messages[:start], options | {"add_generation_prompt": True})
-        if (same := len(os.path.commonprefix([prompt, text]))) < len(prompt):
+        if (same := common_length(prompt, text)) < len(prompt):
             problem = (
                 f"After {prompt[:same][-_EXCERPT:]!r}, the generation prompt has {prompt[same:][:_EXCERPT]!r} and the "
                 f"trained row has {text[same:][:_EXCERPT]!r}."

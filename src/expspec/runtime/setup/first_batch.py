@@ -1,6 +1,5 @@
 """Holding the first batch of each launch to what `expspec preview` shows: its text, its mask and its counts."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from expspec.runtime.dataset.lookup import Tokens, look_up, sequences_of
 from expspec.runtime.job import Build, Feature, Job
 from expspec.runtime.wrapping import listen
 from expspec.sources.rows import Row
-from expspec.sources.turn_weights import IGNORED
+from expspec.sources.turn_weights import IGNORED, common_length
 from expspec.spec.trl_keys import minor_release
 
 RENDERED_ROWS = 16
@@ -174,7 +173,7 @@ def _other_ids(trainer: Trainer, wanted: Sequence[int], got: Sequence[int]) -> F
     if ours == theirs or is_cut_elsewhere:
         message = "The trainer divides a row's text into other tokens than `preview` and `validate` do."
         return FIRST_BATCH.warn(message, fix="Take their token counts as estimates for this tokenizer.")
-    same = len(os.path.commonprefix([shown, text]))
+    same = common_length(shown, text)
     message = (
         f"After {text[:same][-_EXCERPT:]!r}, a row of the first batch has {text[same:][:_EXCERPT]!r} and `preview` "
         f"shows {shown[same:][:_EXCERPT]!r}."
