@@ -186,7 +186,7 @@ def _run(contract: Contract, run_dir: Path | None, resume: bool, offline: bool, 
 
     require_launchable(contract.spec)
     with job_caches(contract.spec):
-        context, checked = validation.validate(contract, offline=offline)
+        context, checked = validation.validate(contract, offline=offline, resume=resume)
         if checked.verdict == "fail" or context.batch is None:
             return checked
         require_prefetched(contract)

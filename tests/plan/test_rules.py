@@ -48,7 +48,7 @@ FAILURES = [
         "loss-on-applies",
         "sft",
         {"data.train.columns": {"messages": "prompt"}, "sft.loss_on": "completion"},
-        {"sft.loss_on": "assistant"},
+        {"sft.loss_on": "all"},
     ),
     ("rows-suit-method", "sft", {"data.train.path": "prompts.jsonl"}, {"data.train.path": "pairs.jsonl"}),
     ("settings-agree", "sft", {"sft.packing": True, "sft.max_tokens": None}, {"sft.max_tokens": 64}),

@@ -35,7 +35,9 @@ def test_rows_that_are_dropped_or_cut_warn_and_shorten_the_epoch(project):
 @pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])
 def test_a_run_with_no_supervised_token_never_starts(project, packing):
     project.rows("pairs.jsonl", LONG)
-    run = train(project.spec("sft", {"sft": {"max_tokens": 8, "packing": packing}}))
+    project.write("prep.py", "def keep(row):\n    return True\n")  # so that `validate` leaves the rows to the job
+    unseen = {"data.train.filter": {"function": "prep.py:keep"}}
+    run = train(project.spec("sft", {"sft": {"max_tokens": 8, "packing": packing}} | unseen))
     assert run.record.steps == []
     (finding,) = run.verify().findings("fail", "tokens-supervised")
     assert "each was truncated to 8 tokens before its answer began" in finding["message"]

@@ -64,7 +64,8 @@ def test_a_model_is_pinned_without_a_download_and_validated_without_its_weights(
     assert yaml.safe_load(spec.read_text())["model"] == {"repo": "org/tiny", "revision": revision}
     assert hub.downloads == set()
     assert expspec("validate", spec).code == 0
-    assert hub.downloads == {"config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"}
+    configs = {"config.json", "generation_config.json", "tokenizer_config.json"}
+    assert hub.downloads == configs | {"tokenizer.json", "chat_template.jinja"}
     hub.requests.clear()
     assert (expspec("validate", spec).code, expspec("pin", spec).code, hub.requests) == (0, 0, [])
 

@@ -21,11 +21,13 @@ class ValidationContext:
     """A spec with its resolved inputs. Each derived value is None if it cannot be determined.
 
     `compiled_batch` is the split that a bundle was compiled with. The job checks that one instead of choosing again.
+    `is_under_way` is true for a resumed run, and for a bundle from before rows were rendered.
     """
 
     contract: Contract
     inputs: Inputs
     compiled_batch: Batch | None = None
+    is_under_way: bool = False
 
     @property
     def spec(self) -> Spec:
@@ -73,6 +75,9 @@ RULE_MODULES = (
     "features.evaluation.rules",
     "plan.rules.formats",
     "plan.rules.rows",
+    "plan.rules.templates",
+    "plan.rules.tokens",
+    "plan.rules.head_rows",
     "plan.rules.hardware",
     "plan.rules.launch",
     "features.lineage.rules",
@@ -102,10 +107,10 @@ def check(function: Check) -> Check:
     return function
 
 
-def apply_rules(context: ValidationContext) -> tuple[list[Finding], list[Table]]:
+def apply_rules(context: ValidationContext, only: Iterable[str] = RULE_MODULES) -> tuple[list[Finding], list[Table]]:
     """Run every check. Returns the findings, including those on the inputs, with their positions, and the tables."""
     images = any(facts.columns["image"] or facts.columns["images"] for facts in context.inputs.data.values())
-    modules = import_used(RULE_MODULES, used_features(context.spec, images=images))
+    modules = import_used(only, used_features(context.spec, images=images))
     results = [result for module in modules for rule in _CHECKS[module.__name__] for result in rule(context)]
     of_inputs = once_per_file(context.inputs.findings, context.contract)
     findings = [*of_inputs, *(result for result in results if isinstance(result, Finding))]

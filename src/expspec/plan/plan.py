@@ -37,6 +37,8 @@ class Plan:
     requirements: Requirements
     carried: Carried
     version: str = __version__
+    renders_rows: bool = True
+    """False if it was compiled before validation rendered rows. The job then only warns of what those rules find."""
 
     @property
     def spec(self) -> Spec:
@@ -58,6 +60,7 @@ class Plan:
             "requirements_for_code": self.requirements.for_code,
             "requirement_urls": self.requirements.urls,
             "carried": asdict(self.carried),
+            **({"renders_rows": True} if self.renders_rows else {}),
         }
 
 
@@ -90,6 +93,7 @@ class _Stored:
     carried: Carried
     requirements_for_code: list[str] = field(default_factory=list)
     requirement_urls: dict[str, str] = field(default_factory=dict)
+    renders_rows: bool = False
 
 
 def plan_from_json(data: Any, path: Path) -> Plan:
@@ -106,7 +110,7 @@ def plan_from_json(data: Any, path: Path) -> Plan:
             raise ValueError("its batch or its root is invalid")
         packages = Requirements(stored.requirements, stored.requirements_for_code, stored.requirement_urls)
         parts = (stored.batch, stored.steps, stored.trainer, stored.lora, packages, stored.carried)
-        return Plan(contract, *parts, stored.expspec)
+        return Plan(contract, *parts, stored.expspec, stored.renders_rows)
     except ValueError as error:
         cause = str(error)
         if isinstance(error, ValidationError):

@@ -8,8 +8,8 @@ from expspec.sources.inputs import resolve
 from expspec.spec.loader import Contract
 
 
-def validate(contract: Contract, *, offline: bool = False) -> tuple[ValidationContext, Report]:
-    context = ValidationContext(contract, resolve(contract, offline=offline))
+def validate(contract: Contract, *, offline: bool = False, resume: bool = False) -> tuple[ValidationContext, Report]:
+    context = ValidationContext(contract, resolve(contract, offline=offline), is_under_way=resume)
     findings, tables = apply_rules(context)
     errors = sum(finding.status == "fail" for finding in findings)
     name = contract.spec.name

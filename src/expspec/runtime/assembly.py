@@ -43,6 +43,8 @@ FEATURE_ORDER = (
     "runtime.setup.settings:Passthrough",
     "runtime.setup.settings:Trackers",
     "runtime.setup.tokens:PromptTokens",
+    "runtime.setup.first_batch:FirstBatch",
+    "runtime.setup.first_batch:FirstPrompts",
     "runtime.setup.samples:RolloutSamples",
     "runtime.setup.weights:WeightWatch",
     "runtime.setup.vllm:VllmSampler",

@@ -56,7 +56,8 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     plan = replace(plan, contract=replace(plan.contract, root=sources_root(plan.contract)))
     inputs = resolve_for_job(plan.contract, bundle, plan.carried)
     findings += _other_rows(record, inputs) if record and point.step else []
-    findings += [*apply_rules(ValidationContext(plan.contract, inputs, plan.batch))[0], *check_packages(plan, inputs)]
+    context = ValidationContext(plan.contract, inputs, plan.batch, is_under_way=point.step > 0 or not plan.renders_rows)
+    findings += [*apply_rules(context)[0], *check_packages(plan, inputs)]
     if failures := [finding for finding in findings if finding.status == "fail"]:
         raise RuleViolation(*(_with_advice(plan, failure) for failure in failures))
     warnings = [finding for finding in findings if finding.status == "warn"]

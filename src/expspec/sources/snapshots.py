@@ -12,6 +12,7 @@ from expspec.spec.data import DataSource
 from expspec.spec.pins import AdapterSource, ModelSource, Source
 
 _PLANNING_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template", LINEAGE, VERDICT)
+_TOKENIZER_FILES = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "additional_chat_templates/")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
@@ -20,7 +21,9 @@ def downloaded(source: Source, weights: bool, held_out: bool) -> Path:
     repo, revision = source.repo or "", source.revision or ""
     if not (isinstance(source, ModelSource) and weights):
         with contextlib.suppress(SourceUnavailable):
-            return cached(source, weights, held_out)
+            path = cached(source, weights, held_out)
+            if not isinstance(source, ModelSource) or _has_tokenizer(source, path):
+                return path
     names = hub.list_files(repo, revision, source.repo_type)
     inner = hub.below(names, source.file)
     if isinstance(source, ModelSource):
@@ -28,7 +31,8 @@ def downloaded(source: Source, weights: bool, held_out: bool) -> Path:
         if not any(name.endswith(".safetensors") for name in wanted):
             message = f"{repo} has no safetensors weights at {revision[:12]}."
             raise RuleViolation(AVAILABLE.fail(message, fix="Pin a revision that has them; pickles are never loaded."))
-        wanted = [name for name in wanted if weights or Path(name).name.startswith(_planning_files(source))]
+        prefix = f"{source.file}/" if source.file else ""
+        wanted = [name for name in wanted if weights or name.removeprefix(prefix).startswith(_planning_files(source))]
     elif source.file in names:
         wanted = [source.file or ""]
     elif isinstance(source, DataSource) and inner:
@@ -67,7 +71,17 @@ def cached(source: Source, weights: bool, held_out: bool) -> Path:
 
 
 def _planning_files(source: ModelSource) -> tuple[str, ...]:
-    return (*_PLANNING_FILES, _ADAPTER_FILES[0]) if isinstance(source, AdapterSource) else _PLANNING_FILES
+    return (
+        (*_PLANNING_FILES, _ADAPTER_FILES[0])
+        if isinstance(source, AdapterSource)
+        else _PLANNING_FILES + _TOKENIZER_FILES
+    )
+
+
+def _has_tokenizer(source: ModelSource, folder: Path) -> bool:
+    """Whether the files for rendering rows are cached. Offline, planning does without them."""
+    names = hub.below(hub.known_files(source.repo or "", source.revision or "") or [], source.file)
+    return all((folder / name).is_file() for name in names if name.startswith(_planning_files(source)))
 
 
 def _can_be_planned(folder: Path, names: list[str] | None) -> bool:

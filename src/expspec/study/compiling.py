@@ -49,9 +49,11 @@ def pin_arms(path: Path, fields: Callable[[Contract], Sequence[str]], update: bo
     return pin_report([*_unique(f for f in findings if f.status != "pass"), *written], forced=update)
 
 
-def validate_study(study: Study, *, offline: bool = False) -> tuple[list[ValidationContext], Report]:
+def validate_study(
+    study: Study, *, offline: bool = False, resume: bool = False
+) -> tuple[list[ValidationContext], Report]:
     """Validate a study, and return a context for each run. Inputs are checked once per arm, not per seed."""
-    results = {name: validate(cell.contract, offline=offline) for name, cell in study.arms.items()}
+    results = {name: validate(cell.contract, offline=offline, resume=resume) for name, cell in study.arms.items()}
     contexts = [ValidationContext(cell.contract, results[cell.arm][0].inputs) for cell in study.cells]
     findings = _unique(
         [*_check_arms(study), *(finding for _, report in results.values() for finding in report.findings)]

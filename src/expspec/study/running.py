@@ -42,7 +42,7 @@ def run_study(
     for cell in study.cells:
         require_launchable(cell.contract.spec)
     with job_caches(study.cells[0].contract.spec):
-        contexts, checked = validate_study(study, offline=offline)
+        contexts, checked = validate_study(study, offline=offline, resume=resume)
         if checked.verdict == "fail":
             return checked
         runs = {folder / cell.name: context for cell, context in zip(study.cells, contexts, strict=True)}

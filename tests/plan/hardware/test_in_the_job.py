@@ -63,7 +63,7 @@ def test_one_worker_that_keeps_cudnn_attention_is_caught(project):
 def test_the_start_judges_the_micro_batch_that_was_compiled(project):
     project.write("base/config.json", json.dumps(QWEN3_8B))
     changes = {"target.device": "H100", "train.precision": "bf16-mixed", "train.activation_checkpointing": True}
-    spec = project.spec("sft", changes | {"lora.rank": 8, "sft.max_tokens": 32768})
+    spec = project.spec("sft", changes | {"lora.rank": 8, "sft.max_tokens": 32768, "sft.packing": True})
     (project / "base").rename(project / "elsewhere")
     assert api.compile(spec, project / "bundle", offline=True).verdict == "pass"
     (project / "elsewhere").rename(project / "base")

@@ -10,7 +10,7 @@ from expspec.models.architectures import context_length, dimension, head_counts,
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.capability import AMPERE, HOPPER, PRECISION_SUPPORTED, judge_bf16, judge_fp8, lacks
 from expspec.plan.hardware.gpus import GPUS, Gpu, gpu_of, suggestion
-from expspec.plan.hardware.lengths import MANY_BYTES_PER_TOKEN, longest_text
+from expspec.plan.hardware.lengths import longest_input
 from expspec.plan.methods.base import CONTEXT_HOLDS as CONTEXT_HOLDS
 from expspec.spec.model import Spec
 
@@ -170,8 +170,7 @@ def context_holds_sequence(context: ValidationContext) -> Iterator[Finding]:
             return
         max_length, whose = limit, "`vllm_max_model_length`"
     if max_length:
-        text = longest_text(spec, context.inputs)
-        tokens = None if text is None else text // MANY_BYTES_PER_TOKEN
+        tokens, is_counted = longest_input(spec, context.inputs)
         described = f"{whose} of {pluralize(max_length, 'token')}"
         fits = CONTEXT_HOLDS.ok(f"No sequence is known to exceed {described}.", field=field, expected=max_length)
-        yield context.method.check_context_length(tokens, max_length, described) or fits
+        yield context.method.check_context_length(tokens, max_length, described, is_counted) or fits

@@ -18,11 +18,11 @@ from expspec.runtime.compat.types import SftArguments, Trainer
 from expspec.runtime.dataset.progress import with_progress
 from expspec.runtime.dataset.store import folder_of, stored_dataset
 from expspec.runtime.dataset.trainer_rows import for_trainer, has_images, prepared
-from expspec.runtime.dataset.turn_weights import without_untrained_turns
 from expspec.runtime.job import Build, Declared, Feature, Job, PartSizes
 from expspec.sources.datasets import training_fields
 from expspec.sources.row_store import Located
 from expspec.sources.rows import Row
+from expspec.sources.turn_weights import without_untrained_turns
 from expspec.spec.data import DataSource, RowFunction
 from expspec.spec.fields import own_settings
 

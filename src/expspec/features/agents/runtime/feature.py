@@ -26,10 +26,10 @@ from expspec.plan.steps import training_fields
 from expspec.runtime.compat.trainer import sees_images
 from expspec.runtime.compat.types import GrpoArguments, GrpoTrainer
 from expspec.runtime.dataset.columns import as_dataset
-from expspec.runtime.dataset.trainer_rows import with_system_prompt
 from expspec.runtime.job import Build, Declared, Feature, Job
 from expspec.runtime.setup.rewards import observed_weight
 from expspec.sources.rows import Row
+from expspec.sources.system_prompt import with_system_prompt
 
 
 class TaskPoolMixin(GrpoTrainer):
