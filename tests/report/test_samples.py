@@ -1,5 +1,6 @@
 """The sample of rollouts that a GRPO run keeps."""
 
+import itertools
 import json
 import math
 
@@ -60,7 +61,7 @@ def test_the_file_is_bounded_evenly_spread_and_the_same_after_a_resume(tmp_path_
         play(file, steps[done:])
     kept = kept_steps(whole)
     assert min(count, limit // 2) <= len(kept) <= limit and (kept[0], kept[-1]) == (1, steps[-1])
-    assert len({after - before for before, after in zip(kept, kept[1:-1], strict=False)}) <= 1
+    assert len({after - before for before, after in itertools.pairwise(kept[:-1])}) <= 1
     assert (resumed / ROLLOUTS).read_text() == (whole / ROLLOUTS).read_text()
 
 

@@ -87,7 +87,7 @@ def check_attestation(
 
 
 def _predicate(run: RunSummary) -> dict[str, Any]:
-    report, scores = run.report, ("step", "scorer", "pooled", "gain")
+    report, scores = run.report, ("step", "scorer", "dataset", "training_reward", "pooled", "gain")
     gates = report.details.get("gates")
     return {
         "name": run.contract.spec.name,
@@ -100,7 +100,9 @@ def _predicate(run: RunSummary) -> dict[str, Any]:
         "evaluations": [{key: final.to_json()[key] for key in scores} for final in run.finals],
         "gates": gates and {key: gates[key] for key in ("status", "hardware", "digests") if key in gates},
         "findings": [
-            {"rule": f.rule, "status": f.status, "message": f.message} for f in report.findings if f.status != "pass"
+            {"rule": f.rule, "status": f.status, "message": f.message}
+            for f in report.findings
+            if f.status != "pass" or f.accepted
         ],
         "lineage": run.lineage and run.masked(replace(run.lineage, verdict=None).to_json()),
         "software": run.software,

@@ -9,14 +9,16 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from expspec.bundle.templating import render
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Table
-from expspec.features.evaluation.summaries import tables_of
+from expspec.features.evaluation.summaries import Summary, tables_of
 from expspec.features.lineage.policy import lineage_table
 from expspec.record.names import MODEL
+from expspec.report.health import health_warnings, label_of
 from expspec.report.page import inputs_table
 from expspec.report.publishing import require_no_secret
 from expspec.report.run_summary import RunSummary
 from expspec.report.text import cell, safe
 from expspec.spec.data import DataSource
+from expspec.verify.steps.trends import TRENDS_TITLE
 
 _REPO = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MARKUP = re.compile(r"[\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=^\d)[.)](?= )", re.MULTILINE)
@@ -57,6 +59,7 @@ def model_card(
     sections = {
         "Held-out results": [table for series in run.series for table in tables_of(series)],
         "Training": [
+            *(table for table in report.tables if table.title == TRENDS_TITLE),
             _settings(run),
             inputs_table(run),
             *([run.masked(lineage_table(run.lineage))] if run.lineage else []),
@@ -70,9 +73,11 @@ def model_card(
         "summary": report.summary,
         "software": ", ".join(f"{name} {version}" for name, version in run.software.items()),
     }
-    problems = [finding for finding in report.findings if finding.status in ("fail", "unverified", "warn")]
+    health = health_warnings(report.findings)
+    problems = [f for f in report.findings if f.status in ("fail", "unverified", "warn") and f not in health]
+    caveats = list(dict.fromkeys(caveat for final in run.finals for caveat in final.caveats))
     description = run.masked(run.contract.spec.description)
-    require_no_secret([front, sections, texts, description, [finding.message for finding in problems]], "card")
+    require_no_secret([front, sections, texts, description, [f.message for f in (*health, *problems)]], "card")
     body = render(
         "card.md",
         **{key: _line(text) for key, text in texts.items()},
@@ -80,6 +85,8 @@ def model_card(
         verdict=report.verdict,
         digest=report.digest,
         sections={title: [_table(table) for table in tables] for title, tables in sections.items()},
+        caveats=[_line(caveat) for caveat in caveats],
+        health=[(label_of(finding), finding.rule, _line(finding.message)) for finding in health],
         problems=[(finding.status, finding.rule, _line(finding.message)) for finding in problems],
     )
     card = ModelCard("---\n{}\n---\n\n" + body.decode())
@@ -102,17 +109,21 @@ def _language_code(language: str) -> str:
 
 def _results(run: RunSummary, task: str) -> list[EvalResult]:
     """The scores for the card's model index. A run that failed verification or was not updated has none."""
-    data = next((item for item in run.inputs if item["field"] == "data.eval"), {"name": "held-out"})
-    source = run.launched.spec.data.eval
+    if not run.claim.updated or run.report.verdict == "fail":
+        return []
+    return [_result(run, final, task, mean) for final in run.finals if (mean := final.pooled.mean) is not None]
+
+
+def _result(run: RunSummary, final: Summary, task: str, mean: float) -> EvalResult:
+    data = next((item for item in run.inputs if item["field"] == final.field), {"name": "held-out"})
+    source = run.launched.pinned.get(final.field)
+    source = source if isinstance(source, DataSource) else None
     # The Hub requires a dataset's type to look like a repository name.
     kind = (source and source.repo) or re.sub(r"[^\w.-]+", "-", data["name"].rpartition("/")[2], flags=re.A).strip("-")
     about: dict[str, Any] = {"dataset_config": source and source.subset, "dataset_split": source and source.split}
     about["dataset_revision"] = data.get("revision")
-    return [
-        EvalResult(task, kind or "held-out", data["name"], final.scorer, round(mean, 6), **about)
-        for final in run.finals
-        if (mean := final.pooled.mean) is not None and run.claim.updated and run.report.verdict != "fail"
-    ]
+    about["metric_name"] = "training reward" if final.training_reward else None
+    return EvalResult(task, kind or "held-out", data["name"], final.scorer, round(mean, 6), **about)
 
 
 def _settings(run: RunSummary) -> Table:

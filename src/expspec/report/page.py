@@ -1,66 +1,68 @@
-"""One self-contained HTML page for a run or a study. It has no script, and every value in it is escaped."""
+"""The contents of the HTML report of a run, of another trainer's run or log, and of a study."""
 
-import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from markupsafe import Markup, escape
-
-from expspec.bundle.templating import template_folder
 from expspec.core.findings import Report, Table
-from expspec.core.jsonio import write_atomic
+from expspec.core.text import pluralize
 from expspec.core.version import __version__
 from expspec.features.evaluation.intervals import Estimate
 from expspec.features.evaluation.summaries import Summary, tables_of
 from expspec.record.names import RECORD
 from expspec.record.reader import Record, read_record
+from expspec.record.samples import RolloutSample
+from expspec.record.series import Series
 from expspec.report import charts, layers
-from expspec.report.publishing import require_no_secret, require_overwritable, without_paths
+from expspec.report.audited import AuditedRun
+from expspec.report.completions import own_samples
+from expspec.report.curves import training_charts
+from expspec.report.health import health_warnings
+from expspec.report.publishing import without_paths
+from expspec.report.rendering import render_page
 from expspec.report.run_summary import RunSummary
-from expspec.report.text import cell, safe
+from expspec.verify.steps.from_record import recorded_series
+from expspec.verify.steps.trends import TRENDS_TITLE
 from expspec.verify.weights.evidence import share
 
-GENERATOR_TAG = b'<meta name="generator" content="expspec'
 MAX_ANSWERS = 20
 MAX_ANSWER_LENGTH = 2000
-_ORDER = ("fail", "unverified", "warn", "deferred")
+_ACCEPTED_TITLE = "Accepted warnings"
 
-
-def require_writable(out: Path) -> None:
-    require_overwritable(out, lambda content: GENERATOR_TAG in content[:1000])
-
-
-def write_page(out: Path, page: str) -> None:
-    require_writable(out)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomic(out, page)
+Figure = tuple[str, str, str]
+"""A label, a value and a note."""
 
 
 def run_page(run: RunSummary) -> str:
-    spec, report, steps = run.contract.spec, run.report, run.record.steps
-    held_out = [_held_out(series) for series in run.series]
-    placed = [table for part in held_out for table in part["tables"]]
-    tables = [table for table in report.tables if table.rows and table.title not in {t.title for t in placed}]
-    grids, largest = layers.grids(report.details.get("tensors", {}))
-    return _render(
+    spec, report, series = run.contract.spec, run.report, recorded_series(run.record)
+    held_out = [_held_out(scores) for scores in run.series]
+    placed = {table.title for part in held_out for table in part["tables"]}
+    tables = [*(table for table in report.tables if table.title not in placed), inputs_table(run)]
+    return render_page(
         "report-run.html",
         report,
         name=spec.name,
         description=run.masked(spec.description),
         claim=run.claim,
-        figures=_figures(run),
-        curves=charts.curves(steps, _resumes(run.record)) if steps else [],
-        causes=Counter(step.cause or "no effective update" for step in steps if not step.effective).most_common(),
+        figures=[*_figures(report, series), *_result_figures(run)],
         held_out=held_out,
-        grids=grids,
-        largest=f"{largest:.3g}",
-        weights=[table for table in tables if table.columns[0] == "component"],
-        contract=[table for table in tables if table.columns[0] == "field"],
-        tables=[table for table in tables if table.columns[0] not in ("component", "field")] + [inputs_table(run)],
         footer=[f"digest {report.digest}", *(f"{name} {version}" for name, version in run.software.items())],
+        **_training(report, series, run.record, own_samples(run.run_dir, series)),
+        **_evidence(report, tables),
+    )
+
+
+def audit_page(run: AuditedRun) -> str:
+    return render_page(
+        "report-audit.html",
+        run.report,
+        name=run.name,
+        description="",
+        figures=list(_figures(run.report, run.series)),
+        footer=[f"expspec {__version__}"],
+        **_training(run.report, run.series, run.record, run.samples),
+        **_evidence(run.report, run.report.tables),
     )
 
 
@@ -73,11 +75,11 @@ def study_page(report: Report) -> str:
     runs = []
     for folder, arm in places:
         if (folder / RECORD).is_file() and (record := read_record(folder)):
-            drawn = charts.curves(record.steps, _resumes(record))[:1] if record.steps else []
+            drawn = training_charts(recorded_series(record), resumes=_resumes(record))[:1]
             runs.append({"name": folder.resolve().name, "arm": arm, "updates": record.updates, "curves": drawn})
     scores = [(arm["name"], Estimate(**arm["score"])) for arm in details["arms"] if arm["score"]]
     report = without_paths(report, [folder.parent for folder, _ in places])
-    return _render(
+    return render_page(
         "report-study.html",
         report,
         name=study["name"],
@@ -113,27 +115,68 @@ def inputs_table(run: RunSummary) -> Table:
     return run.portable(Table("Inputs", ("input", "source", "pin", *declared), rows))
 
 
-def _figures(run: RunSummary) -> list[tuple[str, str, str]]:
-    updates, weights = run.record.updates, run.report.weights
-    figures = [("effective updates", f"{updates.effective:,} of {updates.steps:,}", f"{updates.applied:,} applied")]
+def _training(
+    report: Report, series: Series | None, record: Record | None, samples: Sequence[RolloutSample]
+) -> dict[str, Any]:
+    resumes = _resumes(record) if record else []
+    dead = [step for step in (series.steps if series else ()) if step.effective is False]
+    return {
+        "curves": training_charts(series, health_warnings(report.findings), resumes) if series else [],
+        "numbered": series is None or series.numbered,
+        "causes": Counter(step.cause or "no effective update" for step in dead).most_common(),
+        "samples": [sample.model_dump() for sample in samples if sample.completions],
+    }
+
+
+def _evidence(report: Report, tables: Sequence[Table]) -> dict[str, Any]:
+    """The tables, by the section that shows them. Accepted warnings are shown with the other health warnings."""
+    sections: dict[str, list[Table]] = {"trends": [], "weights": [], "contract": [], "tables": []}
+    for table in tables:
+        if table.rows and table.title != _ACCEPTED_TITLE:
+            section = {"component": "weights", "field": "contract"}.get(table.columns[0], "tables")
+            sections["trends" if table.title == TRENDS_TITLE else section].append(table)
+    grids, largest = layers.grids(report.details.get("tensors", {}))
+    return {"grids": grids, "largest": f"{largest:.3g}", **sections}
+
+
+def _figures(report: Report, series: Series | None) -> Iterator[Figure]:
+    updates, weights = report.updates, report.weights
+    if updates and updates.effective is not None:
+        applied = "estimated from the log" if updates.applied is None else f"{updates.applied:,} applied"
+        yield "effective updates", f"{updates.effective:,} of {updates.steps:,}", applied
+    elif series:
+        steps = f"{series.steps_taken:,}" if series.numbered else "unknown"
+        yield "steps", steps, pluralize(len(series.steps), "log entry", "log entries")
+    if series and series.steps:
+        warnings = health_warnings(report.findings)
+        accepted = sum(bool(finding.accepted) for finding in warnings)
+        note = (
+            f"{accepted} accepted by the spec" if accepted else "listed below" if warnings else "no health rule fired"
+        )
+        yield "health warnings", str(len(warnings)), note
     if weights:
         elements = f"{share(weights.changed_elements, weights.elements)} of {weights.elements:,} elements"
-        figures.append(("tensors changed", f"{weights.changed_tensors:,} of {weights.tensors:,}", elements))
+        yield "tensors changed", f"{weights.changed_tensors:,} of {weights.tensors:,}", elements
     else:
-        figures.append(("tensors changed", "unknown", "no weights were compared"))
-    if final := next((final for final in run.finals if final.gain), None):
-        mean, _, interval = (final.gain.text(signed=True) if final.gain else "").partition(" ")
-        figures.append((f"held-out gain in {final.scorer}", mean, f"95% interval {interval}" if interval else ""))
+        yield "tensors changed", "unknown", "no weights were compared"
+
+
+def _result_figures(run: RunSummary) -> Iterator[Figure]:
+    """The held-out gain, in a score other than the training reward if there is one, and the serving gates."""
+    compared = [(final, final.gain) for final in run.finals if final.gain]
+    if compared:
+        final, gain = min(compared, key=lambda pair: pair[0].training_reward)
+        mean, _, interval = gain.text(signed=True).partition(" ")
+        yield f"gain in {final.title[0].lower()}{final.title[1:]}", mean, f"95% interval {interval}" if interval else ""
     else:
-        figures.append(("held-out gain", "not measured", "needs scores at the first and last step"))
+        yield "held-out gain", "not measured", "needs scores at the first and last step"
     if gates := run.report.details.get("gates"):
-        figures.append(("serving gates", gates["status"], str(gates.get("hardware", {}).get("device", ""))))
-    return figures
+        yield "serving gates", gates["status"], str(gates.get("hardware", {}).get("device", ""))
 
 
 def _held_out(series: Sequence[Summary]) -> dict[str, Any]:
-    first, last = series[0], series[-1]
-    ends = [first, last] if len(series) > 1 else [last]
+    first, last = series[0], next((summary for summary in series if summary.exported), series[-1])
+    ends = [first, last] if last is not first else [last]
     by_id = [{item.id: item for item in end.items} for end in ends]
     answered = [item.id for item in last.items if item.completion is not None]
     rows = []
@@ -141,7 +184,8 @@ def _held_out(series: Sequence[Summary]) -> dict[str, Any]:
         items = [own.get(name) for own in by_id]
         rows.append((name, [(item.score, _truncate(item.completion or "")) if item else (None, "") for item in items]))
     return {
-        "chart": charts.scores_chart(f"Held-out {last.scorer}", [(summary.step, summary.pooled) for summary in series]),
+        "chart": charts.scores_chart(last.title, [(summary.step, summary.pooled) for summary in series]),
+        "caveats": last.caveats,
         "tables": list(tables_of(series)),
         "steps": [end.step for end in ends],
         "answers": rows,
@@ -155,27 +199,3 @@ def _truncate(text: str) -> str:
 
 def _resumes(record: Record) -> list[int]:
     return [step for segment in record.segments if (step := segment.resumed_from)]
-
-
-def _render(template: str, report: Report, **values: Any) -> str:
-    values |= {
-        "verdict": report.verdict,
-        "summary": report.summary,
-        "problems": [finding for status in _ORDER for finding in report.findings if finding.status == status],
-        "passed": [finding for finding in report.findings if finding.status == "pass"],
-    }
-    require_no_secret(values, "report")
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(template_folder()),
-        undefined=jinja2.StrictUndefined,
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"cell": cell, "prose": _prose}
-    return safe(environment.get_template(f"{template}.j2").render(version=__version__, **values)) + "\n"
-
-
-def _prose(text: str) -> Markup:
-    """Escape a message, and set text in backticks as code."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))

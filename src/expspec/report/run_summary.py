@@ -1,25 +1,21 @@
 """What the HTML report, the model card and the attestation say about a run."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from expspec.core.errors import RuleViolation
-from expspec.core.findings import Report, Table, first_problem
+from expspec.core.findings import Report, Table
 from expspec.core.secrets import redact
-from expspec.core.text import pluralize
 from expspec.features.evaluation.scores import read_evaluations
-from expspec.features.evaluation.summaries import Summary, summarise
-from expspec.features.serving.results import about_training
-from expspec.plan.expectations import main_cause
+from expspec.features.evaluation.summaries import Summary, finals, summarise
 from expspec.plan.plan import contract_at
-from expspec.record.events import Export
 from expspec.record.lineage import Model, read_lineage
 from expspec.record.reader import Record
 from expspec.record.versions import launch_versions
+from expspec.report.claim import Claim, claim_of
 from expspec.report.publishing import without_paths
 from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
@@ -28,21 +24,6 @@ from expspec.verify.launched import launched_run
 from expspec.verify.run import verify
 
 T = TypeVar("T")
-_GATES = {
-    "failed": "It failed its serving gates.",
-    "stale": "The result of its serving gates is stale.",
-    "unreadable": "The result of its serving gates cannot be read.",
-}
-
-
-@dataclass(frozen=True)
-class Claim:
-    """The conclusion that the evidence supports: a headline, and the reasons for it."""
-
-    headline: str
-    grounds: str
-    updated: bool
-    improved: bool
 
 
 @dataclass(frozen=True)
@@ -90,8 +71,7 @@ class RunSummary:
     @cached_property
     def finals(self) -> list[Summary]:
         """The scores of the exported weights, one for each way of scoring."""
-        export = self.record.last(Export)
-        return [series[-1] for series in self.series if export and series[-1].step == export.step]
+        return finals(self.series)
 
     @cached_property
     def lineage(self) -> Model | None:
@@ -117,53 +97,7 @@ class RunSummary:
 
     @cached_property
     def claim(self) -> Claim:
-        weights, effective = self.report.weights, self.record.updates.effective
-        problem = first_problem(about_training(self.report.findings))
-        gains = [final.gain.sign for final in self.finals if final.gain]
-        updated = bool(effective and weights and weights.changed_elements)
-        improved = updated and problem is None and bool(gains) and min(gains) > 0
-        grounds = [*self._updates(), *self._scores()]
-        if not effective or (weights and not weights.changed_elements):
-            headline = "This model was not updated: do not read it as an improvement."
-        elif problem:
-            outcome = "failed verification" if problem.status == "fail" else "could not be verified"
-            headline = f"This run {outcome}, and is not shown to improve on its base."
-        elif improved:
-            headline = "This model was updated, and improved on held-out data."
-        elif gains and max(gains) < 0:
-            headline = "This model was updated, and got worse on held-out data."
-        else:
-            headline = "This model was updated, but is not shown to improve on its base."
-        if problem and (effective or not self.record.steps):
-            grounds.insert(0, problem.message.splitlines()[0])
-        if gates := _GATES.get(self.report.details.get("gates", {}).get("status")):
-            grounds.append(gates)
-        return Claim(headline, " ".join(grounds), updated, improved)
-
-    def _updates(self) -> Iterator[str]:
-        steps, weights, effective = self.record.steps, self.report.weights, self.record.updates.effective
-        if effective:
-            yield f"{effective:,} of {pluralize(len(steps), 'step')} made an effective update."
-        elif steps:
-            yield f"Of {pluralize(len(steps), 'step')}, none was effective: {main_cause(step.cause for step in steps)}."
-        if weights and not weights.changed_elements:
-            yield f"All {pluralize(weights.tensors, 'tensor')} ({weights.elements:,} elements) equal the base."
-        elif weights and not effective:
-            yield "The weights differ from the base, but no training signal moved them."
-        if not self.record.finished:
-            yield "The run saved no final model."
-
-    def _scores(self) -> Iterator[str]:
-        if not any(final.gain for final in self.finals):
-            yield "No held-out scores compare a final model with the base."
-        for final in self.finals:
-            if final.gain:
-                doubt = "" if final.gain.sign else ", which could be noise"
-                score = (
-                    f"Held-out {final.scorer} is {final.pooled.mean or 0:.3f} on "
-                    f"{pluralize(final.pooled.items, 'item')}"
-                )
-                yield f"{score}; the gain, with its 95% interval, is {final.gain.text(signed=True)}{doubt}."
+        return claim_of(self.record, self.report, self.finals)
 
 
 def _public_name(pinned: Pinned) -> str:

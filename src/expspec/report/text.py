@@ -14,7 +14,7 @@ from expspec.core.jsonio import dumps
 _LABELS = {"fail": "error", "warn": "warning", "pass": "ok"}
 _STYLES = {"fail": "bold red", "warn": "yellow", "pass": "green", "unverified": "bold yellow", "deferred": "cyan"}
 _ORDER = ("fail", "unverified", "warn", "deferred", "pass")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _CELL_WIDTH = 60
 _SNIPPET_WIDTH = 110
 
@@ -80,7 +80,7 @@ def finding_text(finding: Finding, *, is_headline: bool = False) -> Text:
 
 
 def table_text(table: Table) -> Text:
-    rows = [list(table.columns), *([cell(value) for value in row] for row in table.rows)]
+    rows = [[cell(value) for value in row] for row in (table.columns, *table.rows)]
     widths = [max(len(row[i]) for row in rows) for i in range(len(table.columns))]
     lines = ["  " + "  ".join(v.ljust(w) for v, w in zip(row, widths, strict=True)).rstrip() for row in rows]
     text = Text()
