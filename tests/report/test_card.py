@@ -1,5 +1,7 @@
 import html
+import json
 import re
+import shutil
 
 import pytest
 from huggingface_hub import ModelCard
@@ -24,7 +26,7 @@ def first_paragraph(card):
 @pytest.mark.parametrize(
     ("kind", "headline", "grounds"),
     [
-        ("improved", "was updated, and improved on held-out data", "95% interval"),
+        ("improved", "was updated, and its training reward rose on held-out prompts", "95% interval"),
         ("adapter", "was updated, but is not shown to improve", "No held-out scores"),
         ("no-op", "was not updated", "equal the base"),
         ("decayed", "was not updated", "no training signal moved them"),
@@ -40,16 +42,47 @@ def test_the_first_paragraph_claims_what_the_evidence_shows(runs, kind, headline
     assert not re.search(r"my project|pytest-|/no/such|/tmp", str(card))
 
 
+def with_scores(run, before, after):
+    """Add another program's scores of the starting and the final model."""
+    record = read_record(run)
+    for step, scores in ((0, before), (record.steps[-1].step, after)):
+        items = [Item(str(n), score) for n, score in enumerate(scores)]
+        write_evaluation(run, Evaluation(step, "judge", items, source="outside", weights=weights_at(record, step)))
+    return run
+
+
 @pytest.mark.parametrize(
     ("before", "after", "headline"),
     [([0, 1] * 10, [1, 1] + [0, 1] * 9, "is not shown to improve"), ([1] * 20, [0] * 20, "got worse")],
 )
 def test_a_gain_inside_the_noise_or_a_loss_is_no_improvement(runs, tmp_path, before, after, headline):
-    run = runs.copy("adapter", tmp_path)
-    for step, scores in ((0, before), (4, after)):
-        items, weights = [Item(str(n), score) for n, score in enumerate(scores)], weights_at(read_record(run), step)
-        write_evaluation(run, Evaluation(step, "judge", items, source="outside", weights=weights))
+    run = with_scores(runs.copy("adapter", tmp_path), before, after)
     assert headline in first_paragraph(card_of(run))
+
+
+@pytest.mark.parametrize(
+    ("after", "headline"),
+    [([1] * 24, "and improved on held-out data"), ([0, 1] * 12, "is not shown to improve"), ([0] * 24, "got worse")],
+)
+def test_where_the_training_reward_rose_another_score_decides(runs, tmp_path, after, headline):
+    run = with_scores(runs.copy("improved", tmp_path), [0, 1] * 12, after)
+    assert headline in first_paragraph(card_of(run))
+
+
+def test_a_hacked_reward_is_no_improvement_and_every_warning_is_shown(hacked, tmp_path):
+    card, verdict = card_of(hacked), expspec("verify", hacked, hacked, "--json")
+    assert "its training reward rose" in first_paragraph(card) and "health warnings" in first_paragraph(card)
+    assert "and improved" not in card.text and card.data.eval_results[0].metric_name == "training reward"
+    health, _, held_out = card.text.partition("## Health warnings")[2].partition("## Held-out results")
+    assert "reward-fires" in verdict.rules("warn") and all(f"`{rule}`" in card.text for rule in verdict.rules("warn"))
+    assert "- warn, `reward-fires`" in health and "- accepted, `completions-finish`" in health
+    assert "Answers are &lt;b&gt;meant&lt;/b&gt; to fill the limit." in health
+    assert all(name in held_out.partition("## Training")[0] for name in ("greedy", "correct"))
+    run = shutil.copytree(hacked, tmp_path / "run")
+    assert expspec("attest", run).code == 0
+    predicate = json.loads((run / "attestation.intoto.json").read_text())["predicate"]
+    assert not predicate["claim"]["improved"] and predicate["evaluations"][0]["training_reward"]
+    assert "completions-finish" in {finding["rule"] for finding in predicate["findings"]}
 
 
 def test_front_matter(runs):

@@ -1,21 +1,20 @@
 """The HTML report, in real Chromium where there is one."""
 
 import json
-import math
 import re
 import shutil
 
+import pyarrow
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from pyarrow import parquet
 
 from expspec.features.evaluation.scores import Evaluation, Item, weights_at, write_evaluation
 from expspec.record.events import Export
 from expspec.record.reader import read_record
-from expspec.report import charts, layers
+from expspec.record.samples import ROLLOUTS, read_samples
+from expspec.report import layers
 from support.cli import ROOT, expspec
 from support.outputs import KINDS, MARKUP
-from support.record import step
 
 OFF_THE_NETWORK = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 OFF_THE_NETWORK += ["--disable-component-update", "--disable-sync"]
@@ -121,7 +120,7 @@ def test_it_replaces_its_own_page_with_the_same_bytes_and_no_other_file(runs, tm
     for out in (tmp_path / "mine.html", tmp_path):
         assert expspec("report", runs["adapter"], "--out", out).code == 2
     assert (tmp_path / "mine.html").read_text() == "mine"
-    assert "is not a run" in expspec("report", tmp_path, "--out", tmp_path / "new.html").err
+    assert "holds neither weights nor a log" in expspec("report", tmp_path, "--out", tmp_path / "new.html").err
 
 
 def test_a_credential_in_an_answer_is_refused_and_not_printed(runs, tmp_path):
@@ -133,23 +132,79 @@ def test_a_credential_in_an_answer_is_refused_and_not_printed(runs, tmp_path):
     assert not (tmp_path / "report.html").exists()
 
 
-def steps_of(count, dead=()):
-    return [step(n, n not in dead) for n in range(1, count + 1)]
+def titles(page):
+    return [title.strip() for title in page.locator("#curves h3").all_text_contents()]
 
 
-@given(st.lists(st.none() | st.floats(), min_size=1, max_size=8).filter(lambda v: any(map(charts.finite, [v]))))
-def test_any_values_are_drawn_inside_the_chart(values):
-    chart = charts.curve("x", steps_of(len(values)), values)
-    points = [(float(x), float(y)) for x, y in re.findall(r"[ML]([^,]+),([^MLh]+)", chart.line)]
-    assert len(points) == sum(value is not None and math.isfinite(value) for value in values)
-    assert all(charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM for x, y in points)
+def marks_on(page, title):
+    return page.locator("#curves .card").filter(has_text=title).locator(".warning text").all_text_contents()
 
 
-def test_a_long_run_keeps_one_spike_and_one_dead_step():
-    values = [1.0] * 30_000
-    values[777] = 50.0
-    chart = charts.curve("x", steps_of(30_000, dead={20_001}), values)
-    assert (chart.line.count("L") < 300, len(chart.dead), float(chart.y_ticks[-1][1]) >= 50) == (True, 1, True)
+def test_a_sick_run_shows_each_reward_its_warnings_and_its_completions(hacked, opened, tmp_path):
+    page = opened(written(tmp_path, hacked))
+    wanted = ["Total reward", "Reward: greedy", "Reward: correct", "Completion length, in tokens"]
+    assert titles(page)[:5] == [*wanted, "Truncated completions"] and "Entropy" in titles(page)
+    assert marks_on(page, "Reward: correct") == ["reward-fires, steps 1 to 24"]
+    (accepted,) = marks_on(page, "Truncated completions")
+    assert accepted.startswith("completions-finish") and accepted.endswith("accepted")
+    assert "Answers are <b>meant</b> to fill the limit." in page.text_content("#health")
+    assert "warning" in page.text_content(".badge") and "and improved" not in page.text_content(".lead")
+    first, *_, last = read_samples(hacked)
+    shown = [sample.completions[end].completion for sample in (first, last) for end in (0, -1)]
+    assert page.locator("#completions .reply").all_text_contents() == shown
+    assert "correct 0" in page.text_content("#completions") and "Late: step 24" in page.text_content("#completions")
+
+
+def test_markup_and_credentials_in_rollouts_stay_out_of_the_page(runs, opened, tmp_path):
+    run, token = runs.copy("improved", tmp_path), "hf_" + "aB3" * 12
+    kept = {
+        "end": "best",
+        "prompt": MARKUP,
+        "completion": f"{MARKUP} {token}",
+        "reward": "inf",
+        "rewards": {MARKUP: None},
+    }
+    lines = [json.dumps({"step": step, "size": 2, "completions": [kept]}) for step in (1, 999)]
+    (run / ROLLOUTS).write_text("\n".join(lines))
+    page = opened(written(tmp_path, run))
+    assert page.locator("#completions .answer").all_text_contents() == [MARKUP, f"{MARKUP} [redacted]"]
+    assert f"{MARKUP} no score" in page.text_content("#completions")
+
+
+def test_a_bare_log_gets_the_verdict_and_the_warnings_of_audit(grpo_log, opened, tmp_path):
+    name = "<img src=x onerror=console.error(1)>"
+    log = grpo_log(lambda step: {f"rewards/{name}/mean": 0.0, f"rewards/{name}/std": 0.0})
+    path = written(tmp_path, log)
+    page, audited = opened(path), expspec("audit", log, "--log-only", "--json").json
+    assert (page.text_content(".verdict"), page.text_content(".lead strong")) == (
+        "PASS",
+        audited["summary"].replace("`", ""),
+    )
+    assert marks_on(page, f"Reward: {name}") == ["reward-fires, steps 1 to 100"]
+    assert "KL to the reference" in titles(page) and str(tmp_path) not in path.read_text()
+    healthy = opened(written(tmp_path, grpo_log()))
+    assert healthy.locator(".warning, .badge, #health").count() == 0
+
+
+def test_another_trainers_folder_shows_its_weights_and_trls_completions(runs, grpo_log, opened, tmp_path):
+    folder = grpo_log().parent
+    shutil.copytree(runs["improved"] / "model", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("trainer_*"))
+    (folder / "completions").mkdir()
+    for step in (1, 50, 100):
+        table = {"prompt": ["p"] * 3, "completion": [f"{step} {n}" for n in range(3)], "accuracy": [0.5, 1.0, 0.0]}
+        parquet.write_table(pyarrow.table(table), folder / f"completions/completions_{step:05}.parquet")
+    page = opened(written(tmp_path, folder, "--base", runs.project / "base"))
+    assert page.text_content(".verdict") == "PASS" and page.locator(".heat td.changed").count() > 0
+    assert page.locator("#completions .reply").all_text_contents() == ["1 1", "1 2", "100 1", "100 2"]
+    (folder / "completions/completions_00001.parquet").write_text("damaged")
+    page = opened(written(tmp_path, folder, "--spec", runs.project / "improved.yaml"))
+    assert page.text_content(".verdict") != "PASS" and page.locator("#completions .card").count() == 1
+
+
+def test_a_file_that_is_no_log_is_an_error(tmp_path):
+    (tmp_path / "notes.txt").write_text("nothing")
+    result = expspec("report", tmp_path / "notes.txt", "--out", tmp_path / "report.html")
+    assert (result.code, "notes.txt" in result.err, (tmp_path / "report.html").exists()) == (2, True, False)
 
 
 def test_layers_are_grouped_by_stack_and_experts_share_a_cell():

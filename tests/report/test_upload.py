@@ -31,6 +31,12 @@ def test_the_job_uploads_the_model_and_its_card_alone_and_privately(project, hub
     assert not [name for name, content in files.items() if str(project.folder).encode() in content]
 
 
+def test_rollout_samples_are_not_uploaded(runs, hub, tmp_path):
+    run = runs.copy("improved", tmp_path)
+    assert (run / "rollouts.jsonl").is_file() and expspec("push", run, "--repo", "team/first").code == 0
+    assert hub.uploads["team/first"].keys() == {"README.md", *(path.name for path in (run / "model").iterdir())}
+
+
 def test_a_run_that_failed_is_not_uploaded(project, hub):
     run = train(project.spec("sft", PUSH | {"train.save_every": 1}), before=killed_at(2))
     assert (run.verify().code, expspec("push", run.folder).code, hub.requests) == (1, 1, [])
