@@ -11,6 +11,7 @@ from expspec.features.evaluation.scores import Evaluation, Item, weights_at, wri
 from expspec.record.reader import read_record
 from support.cli import expspec
 from support.outputs import KINDS, MARKUP
+from support.runs import train
 
 
 def card_of(*arguments):
@@ -83,6 +84,14 @@ def test_a_hacked_reward_is_no_improvement_and_every_warning_is_shown(hacked, tm
     predicate = json.loads((run / "attestation.intoto.json").read_text())["predicate"]
     assert not predicate["claim"]["improved"] and predicate["evaluations"][0]["training_reward"]
     assert "completions-finish" in {finding["rule"] for finding in predicate["findings"]}
+
+
+def test_an_extended_run_says_so(project):
+    settings = {"train.schedule": "constant", "train.save_every": 2}
+    run = train(project.spec("sft", settings | {"train.steps": 2}))
+    assert "extended" not in card_of(run.folder).text
+    train(project.spec("sft", settings), resume=True)
+    assert "planned with 2 steps, and extended afterwards" in first_paragraph(card_of(run.folder))
 
 
 def test_front_matter(runs):

@@ -77,6 +77,8 @@ def _updates(record: Record, report: Report) -> Iterator[str]:
         yield "The weights differ from the base, but no training signal moved them."
     if not record.finished:
         yield "The run saved no final model."
+    if extensions := report.details.get("extensions"):
+        yield f"The run was planned with {pluralize(extensions[0]['from_steps'], 'step')}, and extended afterwards."
     if note := report.details.get("export", {}).get("note"):
         yield note
 
