@@ -20,7 +20,15 @@ class Scored(NamedTuple):
 
 
 def on_scored(trainer: GrpoTrainer, listener: Callable[[Scored], None]) -> None:
-    listen(trainer, "_calculate_rewards", lambda rewards, _, *given: listener(Scored(rewards, *given[:3])))
+    """Call `listener` after the rewards of a rollout. A subclass of the trainer may pass the arguments by name."""
+
+    def scored(rewards: torch.Tensor, *arguments: Any, **keywords: Any) -> None:
+        names = ("inputs", "prompts", "completions", "completion_ids_list")
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        if given.keys() >= set(names):
+            listener(Scored(rewards, *(given[name] for name in names[1:])))
+
+    listen(trainer, "_calculate_rewards", scored, with_keywords=True)
 
 
 def is_truncated(trainer: GrpoTrainer, ids: Sequence[int]) -> bool:
