@@ -144,9 +144,9 @@ def test_a_sick_run_shows_each_reward_its_warnings_and_its_completions(hacked, o
     page = opened(written(tmp_path, hacked))
     wanted = ["Total reward", "Reward: greedy", "Reward: correct", "Completion length, in tokens"]
     assert titles(page)[:5] == [*wanted, "Truncated completions"] and "Entropy" in titles(page)
-    assert marks_on(page, "Reward: correct") == ["reward-fires, steps 1 to 24"]
+    assert marks_on(page, "Reward: correct") == ["warning: reward-fires, steps 1-24"]
     (accepted,) = marks_on(page, "Truncated completions")
-    assert accepted.startswith("completions-finish") and accepted.endswith("accepted")
+    assert accepted.startswith("accepted: completions-finish, steps")
     assert "Answers are <b>meant</b> to fill the limit." in page.text_content("#health")
     assert "warning" in page.text_content(".badge") and "and improved" not in page.text_content(".lead")
     first, *_, last = read_samples(hacked)
@@ -180,7 +180,7 @@ def test_a_bare_log_gets_the_verdict_and_the_warnings_of_audit(grpo_log, opened,
         "PASS",
         audited["summary"].replace("`", ""),
     )
-    assert marks_on(page, f"Reward: {name}") == ["reward-fires, steps 1 to 100"]
+    assert marks_on(page, f"Reward: {name}") == ["warning: reward-fires, steps 1-100"]
     assert "KL to the reference" in titles(page) and str(tmp_path) not in path.read_text()
     healthy = opened(written(tmp_path, grpo_log()))
     assert healthy.locator(".warning, .badge, #health").count() == 0

@@ -75,7 +75,6 @@ def model_card(
     }
     health = health_warnings(report.findings)
     problems = [f for f in report.findings if f.status in ("fail", "unverified", "warn") and f not in health]
-    caveats = list(dict.fromkeys(caveat for final in run.finals for caveat in final.caveats))
     description = run.masked(run.contract.spec.description)
     require_no_secret([front, sections, texts, description, [f.message for f in (*health, *problems)]], "card")
     body = render(
@@ -85,7 +84,6 @@ def model_card(
         verdict=report.verdict,
         digest=report.digest,
         sections={title: [_table(table) for table in tables] for title, tables in sections.items()},
-        caveats=[_line(caveat) for caveat in caveats],
         health=[(label_of(finding), finding.rule, _line(finding.message)) for finding in health],
         problems=[(finding.status, finding.rule, _line(finding.message)) for finding in problems],
     )

@@ -91,4 +91,4 @@ def _scores(finals: Sequence[Summary]) -> Iterator[str]:
         doubt = "" if gain.sign else ", which could be noise"
         score = f"{final.title} is {final.pooled.mean or 0:.3f} on {pluralize(final.pooled.items, 'item')}"
         yield f"{score}; the gain, with its 95% interval, is {gain.text(signed=True)}{doubt}."
-    yield from dict.fromkeys(caveat for final, _ in compared for caveat in final.caveats)
+        yield from final.caveats

@@ -57,6 +57,7 @@ _MARKED_ON = {
     "gradients-finite": ("grad_norm",),
     "learning-rate-continues": ("learning_rate",),
 }
+_VERDICTS = {"warn": "warning", "fail": "failed", "accepted": "accepted"}
 
 Curve = tuple[Metric, list[charts.Point]]
 
@@ -120,7 +121,7 @@ def _mark(warning: Finding, chart: charts.Chart, numbered: bool) -> charts.Mark:
     assert warning.steps is not None
     first, last = warning.steps
     one, several = ("step", "steps") if numbered else ("entry", "entries")
-    where = f"{one} {first:,}" if first == last else f"{several} {first:,} to {last:,}"
-    label = f"{warning.rule}, {where}" + (", accepted" if warning.accepted else "")
+    where = f"{one} {first:,}" if first == last else f"{several} {first:,}-{last:,}"
+    label = f"{_VERDICTS[label_of(warning)]}: {warning.rule}, {where}"
     start = min(chart.x(first - 0.5), chart.right - 1)
     return charts.Mark(start, max(chart.x(last + 0.5), start + 1), label_of(warning), label, warning.message)

@@ -149,11 +149,14 @@ def _figures(report: Report, series: Series | None) -> Iterator[Figure]:
         yield "steps", steps, pluralize(len(series.steps), "log entry", "log entries")
     if series and series.steps:
         warnings = health_warnings(report.findings)
+        others = sum(finding.status == "warn" and finding not in warnings for finding in report.findings)
         accepted = sum(bool(finding.accepted) for finding in warnings)
-        note = (
-            f"{accepted} accepted by the spec" if accepted else "listed below" if warnings else "no health rule fired"
-        )
-        yield "health warnings", str(len(warnings)), note
+        notes = [
+            f"{accepted} accepted" if accepted else "",
+            f"and {pluralize(others, 'other warning')}" if others else "",
+        ]
+        usual = "listed below" if warnings else "no health rule fired"
+        yield "health warnings", str(len(warnings)), ", ".join(filter(None, notes)) or usual
     if weights:
         elements = f"{share(weights.changed_elements, weights.elements)} of {weights.elements:,} elements"
         yield "tensors changed", f"{weights.changed_tensors:,} of {weights.tensors:,}", elements
@@ -167,7 +170,11 @@ def _result_figures(run: RunSummary) -> Iterator[Figure]:
     if compared:
         final, gain = min(compared, key=lambda pair: pair[0].training_reward)
         mean, _, interval = gain.text(signed=True).partition(" ")
-        yield f"gain in {final.title[0].lower()}{final.title[1:]}", mean, f"95% interval {interval}" if interval else ""
+        yield (
+            f"{final.title.removeprefix('Held-out ')}, held-out gain",
+            mean,
+            f"95% interval {interval}" if interval else "",
+        )
     else:
         yield "held-out gain", "not measured", "needs scores at the first and last step"
     if gates := run.report.details.get("gates"):
@@ -185,6 +192,7 @@ def _held_out(series: Sequence[Summary]) -> dict[str, Any]:
         rows.append((name, [(item.score, _truncate(item.completion or "")) if item else (None, "") for item in items]))
     return {
         "chart": charts.scores_chart(last.title, [(summary.step, summary.pooled) for summary in series]),
+        "title": last.title,
         "caveats": last.caveats,
         "tables": list(tables_of(series)),
         "steps": [end.step for end in ends],
