@@ -120,7 +120,7 @@ def _curve_for(warning: Finding, curves: Mapping[str, Curve]) -> str:
 def _mark(warning: Finding, chart: charts.Chart, numbered: bool) -> charts.Mark:
     assert warning.steps is not None
     first, last = warning.steps
-    one, several = ("step", "steps") if numbered else ("entry", "entries")
+    one, several = ("step", "steps") if numbered else ("logged step", "logged steps")
     where = f"{one} {first:,}" if first == last else f"{several} {first:,}-{last:,}"
     label = f"{_VERDICTS[label_of(warning)]}: {warning.rule}, {where}"
     start = min(chart.x(first - 0.5), chart.right - 1)

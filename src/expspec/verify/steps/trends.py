@@ -45,7 +45,9 @@ def training_trends(series: Series) -> tuple[Table, dict[str, Any]]:
             content.setdefault(key, {})[reward] = asdict(trend)
         first, last = (_value_text(value, key) for value in (trend.first, trend.last))
         rows.append((label, first, last, f"{_range_text(trend.first_steps)} → {_range_text(trend.last_steps)}"))
-    return Table(TRENDS_TITLE, ("mean of", "first", "last", "steps" if series.numbered else "entries"), rows), content
+    return Table(
+        TRENDS_TITLE, ("mean of", "first", "last", "steps" if series.numbered else "logged steps"), rows
+    ), content
 
 
 def _trends(series: Series) -> Iterator[tuple[str, str | None, str, Trend | None]]:
@@ -58,7 +60,7 @@ def _trends(series: Series) -> Iterator[tuple[str, str | None, str, Trend | None
     for name in series.reward_names:
         points = [(step.step, step.rewards[name].mean) for step in steps if name in step.rewards]
         width = _window(len(points))
-        yield "rewards", name, f"reward {name}", _trend(points[:width], points[-width:], may_abstain=True)
+        yield "rewards", name, f"reward: {name}", _trend(points[:width], points[-width:], may_abstain=True)
     for key, label in _OF_ROLLOUTS.items() if series.has_rewards else ():
         yield key, None, label, _trend_of(steps, key)
 
