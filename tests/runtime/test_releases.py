@@ -24,6 +24,7 @@ def assert_works(results, version):
         assert results[name]["problems"] == [], results[name]["log"]
         assert (results[name]["updates"]["effective"], len(results[name]["scores"])) == (4, 2)
     assert results["sft resumes exactly"] and results["grpo resumes exactly"]
+    assert len(results["grpo"]["samples"]) == 4 and results["grpo"]["samples"] == results["grpo resumed"]["samples"]
     dead = results["dead"]
     assert (dead["problems"][0], dead["updates"]["steps"], dead["updates"]["effective"]) == ("updates-effective", 2, 0)
     assert results["callback"] == [0, 2]

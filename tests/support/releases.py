@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from expspec.record.samples import read_samples
 from support.cli import expspec
 from support.heldout import held_out_rows
 from support.project import Project, pairs
@@ -41,6 +42,7 @@ def summary(run):
         "log": run.log + result.json["summary"],
         "updates": result.json.get("updates"),
         "grad_norms": [step.grad_norm for step in run.record.steps] if run.record else [],
+        "samples": [sample.model_dump() for sample in read_samples(run.folder)],
         "scores": [event["mean"] for event in run.record.events("evaluation")] if run.record else [],
     }
 

@@ -44,7 +44,7 @@ def test_a_pass_needs_log_weights_and_base(run, base):
     result = expspec("audit", run, "--base", base)
     assert result.code == 0
     assert result.out.startswith("PASS  The run trained: 20 of 20 steps had signal, and the weights changed.")
-    assert all(words in result.out for words in ("mean loss, ", "median gradient norm", "clipping rate"))
+    assert all(words in result.out for words in ("mean loss, ", "median gradient norm", "gradient was clipped"))
     assert expspec("audit", run).code == 3
     assert expspec("audit", run / "trainer_state.json", "--base", base).code == 3
     (run / "trainer_state.json").unlink()

@@ -19,6 +19,7 @@ from expspec.verify.steps.rules import (
 )
 from expspec.verify.steps.signal import Signal, count_signal
 from expspec.verify.steps.statistics import training_statistics
+from expspec.verify.steps.trends import training_trends
 
 HAS_SIGNAL = Rule(
     "log-shows-signal",
@@ -57,10 +58,10 @@ def audit_series(series: Series, *, weights_changed: bool = False) -> StepEviden
     ]
     findings = [judged(finding, series.policy) for finding in findings]
     table, statistics = training_statistics(series)
-    tables = [table] if table.rows else []
-    return StepEvidence(
-        findings, describe(series, signal), _updates(series, signal), tables, {"statistics": statistics}, series.policy
-    )
+    first_to_last, trends = training_trends(series)
+    tables = [one for one in (first_to_last, table) if one.rows]
+    details = {"statistics": statistics, "trends": trends}
+    return StepEvidence(findings, describe(series, signal), _updates(series, signal), tables, details, series.policy)
 
 
 def _updates(series: Series, signal: Signal) -> Updates | None:

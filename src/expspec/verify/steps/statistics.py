@@ -40,7 +40,7 @@ def training_statistics(series: Series) -> tuple[Table, dict[str, float | None]]
         (f"mean loss, {span}", loss, ".4g"),
         (f"token accuracy, {span}", accuracy, ".1%"),
         ("median gradient norm", norm, ".4g"),
-        (f"clipping rate, at a norm of {max_grad_norm or 0:g}", clipped, ".1%"),
+        (f"steps whose gradient was clipped, at a norm of {max_grad_norm or 0:g}", clipped, ".1%"),
     ]
     table = Table(
         "Training", ("", ""), [(name, format(value, form)) for name, value, form in rows if value is not None]
