@@ -79,8 +79,13 @@ def cost_of(name, *command):
         output.seek(0)
         assert ended[1] == 0, output.read()[-3000:]
     cost = Cost(ended[2].ru_utime + ended[2].ru_stime, ended[2].ru_maxrss * 1024 / 1e6, heap * 1024 / 1e6)
-    print(f"{name:24}{cost}", flush=True)
+    print(f"{name:26}{cost}", flush=True)
     return cost
+
+
+def launches(name):
+    run = ["-m", "expspec", "run", f"{name}.yaml", "--run-dir"]
+    return [cost_of(f"expspec, {name}, launch {n}", *run, f"{name}-{n}") for n in "12"]
 
 
 def main():
@@ -93,18 +98,17 @@ def main():
             write_conversations(Path(f"{name}.jsonl"), size)
             Path(f"{name}.yaml").write_text(SPEC % f"{name}.jsonl")
             subprocess.run([sys.executable, "-m", "expspec", "pin", f"{name}.yaml"], check=True, capture_output=True)
-        tenth = cost_of("expspec, a tenth", "-m", "expspec", "run", "tenth.yaml", "--run-dir", "tenth")
-        ours = [cost_of(f"expspec, launch {n}", "-m", "expspec", "run", "whole.yaml", "--run-dir", n) for n in "12"]
+        ours, tenth = launches("whole"), launches("tenth")
         script = [cost_of(f"script, launch {n}", "-c", SCRIPT) for n in "12"]
     ratios = {
         "CPU time": (ours[0].cpu / script[0].cpu, 1.2),
         "memory": (ours[0].megabytes / script[0].megabytes, 1.1),
         "CPU time of a second launch": (ours[1].cpu / script[1].cpu, 1.5),
         "CPU time at ten times the rows, above a second launch's": (
-            (ours[0].cpu - ours[1].cpu) / (tenth.cpu - ours[1].cpu),
+            (ours[0].cpu - ours[1].cpu) / (tenth[0].cpu - tenth[1].cpu),
             12,
         ),
-        "heap at ten times the rows": (ours[0].heap / tenth.heap, 1.2),
+        "heap at ten times the rows": (ours[0].heap / tenth[0].heap, 1.2),
     }
     for name, (ratio, bound) in ratios.items():
         print(f"{name}: {ratio:.2f} (at most {bound})")
