@@ -131,8 +131,11 @@ class _AdvantageJudge:
     def __init__(self, trainer: GrpoTrainer, report: Report) -> None:
         self.trainer, self._report, self._reported = trainer, report, False
         self._rewards: torch.Tensor | None = None
-        on_rewards(trainer, lambda rewards, _: setattr(self, "_rewards", rewards))
+        on_rewards(trainer, self._on_rewards)
         on_rollout(trainer, self._on_rollout)
+
+    def _on_rewards(self, rewards: torch.Tensor, *_: Any) -> None:
+        self._rewards = rewards
 
     def _on_rollout(self, rollout: Any) -> None:
         trainer, rewards, self._rewards = self.trainer, self._rewards, None
