@@ -1,6 +1,5 @@
 """Training on shaped rows, and the cache that runs share."""
 
-from support.fields import assert_every_field_is_noticed, fields_below
 import shutil
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from expspec.core import cache
 from expspec.sources import data
 from support.cli import expspec
+from support.fields import assert_every_field_is_noticed, fields_below
 from support.project import pairs
 from support.runs import killed_at, same_weights, train
 

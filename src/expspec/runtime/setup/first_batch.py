@@ -38,7 +38,8 @@ class FirstBatch(Feature[SftTrainer]):
         self._source, self._has_images = build.keywords["train_dataset"], build.has_images
 
     def attach(self, trainer: SftTrainer) -> None:
-        self._trainer, self._is_done, self._in_loss = trainer, False, None
+        self._trainer, self._is_done = trainer, False
+        self._in_loss: int | None = None
         # A compiled model would keep calling the hook after it is removed.
         self._hook = None if self.spec.trl.get("torch_compile") else trainer.model.register_forward_hook(self._on_pass)
         listen(trainer, "compute_loss", self._on_loss)
