@@ -123,8 +123,9 @@ def test_what_cannot_be_had_without_the_script_is_refused(source):
         definitions_for(ast.parse(source), {"f"}, "s.py")
 
 
-def test_a_function_inside_main_is_explained(project):
-    project.write("script.py", "def main():\n    def odd(**kwargs): ...\n")
-    spec = project.spec("grpo", rewards("odd", definitions_only=True), pin=False)
+@pytest.mark.parametrize(("outer", "definitions_only"), [("def main()", False), ("class main", True)])
+def test_a_function_inside_main_is_explained(project, outer, definitions_only):
+    project.write("script.py", f"{outer}:\n    def odd(**kwargs): ...\n")
+    spec = project.spec("grpo", rewards("odd", definitions_only=definitions_only), pin=False)
     (failure,) = expspec("validate", spec, "--json").findings("fail", "function-exists")
     assert failure["message"] == "`odd` is defined inside `main`, so it cannot be imported."

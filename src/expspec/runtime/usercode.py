@@ -8,14 +8,15 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 from expspec.record.events import InputsFound
 from expspec.runtime.file_reads import is_library
-from expspec.runtime.pinned import changed_since_check
+from expspec.runtime.pinned import PinnedInputs, changed_since_check
+from expspec.sources.script_tokenizer import LOAD_TOKENIZER
 from expspec.sources.scripts import definitions_for
 from expspec.spec.data import RowFunction
 from expspec.spec.loader import Contract
@@ -33,6 +34,7 @@ class PinnedCode:
         self.hashes, self.roots = hashes, roots
         self.symbols: dict[str, set[str]] = {}
         """For each file that is loaded with `definitions_only`, the names that are wanted from it."""
+        self.load_tokenizer: Callable[[], Any] | None = None
         self._root_of: dict[str, Path] = {}
         self._names_for: dict[str, dict[str, Path]] = {}
 
@@ -40,6 +42,7 @@ class PinnedCode:
     def of(cls, contract: Contract, inputs: InputsFound, *, for_rows: bool = False) -> "PinnedCode":
         """The code of the trainer's process or, with `for_rows`, of the one that runs `filter` and `map`."""
         code = cls(inputs.code, inputs.roots)
+        code.load_tokenizer = lambda: model_tokenizer(PinnedInputs(contract, inputs))
         # One module serves all of a script's functions, so that they share its globals as they do in the script.
         functions = [
             (inputs.paths[field], section)
@@ -155,6 +158,8 @@ class _CheckingLoader(SourceFileLoader):
     def exec_module(self, module: types.ModuleType) -> None:
         if own := self._code.builtins_for(self.path):
             vars(module)["__builtins__"] = own
+        if self.path in self._code.symbols:
+            vars(module)[LOAD_TOKENIZER] = self._code.load_tokenizer
         super().exec_module(module)
 
 
@@ -175,6 +180,17 @@ def _is_installed(name: str) -> bool:
     """Whether a folder without `__init__.py` is shadowed by a real package of the same name."""
     spec = PathFinder.find_spec(name)
     return spec is not None and spec.origin is not None and is_library(spec.origin)
+
+
+def model_tokenizer(pinned: PinnedInputs) -> Any:
+    """The pinned model's tokenizer, with the spec's chat template. It is not the trainer's, so it may be changed."""
+    from transformers import AutoTokenizer
+
+    with pinned.loading_models():
+        tokenizer = AutoTokenizer.from_pretrained(pinned.path("model"), trust_remote_code=False)
+    if pinned.contract.spec.chat_template:
+        tokenizer.chat_template = pinned.text("chat_template")
+    return tokenizer
 
 
 def pinned_function(code: PinnedCode, inputs: InputsFound, field: str, section: Function) -> Any:

@@ -14,7 +14,7 @@ from expspec.sources.fetch import broken_pin
 from expspec.sources.imports import STACK_MODULES, Imports, follow, is_installed, neighbours, package_root, restricted
 from expspec.sources.rules import AVAILABLE, CODE_PINNED, PIN_HOLDS, PINNED, SourceUnavailable
 from expspec.spec.loader import Contract
-from expspec.spec.pins import Code, Function, clone_top, is_url, locate
+from expspec.spec.pins import Code, Function, Source, clone_top, is_url, locate
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def facts_of(function: Function, found: Imports, top: Path | None) -> FunctionFa
     data = {locate(file.parent, name) for name in function.files}.union(*map(neighbours, found.files))
     data = {path for path in data if path.is_file() and (top is None or path.is_relative_to(top))}
     top = top or Path(os.path.commonpath([*found.roots, *(path.parent for path in (*found.files, *data))]))
-    signature = python.find(file, function.symbol)
+    signature = python.find(file, function.symbol, in_script=function.definitions_only)
     if function.definitions_only:
         found = restricted(found, scripts.definitions_for(python.parse(file), {function.symbol}, file))
     else:
@@ -174,8 +174,11 @@ def unpinned_files(contract: Contract, functions: dict[str, FunctionFacts], cove
     for field, function in sections.items():
         known.update(locate(functions[field].file.parent, name) for name in function.files)
         known.update(functions[field].data if code and is_url(code.git) and not function.sha256 else ())
+    hashes = {section.sha256 for section in contract.pinned.values() if isinstance(section, Source)}
     for field, facts in functions.items():
-        if names := [facts.name_of(path) for path in facts.data if path not in known]:
+        if names := [
+            facts.name_of(path) for path in facts.data if path not in known and sha256_file(path) not in hashes
+        ]:
             message = (
                 f"{facts.file.name} names {join_words(names, 'and')}, which the bundle includes and no pin covers."
             )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from expspec.core.errors import RuleViolation
 from expspec.core.text import closest, display_path, join_words
+from expspec.sources.nested import find_nested
 from expspec.sources.rules import FUNCTION_EXISTS
 
 
@@ -21,9 +22,20 @@ class Signature:
     takes_any_keyword: bool
 
 
-def find(path: Path, name: str) -> Signature | None:
-    """The signature of `name` in the file, or None if it cannot be determined statically."""
+def find(path: Path, name: str, *, in_script: bool = False) -> Signature | None:
+    """The signature of `name` in the file, or None if it cannot be determined statically.
+
+    With `in_script`, it may also be a lambda or be defined inside a function.
+    """
     definitions = dict(_definitions(parse(path).body))
+    if name not in definitions and (nested := find_nested(parse(path), name, path)):
+        if in_script:
+            definitions[name] = nested.node
+        elif "*" not in definitions:
+            kind = f"defined inside `{nested.outer.name}`" if nested.outer else "a lambda"
+            message, line = f"`{name}` is {kind}, so it cannot be imported.", nested.statement.lineno
+            fix = "Add `definitions_only: true` to the function."
+            raise RuleViolation(FUNCTION_EXISTS.fail(message, fix=fix, file=display_path(path), line=line))
     if name not in definitions and "*" not in definitions:
         _refuse_nested(path, name)
         own = [key for key, node in definitions.items() if isinstance(node, _CALLABLES)]
@@ -33,7 +45,7 @@ def find(path: Path, name: str) -> Signature | None:
     node = definitions.get(name)
     if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
         raise RuleViolation(FUNCTION_EXISTS.fail(f"`{name}` in {display_path(path)} is a constant, not a function."))
-    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.decorator_list:
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) or getattr(node, "decorator_list", ()):
         return None
     positional = [*node.args.posonlyargs, *node.args.args]
     required = positional[: len(positional) - len(node.args.defaults)]
@@ -46,7 +58,7 @@ _CALLABLES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def _refuse_nested(path: Path, name: str) -> None:
-    """Explain why a function that the file defines inside another function or a class cannot be used."""
+    """Explain why a function that the file defines inside a class, or two functions deep, cannot be used."""
     for outer in (node for _, node in _definitions(parse(path).body) if isinstance(node, _CALLABLES)):
         for inner in ast.walk(outer):
             if isinstance(inner, _CALLABLES) and inner.name == name:
@@ -56,8 +68,10 @@ def _refuse_nested(path: Path, name: str) -> None:
 
 
 def definition_of(path: Path, name: str) -> ast.AST | None:
-    """The last statement at the top level of the file that binds `name`."""
-    return dict(_definitions(parse(path).body)).get(name)
+    """The last statement at the top level of the file that binds `name`, or else its nested definition."""
+    if node := dict(_definitions(parse(path).body)).get(name):
+        return node
+    return nested.node if (nested := find_nested(parse(path), name, path)) else None
 
 
 def parse(path: Path) -> ast.Module:

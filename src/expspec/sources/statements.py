@@ -36,9 +36,9 @@ def statements_of(tree: ast.Module) -> list[Statement]:
     """
     statements = []
     for node, is_guarded in _flattened(tree.body, False):
-        executed = list(_executed(node))
+        executed = list(executed_by(node))
         calls = [each for each in executed if isinstance(each, ast.Call)]
-        names = (_free_names(node), _bound(executed), _changed(executed), _passed(executed))
+        names = (free_names(node), _bound(executed), _changed(executed), _passed(executed))
         statements.append(Statement(node, is_guarded, *names, calls))
     functions = {each.node.name: each.node for each in statements if isinstance(each.node, ast.FunctionDef)}
     for statement in statements:
@@ -48,13 +48,21 @@ def statements_of(tree: ast.Module) -> list[Statement]:
         while pending:
             if (name := pending.pop()) in functions and name not in seen:
                 seen.add(name)
-                executed = [each for node in functions[name].body for each in _executed(node)]
+                executed = [each for node in functions[name].body for each in executed_by(node)]
                 calls = [each for each in executed if isinstance(each, ast.Call)]
                 statement.binds |= _declared_global(executed) & _bound(executed)
-                statement.changes |= _changed(executed) - _locals(functions[name])
+                statement.changes |= _changed(executed) - local_names(functions[name])
                 statement.calls += calls
                 pending += [root_of(call.func) for call in calls]
     return statements
+
+
+def statement_at(place: ast.AST, source: str) -> Statement:
+    """A new statement, which tracebacks and messages show at the line of `place`."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        ast.copy_location(node, place)
+    return statements_of(tree)[0]
 
 
 def root_of(node: ast.AST) -> str | None:
@@ -78,7 +86,7 @@ def _flattened(body: Sequence[ast.stmt], is_guarded: bool) -> Iterator[tuple[ast
             yield node, is_guarded
 
 
-def _executed(node: ast.AST) -> Iterator[ast.AST]:
+def executed_by(node: ast.AST) -> Iterator[ast.AST]:
     """The node and all below it that runs in its scope: not the bodies of functions, classes and comprehensions."""
     yield node
     if isinstance(node, _COMPREHENSIONS):
@@ -88,7 +96,7 @@ def _executed(node: ast.AST) -> Iterator[ast.AST]:
     if isinstance(node, (*DEFINITIONS, ast.Lambda)):
         children = list(getattr(node, "decorator_list", ()))
     for child in children:
-        yield from _executed(child)
+        yield from executed_by(child)
 
 
 def _bound(nodes: Sequence[ast.AST]) -> set[str]:
@@ -129,31 +137,31 @@ def _unused_calls(nodes: Sequence[ast.AST]) -> list[ast.Call]:
 
 
 def _declared_global(nodes: Sequence[ast.AST]) -> set[str]:
-    return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
+    return {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
 
 
-def _locals(node: ast.AST) -> set[str]:
+def local_names(node: ast.AST) -> set[str]:
     """The names that are local to a function or a comprehension."""
     if isinstance(node, _COMPREHENSIONS):
         return _bound([each for loop in node.generators for each in ast.walk(loop.target)])
     assert isinstance(node, _FUNCTIONS)
-    body = [each for part in (node.body if isinstance(node.body, list) else [node.body]) for each in _executed(part)]
+    body = [each for part in (node.body if isinstance(node.body, list) else [node.body]) for each in executed_by(part)]
     given = node.args
     parameters = (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg)
     return ({each.arg for each in parameters if each} | _bound(body)) - _declared_global(body)
 
 
-def _free_names(node: ast.AST) -> set[str]:
+def free_names(node: ast.AST) -> set[str]:
     """The names that the node takes from the scope around it."""
     if isinstance(node, ast.Name):
         return {node.id} if isinstance(node.ctx, ast.Load) else set()
     if isinstance(node, _FUNCTIONS):
         body = node.body if isinstance(node.body, list) else [node.body]
         outside = [child for child in ast.iter_child_nodes(node) if child not in body]
-        return set().union(*map(_free_names, outside), set().union(*map(_free_names, body)) - _locals(node))
-    names = set[str]().union(*map(_free_names, ast.iter_child_nodes(node)))
+        return set().union(*map(free_names, outside), set().union(*map(free_names, body)) - local_names(node))
+    names = set[str]().union(*map(free_names, ast.iter_child_nodes(node)))
     if isinstance(node, _COMPREHENSIONS):
-        return (names - _locals(node)) | _free_names(node.generators[0].iter)
+        return (names - local_names(node)) | free_names(node.generators[0].iter)
     if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
         names.add(node.target.id)
-    return names | set(node.names) if isinstance(node, ast.Global) else names
+    return names | set(node.names) if isinstance(node, ast.Global | ast.Nonlocal) else names

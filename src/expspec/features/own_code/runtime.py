@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -70,7 +71,8 @@ class TrainerArguments(Feature[Trainer]):
         section = self.spec.trainer
         assert section is not None
         kind = self.job.function("trainer")
-        own = dict(section.args)
+        with blamed(section.symbol, "trainer.args"):
+            own = _with_dataclasses(kind, section.args)
         own |= {name: self._function(f"trainer.functions.{name}", part) for name, part in section.functions.items()}
         usual = inspect.signature(getattr(trl, method_of(self.spec).trainer_class).__init__).parameters
         _require_constructor(kind, ["args", *(name for name in build.keywords if name in usual)], list(own))
@@ -90,7 +92,7 @@ class TrainerArguments(Feature[Trainer]):
         target = self.job.function(field)
         if inspect.isclass(target):
             with blamed(section.symbol, field):
-                return target(**section.args)
+                return target(**_with_dataclasses(target, section.args))
         return functools.partial(target, **section.args) if section.args else target
 
 
@@ -146,7 +148,7 @@ class Callbacks(Feature[Trainer]):
         if callable(target) and not isinstance(target, TrainerCallback):
             given = {"trainer": trainer} if "trainer" in inspect.signature(target).parameters else {}
             with blamed(section.symbol, field):
-                target = target(**given, **section.args)
+                target = target(**given, **_with_dataclasses(target, section.args))
         elif section.args:
             message = f"`{section.symbol}` is an instance already, so it takes no `args`."
             raise RuleViolation(RIGHT_KIND.fail(message, fix="Remove them, or name its class.", field=f"{field}.args"))
@@ -156,6 +158,20 @@ class Callbacks(Feature[Trainer]):
             )
             raise RuleViolation(RIGHT_KIND.fail(message, fix="Return a callback.", field=f"{field}.function"))
         return target
+
+
+def _with_dataclasses(target: Any, args: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments, with each mapping made into the dataclass that its parameter is annotated with."""
+    try:
+        hints = typing.get_type_hints(target.__init__ if inspect.isclass(target) else target)
+    except (NameError, TypeError, AttributeError):  # an annotation that exists only for type checkers
+        hints = {}
+    converted = dict(args)
+    for name, value in args.items():
+        kinds = [kind for kind in typing.get_args(hints.get(name)) or [hints.get(name)] if kind is not type(None)]
+        if isinstance(value, Mapping) and len(kinds) == 1 and dataclasses.is_dataclass(kind := kinds[0]):
+            converted[name] = typing.cast(type, kind)(**_with_dataclasses(kind, value))
+    return converted
 
 
 def _subclass(job: Job, field: str, section: Function, base: str) -> type:

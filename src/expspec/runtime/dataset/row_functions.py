@@ -82,13 +82,14 @@ class AppliedFunction:
 def _merged(section: MapFunction, given: Row, result: Any, count: int) -> list[Row]:
     """The rows that come out. A batched function may change their number, and then only its own columns remain."""
     is_text = isinstance(result, list if section.batched else str)  # as TRL's `formatting_func` returns
-    result = {"text": result} if is_text else result
+    is_chat = not section.batched and isinstance(result, list) and bool(result) and isinstance(result[0], dict)
+    result = {"text": result} if is_text else {"messages": result} if is_chat else result
     if not isinstance(result, Mapping):
         kind = "None" if result is None else f"a {type(result).__name__}"
         raise _WrongResult(f"returned {kind}, and must return a dict of columns")
     kept = {name: value for name, value in given.items() if name not in section.remove_columns}
     new = {} if result is given else dict(result)
-    columns = with_format_of(new, kept) if is_text else kept | new
+    columns = with_format_of(new, kept) if is_text or is_chat else kept | new
     if not section.batched:
         return [columns]
     if any(isinstance(values, str) or not hasattr(values, "__len__") for values in columns.values()):

@@ -25,7 +25,7 @@ from expspec.runtime.dataset.row_functions import AppliedFunction
 from expspec.runtime.dataset.shaping import ROWS_FILE
 from expspec.runtime.file_reads import FileReads
 from expspec.runtime.pinned import PinnedInputs
-from expspec.runtime.usercode import PinnedCode, pinned_function
+from expspec.runtime.usercode import PinnedCode, model_tokenizer, pinned_function
 from expspec.sources.datasets import Datasets
 from expspec.sources.row_store import stored_lines
 from expspec.sources.rules import ROWS_SHAPED
@@ -79,7 +79,7 @@ def _loaded(field: str, section: RowFunction, code: PinnedCode, pinned: PinnedIn
         function = pinned_function(code, pinned.inputs, field, section)
         arguments = dict(section.args)
         if "tokenizer" in inspect.signature(function).parameters and "tokenizer" not in arguments:
-            arguments["tokenizer"] = _tokenizer(pinned)
+            arguments["tokenizer"] = model_tokenizer(pinned)
         if isinstance(function, type):
             return cast(Callable[..., Any], function(**arguments))
         return functools.partial(function, **arguments)
@@ -90,17 +90,6 @@ def _loaded(field: str, section: RowFunction, code: PinnedCode, pinned: PinnedIn
         place: dict[str, Any] = {"file": display_path(own[-1].filename), "line": own[-1].lineno} if own else {}
         message = f"Loading `{section.symbol}` raised {redact_error(error)}"
         raise RuleViolation(ROWS_SHAPED.fail(message, fix="Correct the file.", field=field, **place)) from None
-
-
-@functools.cache
-def _tokenizer(pinned: PinnedInputs) -> Any:
-    from transformers import AutoTokenizer
-
-    with pinned.loading_models():
-        tokenizer = AutoTokenizer.from_pretrained(pinned.path("model"), trust_remote_code=False)
-    if pinned.contract.spec.chat_template:
-        tokenizer.chat_template = pinned.text("chat_template")
-    return tokenizer
 
 
 def _exit_with_parent() -> None:
