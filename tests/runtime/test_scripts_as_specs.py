@@ -61,10 +61,14 @@ class Clipper:
     def __init__(self, limits: Limits):
         self.lowest = limits.lowest
 
+def doubled(reward):
+    return lambda **given: [2 * score for score in reward(**given)]
+
 class ClippedTrainer(trl.GRPOTrainer):
     def __init__(self, *args, clipper, **kwargs):
         super().__init__(*args, **kwargs)
         self.clipper = clipper
+        self.reward_funcs = [doubled(reward) for reward in self.reward_funcs]
 
     def compute_loss(self, model, inputs, **kwargs):
         clipped = inputs["advantages"].clamp(min=self.clipper.lowest)
@@ -168,6 +172,13 @@ def test_a_subclass_and_a_callback_that_continue_an_adapter(project):
     }
     changes |= {"grpo.kl_beta": 0.04, "train.steps": 3, "target.micro_batch_size": 16}
     assert_same_weights(project, RESEARCH, "grpo", changes)
+
+
+def test_a_subclass_that_replaces_a_reward_is_stopped(project):
+    project.write("script.py", RESEARCH.replace("doubled(reward) for", "doubled(lambda **given: [1]) for"))
+    run = train(project.spec("grpo", {"trainer": taken("ClippedTrainer", args={"clipper": None})}))
+    (failure,) = run.verify().findings("fail", "setting-took-effect")
+    assert (failure["field"], failure["observed"], run.record.steps) == ("grpo.rewards.0", "another function", [])
 
 
 def test_sft_with_a_batched_map_and_a_formatting_func(project):
