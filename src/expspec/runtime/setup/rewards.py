@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import trl.rewards
@@ -107,6 +109,19 @@ def observed_weight(trainer: GrpoTrainer, column: int, asked: float) -> float:
     return asked if math.isclose(weight, asked, rel_tol=1e-6) else weight
 
 
+def _wraps(live: Any, reward: Callable[..., Any], depth: int = 6) -> bool:
+    """Whether `live` is the reward or holds it, as a subclass's closure, partial or logging object does."""
+    if live is reward or depth == 0:
+        return live is reward
+    if inspect.isfunction(live):
+        parts = [*(live.__closure__ or ()), live.__defaults__, live.__kwdefaults__]
+    elif isinstance(live, type | ModuleType | trl.GRPOTrainer):  # these reach everything
+        return False
+    else:
+        parts = gc.get_referents(live)
+    return any(_wraps(part, reward, depth - 1) for part in parts)
+
+
 def _described(value: Any) -> str:
     return "None" if value is None else f"the {type(value).__name__} {redact_text(repr(value)[:2000])[:60]}"
 
@@ -155,8 +170,8 @@ class Rewards(Feature[GrpoTrainer]):
         observed: dict[str, Any] = {"grpo.max_tool_rounds": None}  # the feature that passes tools has its value
         for index, reward in enumerate(self.spec.grpo.rewards):
             field = f"grpo.rewards.{index}"
-            if trainer.reward_funcs[index] is not self.functions[index]:
-                observed[field] = trainer.reward_func_names[index]
+            if not _wraps(trainer.reward_funcs[index], self.functions[index]):
+                observed[field] = "another function"
             observed[f"{field}.args"] = Declared(reward.args)
             observed[f"{field}.weight"] = observed_weight(trainer, index, reward.weight)
         return observed
