@@ -4,6 +4,7 @@
 
 The spec is GRPO on a tiny local model, whose files are hashed and read on every run. Each figure is the best of
 --repeat runs, in CPU seconds. Exits with 1 if one spec takes over an eighth of the import, or 100 take longer than it.
+The two quick starts load SmolLM2's real tokenizer, which is downloaded once, and may take a sixth of the import.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from pathlib import Path
 from audit import cost_of
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
+QUICK_STARTS = [TESTS.with_name("specs") / name for name in ("quickstart.yaml", "quickstart-sft.yaml")]
 VALIDATE = [sys.executable, "-m", "expspec", "validate"]
 _MAKE = """
 import sys
@@ -55,7 +57,14 @@ def main():
     print(f"import GRPOConfig   {trl}")
     print(f"validate 1 spec     {one}   {one.cpu / trl.cpu:.3f} of the import (at most 0.125)")
     print(f"validate 100 specs  {hundred}   {hundred.cpu / trl.cpu:.3f} of the import (below 1)")
-    return one.cpu > trl.cpu / 8 or hundred.cpu >= trl.cpu
+    missed = one.cpu > trl.cpu / 8 or hundred.cpu >= trl.cpu
+    for spec in QUICK_STARTS:
+        findings = json.loads(cost_of([*VALIDATE, spec, "--json"]).output)["findings"]
+        assert [f["status"] for f in findings if f["rule"] == "rows-render"] == ["pass"], "no rows were tokenized"
+        cost = cost_of([*VALIDATE, spec], repeat)
+        print(f"{spec.name:20}{cost}   {cost.cpu / trl.cpu:.3f} of the import (at most 0.167)")
+        missed |= cost.cpu > trl.cpu / 6
+    return missed
 
 
 if __name__ == "__main__":

@@ -8,9 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from expspec.core.secrets import redact
 from expspec.plan.rendering.errors import RenderFailed
 from expspec.sources.row_formats import Message
 from expspec.sources.sample import END_OF_REASONING, REASONING_KEYS
+from expspec.sources.turn_weights import common_length
+
+_EXCERPT = 40
 
 Kind = Literal["content", "reasoning", "call"]
 Render = Callable[[Sequence[Message], Mapping[str, Any]], str]
@@ -37,6 +41,13 @@ def left_out(render: Render, messages: Sequence[Message], options: Mapping[str, 
 
 def ignores_tools(render: Render, messages: Sequence[Message], options: Mapping[str, Any]) -> bool:
     return _tried(render, messages, {**options, "tools": None}) == render(messages, options)
+
+
+def divergence(first: str, second: str) -> tuple[str, str, str]:
+    """Quoted excerpts for a message: the end of what two texts share, and how each goes on."""
+    first, second = redact(first), redact(second)
+    same = common_length(first, second)
+    return repr(first[:same][-_EXCERPT:]), repr(first[same:][:_EXCERPT]), repr(second[same:][:_EXCERPT])
 
 
 def tool_name(tool: Mapping[str, Any]) -> str:
@@ -75,7 +86,8 @@ def _marked(messages: Sequence[Message], texts: Mapping[str, Text]) -> list[Mess
         for parent in parents:
             holder = holder[parent]
         before = holder[key]
-        holder[key] = before.replace(END_OF_REASONING, mark + END_OF_REASONING, 1) if text.is_inline else before + mark
+        inline = before.replace(END_OF_REASONING, mark + END_OF_REASONING, 1)
+        holder[key] = inline if text.is_inline else mark + before + mark
         if text.path[0] in REASONING_KEYS:  # a row may repeat it under each name that templates read
             holder |= {other: holder[key] for other in REASONING_KEYS if holder.get(other) == before}
     return marked

@@ -42,29 +42,29 @@ def _table() -> dict[str, Any]:
     return dict(json.loads(Path(__file__).with_name("tokenizer_table.json").read_text()))
 
 
-def tokenizer_class(config: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
-    """The class that `AutoTokenizer` chooses, given `config.json` and `tokenizer_config.json`."""
+def tokenizer_class(file: Path, config: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    """The class that `AutoTokenizer` chooses, given `tokenizer.json`, `config.json` and `tokenizer_config.json`."""
     model_type = str(config.get("model_type"))
     named = str(settings.get("tokenizer_class") or config.get("tokenizer_class") or "").removesuffix("Fast")
     usual = next((name for name, types in _table().items() if model_type in types and name != "overridden"), None)
     if usual in _GENERIC:
         return AS_IN_THE_FILE
     chosen = (usual if model_type in _table()["overridden"] else named) or usual or named or AS_IN_THE_FILE
+    if chosen == "LlamaTokenizer" and file.is_file() and b'"ByteLevel"' in file.read_bytes():
+        return AS_IN_THE_FILE  # many such models name Llama's class by mistake
     return AS_IN_THE_FILE if chosen in _GENERIC else chosen
 
 
-def rebuild(tokenizer: Tokenizer, name: str, settings: Mapping[str, Any], unknown: str | None) -> None:
-    """Give a tokenizer that was read from its file the steps of this class."""
+def rebuilt(saved: Tokenizer, name: str, settings: Mapping[str, Any], unknown: str | None) -> Tokenizer:
+    """The tokenizer that this class makes of a saved one's vocabulary and post-processor, without added tokens."""
     is_sentencepiece = name in ("LlamaTokenizer", "GemmaTokenizer")
-    if name == AS_IN_THE_FILE or (name == "LlamaTokenizer" and _is_byte_level(tokenizer)):
-        return
-    if not isinstance(model := tokenizer.model, models.BPE):
+    if not isinstance(model := saved.model, models.BPE):
         raise CannotRender(f"`tokenizer.json` does not hold the BPE model that {name} expects")
     model.dropout, model.ignore_merges = None, False
     model.fuse_unk = model.byte_fallback = is_sentencepiece
     model.unk_token = unknown if name == "GemmaTokenizer" else None
     prefix = settings.get("add_prefix_space")
-    live: Any = tokenizer
+    live: Any = Tokenizer(model)
     live.normalizer = normalizers.Sequence([]) if name in ("GPT2Tokenizer", "LlamaTokenizer") else normalizers.NFC()
     live.decoder = decoders.ByteLevel()
     if is_sentencepiece:
@@ -81,10 +81,6 @@ def rebuild(tokenizer: Tokenizer, name: str, settings: Mapping[str, Any], unknow
         live.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     else:
         live.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix))
-    if name == "GPTNeoXTokenizer":
-        live.post_processor = None
-
-
-def _is_byte_level(tokenizer: Tokenizer) -> bool:
-    """Many such tokenizers name Llama's class by mistake, and transformers then reads the file as it is."""
-    return "ByteLevel" in f"{tokenizer.pre_tokenizer}{tokenizer.decoder}"
+    if name != "GPTNeoXTokenizer":
+        live.post_processor = saved.post_processor
+    return live

@@ -133,6 +133,6 @@ def _table(spec: Spec, lengths: list[dict[str, Any]]) -> Table:
 
 def _summary(spec: Spec, rows: list[ShownRow]) -> str:
     if spec.grpo is None:
-        return f"{spec.name}: {pluralize(len(rows), 'row')} as the trainer gets them."
+        return f"{spec.name}: {pluralize(len(rows), 'row')}, as fed to the trainer."
     tools = " The job adds the schemas of `grpo.tools`." if spec.grpo.tools else ""
-    return f"{spec.name}: {pluralize(len(rows), 'prompt')} as the model gets them.{tools}"
+    return f"{spec.name}: {pluralize(len(rows), 'prompt')}, as fed to the model.{tools}"

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 from expspec.core.errors import RuleViolation
 from expspec.core.hashing import stamps
 from expspec.plan.rendering.errors import CannotRender
-from expspec.plan.rendering.pipelines import DEFAULT_TOKENS, rebuild, tokenizer_class
+from expspec.plan.rendering.pipelines import AS_IN_THE_FILE, DEFAULT_TOKENS, rebuilt, tokenizer_class
 from expspec.sources.model import read_config
 
 _NAMED_TOKENS = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -37,7 +37,7 @@ class ModelTokenizer:
             raise CannotRender(
                 "the tokenizer has code of its own" if option == "auto_map" else f"the tokenizer sets `{option}`"
             )
-        self._class = tokenizer_class(self.config, self._settings)
+        self._class = tokenizer_class(folder / "tokenizer.json", self.config, self._settings)
         if self._class not in DEFAULT_TOKENS:
             raise CannotRender(f"only transformers has the tokenizer's class, {self._class}")
         self._named = DEFAULT_TOKENS[self._class] | _named_tokens(self._settings)
@@ -61,8 +61,10 @@ class ModelTokenizer:
             return "the model has no `tokenizer.json` here"
         try:
             tokenizer = Tokenizer.from_file(str(file))
-            rebuild(tokenizer, self._class, self._settings, self.special.get("unk_token"))
-            self._add_tokens(tokenizer)
+            in_file = tokenizer.get_added_tokens_decoder()
+            if self._class != AS_IN_THE_FILE:
+                tokenizer = rebuilt(tokenizer, self._class, self._settings, self.special.get("unk_token"))
+            self._add_tokens(tokenizer, in_file)
         except CannotRender as cause:
             return str(cause)
         except Exception as error:  # the library raises no narrower class
@@ -72,12 +74,12 @@ class ModelTokenizer:
         tokenizer.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
         return tokenizer
 
-    def _add_tokens(self, tokenizer: Tokenizer) -> None:
-        """Add the tokens that only the config files name, and then the spec's."""
+    def _add_tokens(self, tokenizer: Tokenizer, in_file: dict[int, AddedToken]) -> None:
+        """Add the tokens that the config lists, or else those of `tokenizer.json`; then the named ones, and then the spec's."""
         settings, known = self._settings, tokenizer.get_added_tokens_decoder()
         listed = {int(number): _added(token) for number, token in settings.get("added_tokens_decoder", {}).items()}
         if "added_tokens_decoder" not in settings:
-            listed = {n: AddedToken(text) for text, n in self._json("added_tokens.json").items() if n not in known}
+            listed = {n: AddedToken(text) for text, n in self._json("added_tokens.json").items()} | in_file
         tokenizer.add_tokens([token for n, token in sorted(listed.items()) if repr(known.get(n)) != repr(token)])
         extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens")
         named = [*(self._named.get(name) for name in _NAMED_TOKENS), *self._named.values()]

@@ -6,18 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
-from expspec.core.secrets import redact
 from expspec.core.text import display_path
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.expectations import SUPERVISED
 from expspec.plan.rendering.errors import CannotRender, NoAssistantTokens, RenderFailed
-from expspec.plan.rendering.losses import Text, ignores_tools, left_out, tool_name
+from expspec.plan.rendering.losses import Text, divergence, ignores_tools, left_out, tool_name
 from expspec.plan.rendering.measuring import Measured, at, measure, renderer_of
 from expspec.plan.rendering.strictness import softened
 from expspec.sources.datasets import HOLDOUT_FIELD, training_fields
 from expspec.sources.row_formats import Message, is_untrained
 from expspec.sources.rows import Row
-from expspec.sources.turn_weights import common_length
 
 if TYPE_CHECKING:
     from expspec.plan.rendering.renderer import Renderer
@@ -55,7 +53,6 @@ PROMPT_IS_PREFIX = Rule(
 )
 
 _QUESTION = {"role": "user", "content": "What is the time?"}
-_EXCERPT = 40
 
 
 @check
@@ -158,12 +155,10 @@ def _of_row(renderer: "Renderer", row: Row, place: dict[str, Any]) -> Iterator[F
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if renderer.spec.sft and (start := first_trained or max(answers, default=0)) in answers and start:
         prompt = render(messages[:start], options | {"add_generation_prompt": True})
-        if (same := common_length(prompt, text)) < len(prompt):
-            problem = (
-                f"After {prompt[:same][-_EXCERPT:]!r}, the generation prompt has {prompt[same:][:_EXCERPT]!r} and the "
-                f"trained row has {text[same:][:_EXCERPT]!r}."
-            )
-            yield PROMPT_IS_PREFIX.warn(redact(problem), **place)
+        if not text.startswith(prompt):
+            shared, at_inference, trained = divergence(prompt, text)
+            problem = f"After {shared}, the generation prompt has {at_inference} and the trained row has {trained}."
+            yield PROMPT_IS_PREFIX.warn(problem, **place)
 
 
 def _lost(lost: Text, message: Message, number: int, is_trained: bool, place: dict[str, Any]) -> Iterator[Finding]:

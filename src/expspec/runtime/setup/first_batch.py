@@ -7,9 +7,9 @@ import numpy as np
 import transformers
 
 from expspec.core.findings import Finding
-from expspec.core.secrets import redact
 from expspec.core.text import pluralize
 from expspec.plan.rendering.errors import CannotRender, RenderFailed
+from expspec.plan.rendering.losses import divergence
 from expspec.plan.rendering.renderer import Renderer
 from expspec.plan.rules.tokens import FIRST_BATCH
 from expspec.plan.stack import NEWEST
@@ -21,11 +21,10 @@ from expspec.runtime.dataset.lookup import Tokens, look_up, sequences_of
 from expspec.runtime.job import Build, Feature, Job
 from expspec.runtime.wrapping import listen
 from expspec.sources.rows import Row
-from expspec.sources.turn_weights import IGNORED, common_length
+from expspec.sources.turn_weights import IGNORED
 from expspec.spec.trl_keys import minor_release
 
 RENDERED_ROWS = 16
-_EXCERPT = 40
 
 
 class FirstBatch(Feature[SftTrainer]):
@@ -174,12 +173,8 @@ def _other_ids(trainer: Trainer, wanted: Sequence[int], got: Sequence[int]) -> F
     if ours == theirs or is_cut_elsewhere:
         message = "The trainer divides a row's text into other tokens than `preview` and `validate` do."
         return FIRST_BATCH.warn(message, fix="Take their token counts as estimates for this tokenizer.")
-    same = common_length(shown, text)
-    message = (
-        f"After {text[:same][-_EXCERPT:]!r}, a row of the first batch has {text[same:][:_EXCERPT]!r} and `preview` "
-        f"shows {shown[same:][:_EXCERPT]!r}."
-    )
-    return _difference(redact(message))
+    shared, in_batch, in_preview = divergence(text, shown)
+    return _difference(f"After {shared}, a row of the first batch has {in_batch} and `preview` shows {in_preview}.")
 
 
 def _difference(message: str, **details: Any) -> Finding:
