@@ -1,8 +1,10 @@
 """The rendering without torch gives what transformers' tokenizers and TRL's trainer give."""
 
+import contextlib
 import importlib.util
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,8 +12,9 @@ import trl
 from datasets import disable_progress_bars
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from trl.chat_template_utils import get_training_chat_template
 
-from expspec.plan.rendering import pipelines
+from expspec.plan.rendering import pipelines, trl_templates
 from expspec.plan.rendering.tokenizer import load_tokenizer
 from expspec.plan.rendering.trl_templates import templates_folder
 from expspec.runtime.dataset.columns import as_dataset
@@ -29,7 +32,7 @@ CHATS = [
     [("user", "Name a café."), ("assistant", "The Café 🙂"), ("user", "Another?"), ("assistant", "There is none.")],
 ]
 SETTINGS = [("pairs", "auto"), ("pairs", "assistant"), ("pairs", "all"), ("chats", "assistant"), ("chats", "auto")]
-QUICK = ("qwen3", "llama3_1", "gptoss", "gemma")
+QUICK = ("qwen3", "qwen3_6_v2", "gptoss", "gemma")
 SHIPPED = sorted(file.stem for file in templates_folder().glob("*.jinja") if not file.stem.endswith("_training"))
 FOR_IMAGES = ("idefics", "llava", "smolvlm")
 
@@ -84,6 +87,19 @@ def test_the_table_of_classes_is_that_of_the_installed_transformers():
     tool = importlib.util.module_from_spec(found)
     found.loader.exec_module(tool)
     assert tool.table() == pipelines._table()
+
+
+def test_every_template_that_trl_swaps_is_swapped_for_the_same_copy():
+    files = [templates_folder() / f"{name}.jinja" for name in SHIPPED]
+    ours, theirs = {}, {}
+    for file in files:
+        text = file.read_text()
+        copy = trl_templates._marked_copies().get(text.removesuffix("\n"))
+        ours[file.stem], theirs[file.stem] = copy and copy.read_text(), None
+        with contextlib.suppress(ValueError):
+            model = SimpleNamespace(chat_template=text)
+            theirs[file.stem] = get_training_chat_template(model, require_prefix_preservation=False)
+    assert [name for name in SHIPPED if ours[name] != theirs[name]] == [] and any(ours.values())
 
 
 @pytest.fixture(scope="module")

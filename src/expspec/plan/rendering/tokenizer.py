@@ -75,7 +75,7 @@ class ModelTokenizer:
         return tokenizer
 
     def _add_tokens(self, tokenizer: Tokenizer, in_file: dict[int, AddedToken]) -> None:
-        """Add the tokens that the config lists, or else those of `tokenizer.json`; then the named ones, and then the spec's."""
+        """Add the config's tokens, or else those of `tokenizer.json`; then the named ones; then the spec's."""
         settings, known = self._settings, tokenizer.get_added_tokens_decoder()
         listed = {int(number): _added(token) for number, token in settings.get("added_tokens_decoder", {}).items()}
         if "added_tokens_decoder" not in settings:

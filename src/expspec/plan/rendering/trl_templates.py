@@ -12,6 +12,8 @@ from expspec.spec.model import Spec
 from expspec.spec.trl_keys import minor_release
 
 _MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_LOADED = re.compile(r'^(\w+) = [\s(]*\w+ / "([\w.]+\.jinja)"', re.MULTILINE)
+_SWAPPED = re.compile(r"if chat_template == (\w+):\s+return (\w+_training_chat_template)$", re.MULTILINE)
 _KEEPS_MARKED_TEMPLATES_UNTIL = (1, 17)
 
 
@@ -22,10 +24,12 @@ def training_template(source: str, spec: Spec) -> str:
         raise CannotRender("with `loss_on: assistant` TRL may swap the chat template, and the job's TRL is not here")
     release, is_marked = minor_release(version), bool(_MARKER.search(source))
     copy = _marked_copies().get(source.removesuffix("\n"))
-    if is_marked and (copy is None or release <= _KEEPS_MARKED_TEMPLATES_UNTIL):
+    if is_marked and release <= _KEEPS_MARKED_TEMPLATES_UNTIL:
         return source
-    if release != minor_release(NEWEST["trl"]):  # other releases pair their files differently
+    if release != minor_release(NEWEST["trl"]) or not _marked_copies():  # other releases list the pairs differently
         raise CannotRender(f"with `loss_on: assistant` TRL {version} may swap the chat template")
+    if copy is None and is_marked:
+        return source
     if copy is None:
         message = "The chat template has no `{% generation %}` block, so TRL cannot tell the assistant's tokens."
         fix = "Give a `chat_template` that has the block around each answer, or use prompt-completion rows."
@@ -41,10 +45,12 @@ def templates_folder() -> Path | None:
 
 @functools.cache
 def _marked_copies() -> dict[str, Path]:
-    """`NAME_training.jinja`, by the text of `NAME.jinja`."""
+    """Each training template, by the text that it replaces. The pairs are read from TRL's source, which is not run."""
     folder = templates_folder()
-    copies = sorted(folder.glob("*_training.jinja")) if folder else []
-    originals = {copy.with_name(copy.name.replace("_training", "")): copy for copy in copies}
-    return {
-        file.read_text(encoding="utf-8").removesuffix("\n"): copy for file, copy in originals.items() if file.is_file()
-    }
+    try:
+        source = folder.with_name("chat_template_utils.py").read_text(encoding="utf-8") if folder else ""
+        files = {name: Path(str(folder), file) for name, file in _LOADED.findall(source)}
+        pairs = _SWAPPED.findall(source)
+        return {files[known].read_text(encoding="utf-8").removesuffix("\n"): files[copy] for known, copy in pairs}
+    except (OSError, KeyError):
+        return {}
