@@ -18,7 +18,7 @@ from support.runs import train
 WITHOUT_THE_STACK = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "transformers", "trl", "peft", "accelerate", "datasets", "scipy"]))
-sys.modules.update(dict.fromkeys(["httpx", "psutil", "PIL", "safetensors", "tokenizers", "pandas"]))
+sys.modules.update(dict.fromkeys(["httpx", "psutil", "PIL", "safetensors", "pandas"]))
 from expspec.cli import main
 main()
 """

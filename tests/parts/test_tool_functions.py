@@ -99,11 +99,19 @@ def run_of(lab, name, changes):
 def test_a_tool_reads_its_pinned_database_and_rewards_score_its_use(lab):
     run = run_of(lab, "healthy.yaml", HELD_OUT)
     result = run.verified()
-    assert result.findings("warn", "code-pinned") == []
+    assert result.findings("warn", "code-reads-pinned-files") == []
     assert result.json["tools"] == {"calls": 2, "errors": 0}
     assert (run.record.steps[0].metrics["reward"], run.record.steps[0].effective) == (0.5, True)
     assert [event["mean"] for event in run.record.events("evaluation")] == [0.75, 0.75]
     assert fields_below("grpo.tools", "grpo.max_tool_rounds") <= assert_every_field_is_noticed(run)
+
+
+def test_a_tool_that_returns_rows_does_not_crash_the_logging_of_completions(lab):
+    lab.write("rows.py", AGENT.replace(".fetchall()[n][0]", ".fetchall()[:n]").replace('"missing"', '"squares"'))
+    tool = {"function": "rows.py:lookup", "files": ["squares.db"], "args": {"table": "squares"}}
+    run = run_of(lab, "rows.yaml", {"grpo.tools": [tool], "trl.log_completions": True})
+    assert len(run.record.steps) == 1 and not (run.folder / "error.txt").exists(), run.log
+    assert list((run.folder / "completions").glob("*.parquet"))
 
 
 def test_rewards_score_held_out_tasks_of_an_environment(lab):

@@ -122,7 +122,7 @@ def test_a_function_is_found_without_running_its_file(tmp_path, source):
     ("source", "said"),
     [
         ("def scores(): ...", "Did you mean `scores`?"),
-        ("class A:\n    def score(self): ...", "It defines A."),
+        ("class A:\n    def score(self): ...", "is defined inside `A`"),
         ("score = 3", "is a constant"),
         ("def score(:", "Not valid Python"),
     ],

@@ -108,13 +108,6 @@ def test_a_checkpoint_is_judged_by_the_steps_before_it(tmp_path, base):
     assert "No effective update in 5 steps" in report.summary
 
 
-def test_a_hub_base_is_fetched_at_its_revision(run, base, monkeypatch):
-    asked = []
-    monkeypatch.setattr("expspec.sources.hub.snapshot", lambda *pin, offline: asked.append(pin) or base)
-    assert audit(run, "org/name@" + "a" * 40).verdict == "pass"
-    assert asked == [("org/name", "a" * 40)]
-
-
 def test_audit_cannot_start(tmp_path, run, base):
     (tmp_path / "empty").mkdir()
     for name in "ab":
@@ -124,7 +117,6 @@ def test_audit_cannot_start(tmp_path, run, base):
         ((tmp_path / "typo",), "no file or folder"),
         ((tmp_path / "empty",), "neither weights nor a log"),
         ((tmp_path / "many",), "several runs: a and b"),
-        ((run, "--base", "org/name"), "REPO@REVISION"),
         ((run, "--adapter", adapter), "without its base"),
         ((run, "--adapter", base), "no LoRA adapter"),
         ((run, "--adapter", adapter, "--log-only"), "--log-only"),

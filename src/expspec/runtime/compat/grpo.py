@@ -184,3 +184,19 @@ def take_logged_columns(trainer: GrpoTrainer) -> dict[str, list[Any]]:
 
 def set_logged_column(trainer: GrpoTrainer, name: str, values: Iterable[Any]) -> None:
     private(trainer)._pending_extra_logs[name] = list(values)
+
+
+def log_tool_results_as_text(trainer: GrpoTrainer) -> None:
+    """TRL 1.20's `log_completions` takes any list that a tool returned for content parts, and crashes on SQL rows."""
+
+    def as_text(message: dict[str, Any]) -> dict[str, Any]:
+        content = message.get("content")
+        is_parts = isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)
+        return message | {"content": str(content)} if isinstance(content, list) and not is_parts else message
+
+    def rewrite(*_: Any) -> None:
+        logged = getattr(trainer, "_logs", {}).get("completion", [])
+        for index, completion in enumerate(list(logged)):
+            logged[index] = list(map(as_text, completion)) if isinstance(completion, list) else completion
+
+    on_rollout(trainer, rewrite)

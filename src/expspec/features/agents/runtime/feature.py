@@ -23,6 +23,7 @@ from expspec.features.agents.runtime.tools import count_calls, reset_for, tools_
 from expspec.features.evaluation.runtime.generation import HeldOutGenerator, isolated_eval
 from expspec.features.evaluation.settings import Scoring
 from expspec.plan.steps import training_fields
+from expspec.runtime.compat.grpo import log_tool_results_as_text
 from expspec.runtime.compat.trainer import sees_images
 from expspec.runtime.compat.types import GrpoArguments, GrpoTrainer
 from expspec.runtime.dataset.columns import as_dataset
@@ -98,6 +99,7 @@ class Episodes(Feature[GrpoTrainer]):
             trainer.shaping, trainer.on_rollout = self.shaping, stats.episodes
             return
         count_calls(trainer, stats.calls)
+        log_tool_results_as_text(trainer)
         self.job.held_out_with_tools = functools.partial(tool_answers, trainer, self._start)
         if (column := self._reward_column(trainer)) is not None:
             trainer.reward_weights[column] = self.section.weight

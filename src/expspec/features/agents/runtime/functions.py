@@ -16,7 +16,7 @@ from expspec.features.agents.runtime.tool_answers import Start, tool_answers
 from expspec.features.agents.runtime.tools import count_calls
 from expspec.features.agents.tool_rules import NEEDS_CONVERSATIONS, TOOL_DESCRIBED
 from expspec.plan.rules.settings import SETTINGS_AGREE
-from expspec.runtime.compat.grpo import tool_schema
+from expspec.runtime.compat.grpo import log_tool_results_as_text, tool_schema
 from expspec.runtime.compat.types import GrpoTrainer
 from expspec.runtime.job import Build, Declared, Feature
 from expspec.sources.rows import Row
@@ -42,6 +42,7 @@ class Tools(Feature[GrpoTrainer]):
         stats = EpisodeStats(self.job, trainer)
         self.job.recorder.listeners.append(stats.stop_if_dead)
         count_calls(trainer, stats.calls)
+        log_tool_results_as_text(trainer)
         self.job.held_out_with_tools = functools.partial(tool_answers, trainer, self._start)
 
     def observe(self, trainer: GrpoTrainer) -> Mapping[str, Any]:
