@@ -4,6 +4,7 @@ import pytest
 
 from support.agents import STAIRS, agent_spec
 from support.cli import expspec
+from support.project import TEMPLATE
 
 ENV = "grpo.environment"
 TOOLS = """
@@ -12,13 +13,15 @@ class Counter:
     def add(self, n: int): ...
     def get_reward(self): ...
 """
-AS_TOOLS = {ENV: {"function": "tools.py:Counter", "protocol": "tools"}}
+WITH_TOOL_CALLS = {"chat_template.path": "tools.jinja"}
+AS_TOOLS = {ENV: {"function": "tools.py:Counter", "protocol": "tools"}} | WITH_TOOL_CALLS
 ON_GPUS = {"target": {"device": "H100", "devices_per_node": 2, "vllm": {}}}
 
 
 def validated(project, changes=None, source=None):
     project.write("stairs.py", source or STAIRS)
     project.write("tools.py", TOOLS)
+    project.write("tools.jinja", TEMPLATE.replace("{{ m.content }}", "{{ m.content }} {{ m.tool_calls }}"))
     return expspec("validate", agent_spec(project, changes), "--json")
 
 
@@ -52,7 +55,13 @@ def test_tasks_need_no_prompt_and_an_environment_is_a_reward(project, changes):
         ("prompt_profile=", "style=", {f"{ENV}.prompt_profile": "w1"}, f"{ENV}.prompt_profile", "no argument"),
         ("", "", {f"{ENV}.args": {"size": 3}}, f"{ENV}.args", "no argument `size`"),
         ("", "", {f"{ENV}.data": {"maps": {"path": "pairs.jsonl"}}}, f"{ENV}.data", "no argument `maps`"),
-        ("", "", {ENV: {"function": "stairs.py:Stairs", "protocol": "tools"}}, ENV, "no `get_reward`"),
+        (
+            "",
+            "",
+            {ENV: {"function": "stairs.py:Stairs", "protocol": "tools"}} | WITH_TOOL_CALLS,
+            ENV,
+            "no `get_reward`",
+        ),
     ],
 )
 def test_a_class_must_offer_what_the_contract_needs(project, old, new, changes, field, words):

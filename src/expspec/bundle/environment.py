@@ -8,8 +8,8 @@ from dataclasses import replace
 from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.text import join_words
 from expspec.plan.allocation import PREFETCH, has_own_python
+from expspec.sources.datasets import is_held_out
 from expspec.sources.fetch import fetch
-from expspec.sources.inputs import is_held_out
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
 from expspec.spec.pins import Source

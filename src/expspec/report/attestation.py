@@ -21,7 +21,8 @@ from expspec.record.events import Export
 from expspec.record.names import MODEL, RECORD
 from expspec.report.publishing import require_no_secret, require_overwritable
 from expspec.report.run_summary import RunSummary
-from expspec.sources.inputs import content_hash, is_held_out
+from expspec.sources.content import content_hash
+from expspec.sources.datasets import is_held_out
 from expspec.spec.pins import Source
 from expspec.verify.weights.checksums import SUMS, UNCHANGED, check_export, check_sums
 

@@ -14,8 +14,8 @@ from expspec.core.jsonio import digest_of
 from expspec.core.text import decode, display_path
 from expspec.record.events import InputsFound
 from expspec.runtime.dataset.shaping import SAME_ROWS_FIX, run_functions, stored_rows
+from expspec.sources.content import content_hash
 from expspec.sources.datasets import Datasets, is_held_out
-from expspec.sources.inputs import content_hash
 from expspec.sources.row_store import Located
 from expspec.sources.rows import Row
 from expspec.sources.rules import PIN_HOLDS, ROWS_SHAPED

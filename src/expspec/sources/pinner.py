@@ -11,8 +11,9 @@ from expspec.core.hashing import sha256_file
 from expspec.core.text import pluralize
 from expspec.sources import code, git, hub
 from expspec.sources.changed_files import limit_advice
+from expspec.sources.content import broken_data_pin, content_hash
+from expspec.sources.datasets import is_held_out
 from expspec.sources.fetch import fetch
-from expspec.sources.inputs import broken_data_pin, content_hash, is_held_out
 from expspec.sources.rules import AVAILABLE, PIN_HOLDS, PINNED
 from expspec.sources.tally import data_files, tally
 from expspec.spec.data import DataSource

@@ -45,7 +45,9 @@ def find(path: Path, name: str, *, in_script: bool = False) -> Signature | None:
     node = definitions.get(name)
     if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Constant):
         raise RuleViolation(FUNCTION_EXISTS.fail(f"`{name}` in {display_path(path)} is a constant, not a function."))
-    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) or getattr(node, "decorator_list", ()):
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        return None
+    if not isinstance(node, ast.Lambda) and node.decorator_list:
         return None
     positional = [*node.args.posonlyargs, *node.args.args]
     required = positional[: len(positional) - len(node.args.defaults)]

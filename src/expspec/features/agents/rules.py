@@ -9,8 +9,9 @@ from expspec.core.rules import Rule
 from expspec.core.text import pluralize
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.rules.settings import SETTINGS_AGREE
-from expspec.plan.steps import source_rows, training_fields
+from expspec.plan.steps import source_rows
 from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
+from expspec.sources.datasets import training_fields
 from expspec.spec.environment import Environment
 from expspec.spec.grpo import Grpo
 from expspec.spec.model import Spec

@@ -18,7 +18,7 @@ from expspec.features.distillation.teachers import (
     vocabulary_fault,
 )
 from expspec.plan.context import ValidationContext, check
-from expspec.plan.steps import training_fields
+from expspec.sources.datasets import training_fields
 from expspec.sources.model import read_config
 from expspec.sources.rows import label
 from expspec.spec.grpo import Grpo

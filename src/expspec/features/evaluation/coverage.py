@@ -9,9 +9,9 @@ from expspec.core.text import display_path, join_words, pluralize
 from expspec.features.evaluation.checks import SCORES_COVER
 from expspec.features.evaluation.heldout import label_of
 from expspec.record.reader import Record
+from expspec.sources.content import content_hash
 from expspec.sources.datasets import HOLDOUT_FIELD, Datasets, is_held_out
 from expspec.sources.fetch import fetch
-from expspec.sources.inputs import content_hash
 from expspec.sources.rows import Row
 from expspec.spec.loader import Contract
 

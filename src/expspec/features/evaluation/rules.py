@@ -14,8 +14,8 @@ from expspec.features.evaluation.settings_rules import selection_problems, setti
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.methods import method_of
 from expspec.plan.rules.rewards import FROM_TRAINER
-from expspec.plan.steps import training_fields
 from expspec.sources.data import DataFacts
+from expspec.sources.datasets import training_fields
 from expspec.sources.rows import Row
 from expspec.spec import trl_keys
 from expspec.spec.evaluation import MAIN_SET, Eval

@@ -10,8 +10,8 @@ from expspec.core.text import pluralize
 from expspec.features import FEATURES
 from expspec.plan.methods import method_of
 from expspec.plan.mixture import weighted_shares
-from expspec.plan.steps import training_fields
 from expspec.record.events import Mixture, MixtureCounts
+from expspec.sources.datasets import training_fields
 from expspec.spec.model import Spec
 from expspec.verify.context import Result, RunContext, check
 from expspec.verify.frequencies import off_target

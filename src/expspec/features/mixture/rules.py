@@ -6,7 +6,8 @@ from expspec.core.findings import Finding, Table
 from expspec.core.rules import Rule
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.mixture import epoch_counts, kept_count
-from expspec.plan.steps import source_rows, training_fields
+from expspec.plan.steps import source_rows
+from expspec.sources.datasets import training_fields
 
 WEIGHTS_APPLY = Rule(
     "mixture-weights-apply",

@@ -11,7 +11,7 @@ from expspec.plan.context import ValidationContext, check
 from expspec.plan.methods import method_of
 from expspec.plan.mixture import kept_rows
 from expspec.plan.rules.settings import SETTINGS_AGREE
-from expspec.plan.steps import training_fields
+from expspec.sources.datasets import training_fields
 from expspec.sources.rows import label
 from expspec.spec.sampling import Sampling
 

@@ -13,9 +13,9 @@ from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.lengths import has_images
 from expspec.plan.methods import method_of
 from expspec.plan.rules.settings import SETTINGS_AGREE
-from expspec.plan.steps import training_fields
 from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
 from expspec.plan.vision import PARTS_AS_ASKED, PIXELS_APPLY, TILED_TYPES, asked_of, field_of, part_of
+from expspec.sources.datasets import training_fields
 from expspec.sources.images import IMAGES_READ, placed
 
 SEES_IMAGES = Rule(

@@ -9,7 +9,7 @@ from expspec.core.hashing import files_below
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.plan.context import ValidationContext, check
-from expspec.sources.inputs import is_held_out
+from expspec.sources.datasets import is_held_out
 from expspec.sources.layout.keywords import by_keywords, mentions
 from expspec.sources.layout.patterns import KEYWORDS
 from expspec.sources.readers.files import format_of

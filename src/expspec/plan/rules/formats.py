@@ -8,7 +8,7 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, join_words
 from expspec.plan.context import ValidationContext, check
-from expspec.plan.steps import training_fields
+from expspec.sources.datasets import training_fields
 
 DATA_FORMAT = Rule(
     "rows-suit-method",

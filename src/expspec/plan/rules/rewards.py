@@ -6,7 +6,7 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import closest, join_words
 from expspec.plan.context import ValidationContext, check
-from expspec.plan.steps import training_fields
+from expspec.sources.datasets import training_fields
 from expspec.sources.python import Signature
 from expspec.sources.rules import FUNCTION_EXISTS
 from expspec.spec import trl_keys

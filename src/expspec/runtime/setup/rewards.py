@@ -15,12 +15,12 @@ from expspec.core.errors import ExpspecError
 from expspec.core.secrets import redact_error, redact_text
 from expspec.core.text import pluralize
 from expspec.plan.rules.rewards import FROM_TRAINER
-from expspec.plan.steps import training_fields
 from expspec.runtime.compat.types import GrpoTrainer
 from expspec.runtime.failures import UserCodeError
 from expspec.runtime.job import Build, Declared, Feature
 from expspec.runtime.setup.reward_model import RewardModel
 from expspec.runtime.setup.reward_state import with_own_state
+from expspec.sources.datasets import training_fields
 from expspec.spec import trl_keys
 from expspec.spec.grpo import Reward
 

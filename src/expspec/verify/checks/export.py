@@ -10,8 +10,8 @@ from expspec.core.rules import Rule
 from expspec.core.text import display_path
 from expspec.record.events import Checkpoint, Export
 from expspec.record.names import MODEL, UPLOAD, checkpoint_name
+from expspec.sources.content import content_hash
 from expspec.sources.fetch import fetch
-from expspec.sources.inputs import content_hash
 from expspec.sources.rules import PIN_HOLDS
 from expspec.verify.context import Result, RunContext, check
 from expspec.verify.starting_point import StartingPoint

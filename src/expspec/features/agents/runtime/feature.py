@@ -22,13 +22,13 @@ from expspec.features.agents.runtime.tool_answers import Start, tool_answers
 from expspec.features.agents.runtime.tools import count_calls, reset_for, tools_of
 from expspec.features.evaluation.runtime.generation import HeldOutGenerator, isolated_eval
 from expspec.features.evaluation.settings import Scoring
-from expspec.plan.steps import training_fields
 from expspec.runtime.compat.grpo import log_tool_results_as_text
 from expspec.runtime.compat.trainer import sees_images
 from expspec.runtime.compat.types import GrpoArguments, GrpoTrainer
 from expspec.runtime.dataset.columns import as_dataset
 from expspec.runtime.job import Build, Declared, Feature, Job
 from expspec.runtime.setup.rewards import observed_weight
+from expspec.sources.datasets import training_fields
 from expspec.sources.rows import Row
 from expspec.sources.system_prompt import with_system_prompt
 
