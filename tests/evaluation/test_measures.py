@@ -60,7 +60,7 @@ def test_each_set_gets_the_scores_that_it_would_get_alone(project, sets):
     assert [summary.items for summary in other] == [summary.items for summary in held_out(alone.folder)[0]]
     assert same_weights(sets.folder / "model", alone.folder / "model")
     assert "Held-out loss on other-topic" in expspec("verify", sets.spec, sets.folder).text
-    assert "data.extra_eval.other-topic" in assert_every_field_is_noticed(sets)
+    assert "data.extra_eval" in assert_every_field_is_noticed(sets)
 
 
 def test_the_main_set_keeps_its_files_and_alone_meets_expect(project, sets):

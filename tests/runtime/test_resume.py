@@ -60,6 +60,10 @@ def test_verify_notices_a_resume_that_takes_the_first_epochs_order_again(unbroke
 
 def test_verify_notices_a_schedule_that_starts_again(killed, copy):
     forgetful = "import transformers; transformers.Trainer._load_optimizer_and_scheduler = lambda *_: None"
+    events = (copy / "record.jsonl").read_text().splitlines(keepends=True)
+    assert train(killed.spec, copy, resume=True, before=forgetful).verify().rules("fail") == {"resume-loads-checkpoint"}
+    # With the record of an earlier release, which has no checksums, the job cannot notice.
+    (copy / "record.jsonl").write_text("".join(line for line in events if '"event":"weights"' not in line))
     assert train(killed.spec, copy, resume=True, before=forgetful).verify().rules("fail") == {"schedule-followed"}
 
 

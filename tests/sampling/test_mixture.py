@@ -51,7 +51,7 @@ def test_a_fraction_is_seeded_and_a_smaller_one_is_a_subset():
 
 
 def test_columns_of_mixed_types_keep_their_values():
-    from expspec.runtime.setup.data import as_dataset
+    from expspec.runtime.dataset.columns import as_dataset
 
     rows = [{"answer": "42", "about": {"a": 1}}, {"answer": 42, "about": {"b": "x"}}, {"answer": None, "about": None}]
     rows += [{"answer": 0.5, "about": {"a": 1e-12, "b": "é/"}}, {"answer": True, "about": {}}]

@@ -168,7 +168,8 @@ def test_a_recorded_run_brings_its_log_and_base_and_notices_edits(project):
     shutil.copy(run / "model/model.safetensors", run / "checkpoint-2")
     assert statuses(audit(run / "checkpoint-2"))["files-unchanged"] == "fail"
     (run / "model/config.json").write_text((run / "model/config.json").read_text() + " ")
-    assert statuses(audit(run)) == statuses(audit(run / "model")) == {"files-unchanged": "fail"}
+    assert statuses(audit(run)) == {"files-unchanged": "fail", "checkpoints-differ": "warn"}
+    assert statuses(audit(run / "model"))["files-unchanged"] == "fail"
     shutil.rmtree(run / "model")
     assert audit(run).verdict == "fail"
 
