@@ -40,7 +40,7 @@ def test_sharegpt_with_tool_turns_and_a_system_column(shape):
 
 
 def test_a_pinned_prompt_replaces_the_system_column_with_a_warning(project):
-    project.rows("rows.jsonl", [SHAREGPT] * 8)
+    project.rows("rows.jsonl", [{"system": "w9", "conversations": SHAREGPT["conversations"][::3]}] * 8)
     project.write("system.txt", "w50")
     result = project.validate("sft", {"data.train.path": "rows.jsonl", "prompt.path": "system.txt"})
     assert (result.code, [f["observed"] for f in result.findings("warn", "text-columns-used")]) == (0, ["system"])

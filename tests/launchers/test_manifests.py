@@ -6,11 +6,13 @@ import os
 import shutil
 import signal
 import subprocess
+import zipfile
 
 import pytest
 import yaml
 
 from expspec import api
+from expspec.bundle.storage import require_intact
 from expspec.runtime.processes import free_port
 from support.launching import HOSTILE, Started, compiled, finished, isolated, noted, stand_ins
 
@@ -85,9 +87,18 @@ def test_two_pods_run_from_their_config_map_and_both_ask_to_come_back_when_one_i
 
 def test_the_config_map_carries_the_wheel(project):
     documents = _documents(project, {}, wheel=True)
-    [wheel] = documents["ConfigMap"]["binaryData"].values()
-    assert base64.b64decode(wheel) == next((project / "bundle").glob("*.whl")).read_bytes()
-    assert "install.sh" in documents["Job"]["spec"]["template"]["spec"]["containers"][0]["command"][-1]
+    pod, stored = documents["Job"]["spec"]["template"]["spec"], documents["ConfigMap"]
+    contents = {key: text.encode() for key, text in stored["data"].items()}
+    contents |= {key: base64.b64decode(text) for key, text in stored["binaryData"].items()}
+    assert sum(map(len, contents.values())) < 700_000  # leaves room for the user's code
+    for item in pod["volumes"][0]["configMap"]["items"]:
+        project.write(f"mounted/{item['path']}", contents[item["key"]])
+    unpacking, install, _ = pod["containers"][0]["command"][-1].partition("bash /tmp/bundle/install.sh")
+    script = unpacking.replace(" /bundle/", f" {project / 'mounted'}/").replace(" /tmp/bundle", f" {project / 'pod'}")
+    subprocess.run(["bash", "-c", script], check=True)
+    require_intact(project / "pod")
+    ours, theirs = (zipfile.ZipFile(next((project / folder).glob("*.whl"))) for folder in ("bundle", "pod"))
+    assert install and [ours.read(name) for name in ours.namelist()] == list(map(theirs.read, theirs.namelist()))
 
 
 def test_a_job_with_nowhere_to_get_expspec_is_warned_of(project):

@@ -1,6 +1,7 @@
 """`launcher: kubernetes`: an Indexed Job, a headless Service for the rendezvous, and the bundle as a ConfigMap."""
 
 import base64
+import lzma
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from expspec.bundle.launchers.base import Launcher
 from expspec.bundle.launchers.manifests import STORAGE, job_name, manifest, runs_install, without_empty
 from expspec.bundle.launchers.scripts import render_script
 from expspec.bundle.storage import with_plan
+from expspec.bundle.wheel import WHEEL, uncompressed
 from expspec.core.errors import ExpspecError
 from expspec.plan.allocation import SAVE_SECONDS, allocation
 from expspec.plan.plan import Plan
@@ -21,6 +23,11 @@ CONFIG_MAP_BYTES = 1 << 20
 RESTARTS_PER_NODE = 6
 _INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
 
+_DECOMPRESS = (
+    "import lzma, pathlib, sys; wheel = pathlib.Path(sys.argv[1]); packed = wheel.read_bytes(); wheel.unlink(); "
+    "wheel.write_bytes(lzma.decompress(packed))"
+)
+
 
 class KubernetesLauncher(Launcher):
     editable_files = ("kubernetes.yaml",)
@@ -28,7 +35,10 @@ class KubernetesLauncher(Launcher):
 
     def files(self, plan: Plan, common: Mapping[str, bytes], inputs: Inputs, folder: Path) -> dict[str, bytes]:
         script = render_script("launch.sh", plan, how_to_start=self.how_to_start(plan.spec), restarts_nodes=True)
-        bundle = with_plan(plan, plan.contract.root, {**common, "launch.sh": script})
+        wheel = {WHEEL: uncompressed(common[WHEEL])} if WHEEL in common else {}
+        bundle = with_plan(plan, plan.contract.root, {**common, **wheel, "launch.sh": script})
+        if wheel:  # as it is, the wheel alone would fill the ConfigMap
+            bundle[WHEEL] = lzma.compress(bundle[WHEEL])
         return {"launch.sh": script, "kubernetes.yaml": _manifest(plan, bundle)}
 
     def how_to_start(self, spec: Spec) -> str:
@@ -71,6 +81,7 @@ def _pod(plan: Plan, site: Kubernetes, keys: Mapping[str, str], install: bool) -
         "set -eu",
         "mkdir -p /tmp/bundle",
         "cp -RL /bundle/* /tmp/bundle",
+        *([f'"${{EXPSPEC_PYTHON:-python3}}" -c "{_DECOMPRESS}" /tmp/bundle/{WHEEL}'] if WHEEL in keys else []),
         *(["bash /tmp/bundle/install.sh"] if install else []),
         f'exec bash /tmp/bundle/launch.sh "$EXPSPEC_ROOT/runs/{name}" --resume',
     ]
