@@ -119,4 +119,5 @@ def test_rounding_error_under_a_kl_term_does_not_pass(tiny_model, tmp_path, ever
 @pytest.mark.parametrize("beta", [0.0, 0.04])
 def test_one_step_with_signal(tiny_model, tmp_path, every, beta):
     report = train(tiny_model, tmp_path, first_step_only, every=every, beta=beta)
-    assert statuses(report) == {"log-shows-steady-signal": "warn"}
+    health = {"groups-have-signal": "warn", "reward-fires": "warn"} if every == 1 else {}
+    assert statuses(report) == {"log-shows-steady-signal": "warn", **health}
