@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from expspec.plan.vllm import server_devices, server_has_own_node
 from expspec.spec.model import Spec
-from expspec.spec.site import Slurm, seconds_of
+from expspec.spec.site import seconds_of
+from expspec.spec.slurm import Slurm
 
 CPUS_PER_GPU = 4
 SAVE_SECONDS = 600

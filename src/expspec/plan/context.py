@@ -80,6 +80,8 @@ RULE_MODULES = (
     "plan.rules.head_rows",
     "plan.rules.hardware",
     "plan.rules.launch",
+    "plan.rules.slurm",
+    "plan.rules.skypilot",
     "features.lineage.rules",
     "plan.rules.lora_targets",
     "features.starting_adapter.rules",

@@ -10,7 +10,7 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.plan.methods import method_of
 from expspec.spec.model import Spec
-from expspec.spec.target import Vllm
+from expspec.spec.vllm import Vllm
 
 if TYPE_CHECKING:  # the event models are slow to import, and `validate` does not need them
     from expspec.record.events import Step

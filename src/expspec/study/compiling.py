@@ -22,7 +22,7 @@ from expspec.plan.validation import validate
 from expspec.sources import pinning
 from expspec.sources.pin_report import pin_report
 from expspec.spec.loader import Contract
-from expspec.spec.site import Slurm
+from expspec.spec.slurm import Slurm
 from expspec.spec.study import Cell, Study, load_study, place
 from expspec.study.confounds import LABELLER, UNCONFOUNDED, Side, confounds, covers, varied_values
 

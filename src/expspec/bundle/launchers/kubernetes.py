@@ -15,8 +15,8 @@ from expspec.core.errors import ExpspecError
 from expspec.plan.allocation import SAVE_SECONDS, allocation
 from expspec.plan.plan import Plan
 from expspec.sources.inputs import Inputs
+from expspec.spec.kubernetes import Kubernetes
 from expspec.spec.model import Spec
-from expspec.spec.site import Kubernetes
 
 IMAGE = "python:3.11"
 CONFIG_MAP_BYTES = 1 << 20

@@ -9,7 +9,7 @@ from expspec.plan.allocation import allocation
 from expspec.plan.plan import Plan
 from expspec.plan.vllm import server_devices, server_options
 from expspec.record.names import ALREADY_FINISHED, BUNDLE, MODEL, STOP_REQUEST
-from expspec.spec.site import Slurm
+from expspec.spec.slurm import Slurm
 
 VERIFYING = "Verifying the run."
 

@@ -14,7 +14,7 @@ from expspec.plan.plan import Plan
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 from expspec.spec.pins import Source, is_url
-from expspec.spec.site import Skypilot
+from expspec.spec.skypilot import Skypilot
 
 HOME = "~/expspec"
 

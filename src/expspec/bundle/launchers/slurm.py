@@ -15,7 +15,7 @@ from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.plan import Plan
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
-from expspec.spec.site import Slurm
+from expspec.spec.slurm import Slurm
 
 
 class SlurmLauncher(Launcher):
