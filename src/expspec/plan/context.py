@@ -69,6 +69,7 @@ RULE_MODULES = (
     "plan.rules.data_files",
     "features.distillation.conflicts",
     "features.dapo.rules",
+    "plan.rules.sequence_parallel",
     "plan.rules.engine",
     "features.agents.rules",
     "features.agents.tool_rules",
