@@ -1,11 +1,14 @@
 """What the recorder adds to a training step of SmolLM2-135M, in time and in memory.
 
-    python benchmarks/recorder.py [--steps 6] [--model REPO_OR_DIR]
+    python benchmarks/recorder.py [--steps 6] [--tokens 64] [--model REPO_OR_DIR | --random LAYERS]
 
 All weights are trained, in fp32, on a small batch: the case in which the recorder's share is largest. Its hooks and
 listeners are timed inside the same steps that they are compared with, in CPU seconds. "Checksums" forces the path
 that it takes when few weights move, in which it reads every weight. The health rules cost most on a long GRPO run, so
 they are timed on the made-up metrics of one, with five rewards.
+
+On a GPU the clock is the wall's, and waits for the GPU before each reading. That leaves out any overlap of host and GPU
+that the recorder prevents.
 """
 
 import argparse
@@ -26,7 +29,24 @@ from expspec.runtime import weight_probe as movement
 from expspec.runtime.hooks import StepHooks
 from expspec.verify.health.live import HealthMonitor
 
+TOKENIZER = Path(__file__).parents[1] / "specs" / "mini" / "models" / "text"
 spent = {"recorder": 0.0}
+
+
+def now() -> float:
+    if not torch.cuda.is_available():
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def save_random_model(folder: Path, layers: int) -> str:
+    """A model of SmolLM2-135M's width, which needs no download. That one has 30 layers."""
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    config = transformers.LlamaConfig(num_hidden_layers=layers, vocab_size=49152, tie_word_embeddings=True, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
+    return str(folder)
 
 
 def timed(owner: type, name: str) -> None:
@@ -34,9 +54,9 @@ def timed(owner: type, name: str) -> None:
 
     @functools.wraps(original)
     def wrapped(*arguments, **keywords):
-        start = time.process_time()
+        start = now()
         result = original(*arguments, **keywords)
-        spent["recorder"] += time.process_time() - start
+        spent["recorder"] += now() - start
         return result
 
     setattr(owner, name, wrapped)
@@ -49,7 +69,7 @@ class Clock(transformers.TrainerCallback):
         self.half, self.marks = half, []
 
     def on_step_end(self, args, state, control, **_):
-        self.marks.append((time.process_time(), spent["recorder"]))
+        self.marks.append((now(), spent["recorder"]))
         if state.global_step == self.half + 1:
             movement.PLENTY = 2**62
 
@@ -75,20 +95,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=6, help="for each of the two paths")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--random", type=int, metavar="LAYERS", help="use a random model with so many layers")
+    parser.add_argument("--tokens", type=int, default=64, help="in each of the four sequences of a step")
     options = parser.parse_args()
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
     for owner, names in {
         ExpspecCallback: ("on_step_begin", "on_step_end"),
         StepHooks: ("_on_pass", "_on_loss"),
     }.items():
         for name in names:
             timed(owner, name)
-    rows = [{"text": " ".join(f"{n} plus {k} is {n + k}." for k in range(7))} for n in range(256)]
+    rows = [{"text": " ".join(f"{n} plus {k} is {n + k}." for k in range(options.tokens // 4))} for n in range(256)]
     with tempfile.TemporaryDirectory() as folder:
         cpu = not torch.cuda.is_available()
-        settings = {"per_device_train_batch_size": 4, "max_length": 64, "activation_checkpointing": False}
+        settings = {"per_device_train_batch_size": 4, "max_length": options.tokens, "activation_checkpointing": False}
         quiet = {"save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no"}
         args = trl.SFTConfig(folder, max_steps=2 * options.steps + 1, use_cpu=cpu, bf16=False, **settings, **quiet)
-        trainer = trl.SFTTrainer(options.model, args, train_dataset=datasets.Dataset.from_list(rows))
+        args.model_init_kwargs = {"device_map": None}
+        model = save_random_model(Path(folder, "base"), options.random) if options.random else options.model
+        trainer = trl.SFTTrainer(model, args, train_dataset=datasets.Dataset.from_list(rows))
+        trainer.remove_callback(transformers.PrinterCallback)
         recorder, clock = ExpspecCallback(trainer), Clock(options.steps)
         trainer.add_callback(recorder)
         trainer.add_callback(clock)
@@ -98,7 +125,7 @@ def main() -> None:
             end - start for start, end in zip(clock.marks[first], clock.marks[first + options.steps], strict=True)
         )
         step = (whole - own) / options.steps
-        print(f"{name:<11} {own / options.steps * 1e3:6.1f} ms on a step of {step:.2f} s: {own / (whole - own):.2%}")
+        print(f"{name:<11} {own / options.steps * 1e3:6.1f} ms on a step of {step:.3f} s: {own / (whole - own):.2%}")
     for steps in (500, 5_000):
         health = health_seconds(steps)
         print(f"health      {health * 1e3:6.1f} ms for each of {steps:,} steps: {health / step:.2%}")

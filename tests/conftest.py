@@ -41,7 +41,7 @@ def shared_project(tmp_path_factory, tiny_model):
 
 def pytest_collection_modifyitems(items):
     if wanting := [item for item in items if item.get_closest_marker("gpu")]:
-        import torch
+        from support.gpu import Machine
 
-        for item in () if torch.cuda.is_available() else wanting:
+        for item in () if Machine.here() else wanting:
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))

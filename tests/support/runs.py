@@ -3,6 +3,7 @@
 A run goes through the same bundle, `prepare` and `training.main` as under launch.sh.
 """
 
+import functools
 import multiprocessing
 import os
 import socket
@@ -17,6 +18,8 @@ from expspec.runtime import prepare
 from support.cli import expspec
 from support.record import read_record
 
+# torch's usual way to look for a GPU starts CUDA, which a forked process then cannot use.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
@@ -73,7 +76,7 @@ def in_ranks(source, log, count=1, env=None, timeout=600):
     for rank in range(count):
         own = group | {"RANK": rank, "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": count} if count > 1 else {}
         environment = {**os.environ, **{name: str(value) for name, value in (own | (env or {})).items()}}
-        processes.append(_CONTEXT.Process(target=_rank, args=(source, str(log), environment)))
+        processes.append(_context().Process(target=_rank, args=(source, str(log), environment)))
         processes[-1].start()
     for process in processes:
         process.join(timeout)
@@ -81,6 +84,22 @@ def in_ranks(source, log, count=1, env=None, timeout=600):
         process.kill()
         process.join()
     return [process.exitcode for process in processes]
+
+
+@functools.cache
+def _context():
+    """The warm server, unless one of its imports has started CUDA."""
+    trial = _CONTEXT.Process(target=_start_cuda)
+    trial.start()
+    trial.join()
+    return _CONTEXT if trial.exitcode == 0 else multiprocessing.get_context("spawn")
+
+
+def _start_cuda():
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.init()
 
 
 def _rank(source, log, environment):

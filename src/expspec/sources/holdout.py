@@ -70,7 +70,10 @@ def _chosen(parts: Sequence[Selection], holdout: float, group: str | None) -> li
 
 
 def _question(row: Row) -> Any:
-    """What a row asks, without its system message and its answer."""
+    """What a row asks, without its system message and its answer.
+
+    It must never change, and so shares no code with the overlap check: a stored spec has to hold out the same rows.
+    """
     asked = row.get("prompt") or row.get("messages") or row.get("text")
     if asked is None:
         return row

@@ -10,11 +10,11 @@ from typing import Any
 from expspec.core.hashing import sha256_file
 from expspec.core.jsonio import canonical
 from expspec.features.evaluation.heldout import label_of, normalised, question_and_answer, text_of
+from expspec.sources.data import Place
+from expspec.sources.row_store import Located
 from expspec.sources.rows import Row
 from expspec.sources.tally import image_paths
 
-Place = tuple[Path, int]
-PlacedRow = tuple[Path, int, Row]
 _CONTENT = ("prompt", "completion", "messages", "image", "images")
 
 
@@ -53,7 +53,7 @@ class _HeldOutRow:
 
 
 def find_overlap(
-    held_out: Iterable[PlacedRow], training: Iterable[PlacedRow], group: str | None, labels: Collection[str] | None
+    held_out: Iterable[Located], training: Iterable[Located], group: str | None, labels: Collection[str] | None
 ) -> Overlap:
     """Find the overlap in one pass over each side. Only the held-out rows are kept in memory.
 

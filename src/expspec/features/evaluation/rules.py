@@ -8,14 +8,15 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import closest, display_path, join_words, pluralize
 from expspec.features.evaluation.heldout import label_of, question_and_answer
-from expspec.features.evaluation.overlap import Place, PlacedRow, find_overlap
+from expspec.features.evaluation.overlap import find_overlap
 from expspec.features.evaluation.settings import MATCHERS, OUTSIDE, SCORABLE, Scoring, has_environment
 from expspec.features.evaluation.settings_rules import selection_problems, settings_problems
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.methods import method_of
 from expspec.plan.rules.rewards import FROM_TRAINER
-from expspec.sources.data import DataFacts
+from expspec.sources.data import DataFacts, Place
 from expspec.sources.datasets import training_fields
+from expspec.sources.row_store import Located
 from expspec.sources.rows import Row
 from expspec.spec import trl_keys
 from expspec.spec.evaluation import MAIN_SET, Eval
@@ -212,7 +213,7 @@ def _trains_on_images(context: ValidationContext) -> bool:
     return any(part is None or part.columns["images"] or part.columns["image"] for part in parts)
 
 
-def _rows(context: ValidationContext, field: str) -> Iterator[PlacedRow]:
+def _rows(context: ValidationContext, field: str) -> Iterator[Located]:
     return context.inputs.data[field].read()
 
 
