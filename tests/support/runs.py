@@ -10,6 +10,7 @@ import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from expspec import api
 from expspec.plan.batch import ranks
@@ -21,15 +22,7 @@ from support.record import read_record
 # torch's usual way to look for a GPU starts CUDA, which a forked process then cannot use.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "expspec.runtime.training",
-        "trl.trainer.grpo_trainer",
-        "trl.trainer.sft_trainer",
-        "transformers.models.llama.modeling_llama",
-        "peft",
-    ]
-)
+_CONTEXT.set_forkserver_preload(["support.warm"])
 
 
 @dataclass
@@ -90,7 +83,9 @@ def in_ranks(source, log, count=1, env=None, timeout=600):
 def _context():
     """The warm server, unless one of its imports has started CUDA."""
     trial = _CONTEXT.Process(target=_start_cuda)
-    trial.start()
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, PYTHONPATH=path):  # the server does not inherit sys.path
+        trial.start()
     trial.join()
     return _CONTEXT if trial.exitcode == 0 else multiprocessing.get_context("spawn")
 
