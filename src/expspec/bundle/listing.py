@@ -15,6 +15,7 @@ from expspec.core.findings import Updates
 from expspec.core.text import display_path
 from expspec.record.lineage import stored_verdict
 from expspec.record.names import MODEL, RECORD
+from expspec.record.purpose import Purpose, purpose_in
 from expspec.record.skim import Skim, skim_record
 from expspec.record.writer import is_running
 
@@ -37,6 +38,7 @@ class ListedRun:
     planned_steps: int | None = None
     seconds_since_progress: float | None = None
     cause: str | None = None
+    purpose: Purpose = "run"
 
 
 def list_runs(folder: Path) -> list[ListedRun]:
@@ -81,6 +83,7 @@ def _listed(run_dir: Path) -> ListedRun:
         planned_steps=skim.planned_steps,
         seconds_since_progress=round(age, 1),
         cause=str(skim.ending.get("message")) if skim.ending and state == "failed" else None,
+        purpose=purpose_in(plan),
     )
 
 

@@ -4,15 +4,16 @@ import contextlib
 import itertools
 import json
 import sys
+import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from expspec.bundle.claim import CLAIM_VARIABLE, FolderTaken, claimed
+from expspec.bundle.claim import CLAIM, CLAIM_VARIABLE, FolderTaken, claimed
 from expspec.bundle.compiler import bundle_files
 from expspec.bundle.launchers import LAUNCHERS
 from expspec.bundle.launchers.base import Job
-from expspec.bundle.resume import REFUSAL, REFUSAL_VARIABLE, SLURM_JOB, check_resume, earlier_launches, holds_no_run
+from expspec.bundle.resume import REFUSAL_VARIABLE, SLURM_JOB, check_resume, earlier_launches, holds_no_run
 from expspec.bundle.run_spec import run_of
 from expspec.bundle.storage import write_bundle
 from expspec.bundle.templating import slug
@@ -22,12 +23,14 @@ from expspec.core.text import display_path
 from expspec.plan.context import ValidationContext
 from expspec.plan.expectations import JOB_RUNS
 from expspec.plan.validation import describe
-from expspec.record.names import BUNDLE, RECORD
+from expspec.record.names import BUNDLE, RECORD, REFUSAL
+from expspec.record.purpose import NOUNS, require_same_purpose
 from expspec.record.reader import read_record
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
 
 RUNS = Path("runs")
+_OF_A_REFUSED_LAUNCH = (BUNDLE, CLAIM, REFUSAL)
 
 
 class JobCannotStart(RuleViolation):
@@ -91,7 +94,9 @@ def started(
         if run_dir is None and resume:
             run_dir = run_of(contract)
         if run_dir is None:
-            run_dir, token = _default_folder(slug(contract.spec.name), resume, claim)
+            parent = RUNS if context.purpose == "run" else RUNS / f".{context.purpose}"
+            run_dir, token = _default_folder(parent, slug(contract.spec.name), resume, claim)
+        require_same_purpose(read_record(run_dir), context.purpose)
         launches = 0
         if (job := active_job(run_dir, resume)) is None:
             if check_resume(run_dir, resume, contract, context.batch).finished:
@@ -102,12 +107,32 @@ def started(
             require_still_free(run_dir, resume)
             write_bundle(run_dir / BUNDLE, files or bundle_files(context, run_dir / BUNDLE))
             before_start()
-            print(f"Launching in {display_path(run_dir)}: {describe(context)}.", file=sys.stderr)
+            what = "" if context.purpose == "run" else f" {NOUNS[context.purpose]}"
+            print(f"Launching{what} in {display_path(run_dir)}: {describe(context)}.", file=sys.stderr)
             launches = _count_launches(run_dir)
             job = _submit(contract.spec, run_dir.resolve(), resume, offline, token)
         if job.is_detached:
             claim.close()  # the job's id in the folder keeps other launches out
         yield Launch(contract, run_dir, job, launches)
+
+
+def write_for_later(context: ValidationContext, out: Path | None = None) -> Report:
+    """Write the bundle of a smoke test or a probe whose target `expspec run` cannot start, and say how to start it.
+
+    The job gets a name of its own, and so a folder that no run and no earlier attempt has used.
+    """
+    spec, purpose = context.spec, context.purpose
+    out = out or Path("generated", f"{slug(spec.name)}-{purpose}")
+    name = f"{purpose}-{uuid.uuid4().hex[:6]}-{spec.name}"[:200]
+    renamed = replace(context.contract, spec=spec.model_copy(update={"name": name}))
+    launcher = LAUNCHERS[spec.target.launcher]
+    wheel = launcher.starts_without_expspec and not (spec.target.install or spec.target.image)
+    files = bundle_files(replace(context, contract=renamed), out, wheel=wheel)
+    write_bundle(out, files)
+    message = f"Wrote the bundle of {NOUNS[purpose]} to {display_path(out)}. It has not run yet."
+    fix = f"{launcher.how_to_start(renamed.spec)} The job's log ends with the verdict, which is also its exit code."
+    details = {"purpose": purpose, "bundle": str(out), "files": sorted(files)}
+    return Report([JOB_RUNS.unverified(message, fix=fix)], message, details=details)
 
 
 def active_job(run_dir: Path, resume: bool) -> Job | None:
@@ -125,19 +150,19 @@ def require_still_free(run_dir: Path, resume: bool) -> None:
     earlier_launches(run_dir, resume)
 
 
-def _default_folder(name: str, resume: bool, claim: contextlib.ExitStack) -> tuple[Path, str | None]:
+def _default_folder(parent: Path, name: str, resume: bool, claim: contextlib.ExitStack) -> tuple[Path, str | None]:
     """Claim the first free folder of NAME, NAME-2, …, and return it with the token. To resume, find the last run."""
     latest = None
     for number in itertools.count(1):
-        folder = RUNS / (name if number == 1 else f"{name}-{number}")
-        if not holds_no_run(folder):
+        folder = parent / (name if number == 1 else f"{name}-{number}")
+        if not holds_no_run(folder, _OF_A_REFUSED_LAUNCH):
             latest = folder if (folder / RECORD).exists() or (folder / SLURM_JOB).exists() else latest
         elif resume and latest:
             break
         else:
             with contextlib.suppress(FolderTaken), contextlib.ExitStack() as attempt:
                 token = attempt.enter_context(claimed(folder))
-                if holds_no_run(folder):
+                if holds_no_run(folder, _OF_A_REFUSED_LAUNCH):
                     claim.enter_context(attempt.pop_all())
                     return folder, token
     assert latest is not None
@@ -163,7 +188,8 @@ def _read_refusal(contract: Contract, run_dir: Path) -> Report | None:
     if not file.is_file():
         return None
     refusal = json.loads(file.read_bytes())
-    file.unlink()
+    if (run_dir / RECORD).exists():  # otherwise it stays, for `verify`
+        file.unlink()
     findings = contract.located(Finding(**finding) for finding in refusal["findings"])
     if refusal["code"] == 1:
         return Report(findings, "The job failed its start-up checks.", digest=contract.digest)

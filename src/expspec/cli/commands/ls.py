@@ -44,6 +44,8 @@ def _row(run: "ListedRun") -> tuple[object, ...]:
     step = f"{run.step:,}/{run.planned_steps:,}" if run.planned_steps else run.step
     age = None if run.seconds_since_progress is None else f"{duration(run.seconds_since_progress)} ago"
     verdict = None if run.state in ("queued", "starting", "running") else run.verdict
+    if run.purpose != "run":
+        verdict = f"({run.purpose})"
     cause = (run.cause or "").partition("\n")[0]
     cause = cause if len(cause) <= 80 else f"{cause[:79]}…"
     return run.path, run.state, verdict, step, run.updates.effective, age, run.digest, cause
