@@ -25,7 +25,7 @@ from expspec.plan.methods import method_of
 from expspec.plan.plan import PLAN, Plan, plan_from_json
 from expspec.plan.requirements import installed
 from expspec.record.events import Checkpoint, SavedFile, ShorterRun, Start
-from expspec.record.names import BUNDLE, RECORD, checkpoint_name
+from expspec.record.names import BUNDLE, RECORD, REFUSAL, checkpoint_name
 from expspec.record.reader import Record, read_record
 from expspec.record.versions import launch_versions, version_changes
 from expspec.record.writer import is_running
@@ -33,7 +33,7 @@ from expspec.spec.credentials import stored_secrets
 from expspec.spec.loader import Contract
 
 HASHED_UP_TO = 1 << 30
-SLURM_LOG, SLURM_JOB, REFUSAL = "slurm.log", "slurm.job", "refusal.json"
+SLURM_LOG, SLURM_JOB = "slurm.log", "slurm.job"
 # `expspec run` gives the job a file for failed start-up checks, and a pipe that closes if the command is killed.
 REFUSAL_VARIABLE, LIFELINE = "EXPSPEC_REFUSAL", "EXPSPEC_LIFELINE"
 _BEFORE_THE_RECORD = (BUNDLE, CLAIM, SLURM_LOG, SLURM_JOB, REFUSAL)

@@ -18,6 +18,8 @@ _HEADER = "# The spec of this run, written by expspec at each launch."
 def write_run_spec(plan: Plan, run_dir: Path) -> None:
     """Write a spec that runs from the run folder, with the bundle's code and prompt. The user's own file is kept."""
     path = run_dir / RUN_SPEC
+    if plan.purpose != "run":
+        return
     if path.exists() and not (path.is_file() and path.read_bytes().startswith(_HEADER.encode())):
         return
     copies = {field: f"{BUNDLE}/{file}" for field, file in plan.carried.paths.items()}

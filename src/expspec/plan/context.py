@@ -1,8 +1,9 @@
 """The input of the validation rules, and the order in which they run."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from expspec.core.findings import Finding, Table
 from expspec.features import import_used, used_features
@@ -15,6 +16,9 @@ from expspec.sources.inputs import Inputs
 from expspec.spec.loader import Contract
 from expspec.spec.model import Spec
 
+if TYPE_CHECKING:
+    from expspec.record.purpose import Purpose
+
 
 @dataclass(frozen=True)
 class ValidationContext:
@@ -22,12 +26,15 @@ class ValidationContext:
 
     `compiled_batch` is the split that a bundle was compiled with. The job checks that one instead of choosing again.
     `is_under_way` is true for a resumed run, and for a bundle from before rows were rendered.
+    `purpose` and `options` go into the plan.
     """
 
     contract: Contract
     inputs: Inputs
     compiled_batch: Batch | None = None
     is_under_way: bool = False
+    purpose: "Purpose" = "run"
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def spec(self) -> Spec:

@@ -18,6 +18,7 @@ from expspec.plan.batch import Batch
 from expspec.plan.bundled_files import Carried
 from expspec.plan.context import ValidationContext
 from expspec.plan.requirements import Requirements, for_bundle
+from expspec.record.purpose import Purpose
 from expspec.spec.loader import Contract, load, restored, stored
 from expspec.spec.model import Spec
 
@@ -39,6 +40,9 @@ class Plan:
     version: str = __version__
     renders_rows: bool = True
     """False if it was compiled before validation rendered rows. The job then only warns of what those rules find."""
+    purpose: Purpose = "run"
+    options: dict[str, Any] = field(default_factory=dict)
+    """The settings of a smoke test or a probe."""
 
     @property
     def spec(self) -> Spec:
@@ -61,6 +65,7 @@ class Plan:
             "requirement_urls": self.requirements.urls,
             "carried": asdict(self.carried),
             **({"renders_rows": True} if self.renders_rows else {}),
+            **({"purpose": self.purpose, "options": self.options} if self.purpose != "run" else {}),
         }
 
 
@@ -71,9 +76,11 @@ def make_plan(context: ValidationContext, carried: Carried, earlier: Requirement
     lora = lora_arguments(spec.lora) if spec.lora else None
     model, arguments = context.inputs.models.get("model"), trainer_arguments(spec, batch)
     arguments["model_init_kwargs"]["attn_implementation"] = attention_kernel(spec, model.config if model else None)
-    return Plan(
-        context.contract, batch, context.steps, arguments, lora, for_bundle(spec, context.inputs, earlier), carried
-    )
+    if context.purpose != "run":  # it must leave no trace in a tracker or on the Hub
+        arguments["report_to"] = []
+        arguments.pop("log_completions_hub_repo", None)
+    parts = (batch, context.steps, arguments, lora, for_bundle(spec, context.inputs, earlier), carried)
+    return Plan(context.contract, *parts, purpose=context.purpose, options=context.options)
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,8 @@ class _Stored:
     requirements_for_code: list[str] = field(default_factory=list)
     requirement_urls: dict[str, str] = field(default_factory=dict)
     renders_rows: bool = False
+    purpose: Purpose = "run"
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 def plan_from_json(data: Any, path: Path) -> Plan:
@@ -110,7 +119,7 @@ def plan_from_json(data: Any, path: Path) -> Plan:
             raise ValueError("its batch or its root is invalid")
         packages = Requirements(stored.requirements, stored.requirements_for_code, stored.requirement_urls)
         parts = (stored.batch, stored.steps, stored.trainer, stored.lora, packages, stored.carried)
-        return Plan(contract, *parts, stored.expspec, stored.renders_rows)
+        return Plan(contract, *parts, stored.expspec, stored.renders_rows, stored.purpose, stored.options)
     except ValueError as error:
         cause = str(error)
         if isinstance(error, ValidationError):

@@ -78,6 +78,8 @@ class Model:
     parents: tuple[Parent, ...] = ()
     ancestors_declared: bool = False
     data_declared: bool = False
+    purpose: str | None = None
+    """`smoke` for the random model of a smoke test."""
 
     @cached_property
     def id(self) -> str:

@@ -6,6 +6,7 @@ MODEL = "model"
 STOP_REQUEST = "stop-requested"
 STACKS = "stacks"
 UPLOAD = "upload.json"
+REFUSAL = "refusal.json"
 ALREADY_FINISHED = 10
 """The exit code with which the job's preparation tells a launcher to go straight to the verdict."""
 

@@ -32,7 +32,8 @@ from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
 from expspec.record.events import Lineage, MemoryEstimate, Noted, StoredFinding
 from expspec.record.names import ALREADY_FINISHED, BUNDLE, RECORD, STACKS, STOP_REQUEST, checkpoint_name
-from expspec.record.reader import Record
+from expspec.record.purpose import require_same_purpose
+from expspec.record.reader import Record, read_record
 from expspec.record.writer import RecordWriter
 from expspec.runtime.dataset.shaping import SAME_ROWS_FIX
 from expspec.runtime.job_inputs import describe_inputs, resolve_for_job
@@ -47,6 +48,7 @@ from expspec.spec.pins import Source
 def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     plan = read_plan(bundle)
     require_intact(bundle)
+    require_same_purpose(read_record(run_dir), plan.purpose)
     point = check_resume(run_dir, resume, plan.contract, plan.batch)
     if point.finished:
         print(f"The run in {display_path(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)

@@ -52,7 +52,10 @@ def command(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the work is already spread over threads
     from expspec.merge.adapter import merge
     from expspec.merge.ties_dare import combine
+    from expspec.record.purpose import require_real_run
 
+    for path in paths:
+        require_real_run(path, "merged")
     options: dict[str, Any] = {"density": density, "weights": weight or None, "seed": seed}
     given = {name: value for name, value in options.items() if value is not None}
     if method is not None:

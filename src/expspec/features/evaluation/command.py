@@ -31,6 +31,7 @@ from expspec.features.evaluation.summaries import summarise, tables_of
 from expspec.plan.plan import contract_at
 from expspec.record.events import Checkpoint, Export, StoredFinding
 from expspec.record.names import MODEL
+from expspec.record.purpose import require_real_run
 from expspec.record.reader import Record, read_record
 from expspec.spec.loader import Contract
 from expspec.verify.weights import check_export
@@ -48,6 +49,7 @@ def evaluate(
     """Score a run and store the result in it. Any other model folder is scored with `spec`, and not changed."""
     if not folder.is_dir():
         raise ExpspecError(f"{display_path(folder)} is not a folder.", fix="Give a run, or a model with `--spec`.")
+    require_real_run(folder, "evaluated")
     declared = {path: text for path, text in (("eval.judge", judge), ("eval.hardware", hardware)) if text}
     record = read_record(folder)
     if record is None or not record.has_plan:

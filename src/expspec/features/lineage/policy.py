@@ -45,9 +45,12 @@ class Subject:
 def unverified_ancestors(subject: Subject) -> Iterator[Finding]:
     for field, links in subject.models():
         model = links[-1].model
-        if model.kind != "run" or model.verdict == "pass":
+        if model.kind != "run" or (model.verdict == "pass" and not model.purpose):
             continue
-        if model.verdict is not None:
+        if model.purpose:
+            message = f"{_describe_ancestor(links)} a smoke test, whose weights are random."
+            yield ANCESTORS_VERIFIED.fail(message, fix="Use the model of a real run.", field=field)
+        elif model.verdict is not None:
             outcome = "failed `verify`" if model.verdict == "fail" else "`verify` could not pass for lack of evidence"
             yield ANCESTORS_VERIFIED.fail(
                 f"{_describe_ancestor(links)} a run that {outcome}.", field=field, observed=model.verdict

@@ -8,6 +8,7 @@ from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Finding, Report, Table, first_problem
 from expspec.core.rules import Rule
 from expspec.core.text import display_path
+from expspec.record.purpose import require_real_run
 from expspec.verify.audit.base import check_base, find_base, known_base, recorded_input
 from expspec.verify.audit.history import was_watched, weight_history
 from expspec.verify.audit.integrity import check_files
@@ -43,6 +44,7 @@ def audit(
     """
     if log_only and adapter is not None:
         raise ExpspecError("--adapter is about weights, and --log-only leaves them out.", fix="Drop one of the two.")
+    require_real_run(Path(path), "audited")
     layout = locate(Path(path))
     if not (layout.weights or layout.log or layout.record):
         names = ", ".join([*LOG_NAMES, "TensorBoard events"])
