@@ -87,3 +87,11 @@ def test_students_quantile_is_scipys():
 def test_a_gain_in_right_or_wrong_scores_stays_within_one():
     gain = paired([1] * 64, [1] + [0] * 63, range(64))
     assert (round(gain.low, 3), gain.high) == (0.928, 1)
+
+
+@pytest.mark.parametrize(("rows", "has_interval"), [(2, False), (5, False), (6, True)])
+def test_a_few_equal_scores_resolve_no_gain(rows, has_interval):
+    after, before = [0.7] * rows, [0.4] * rows
+    assert (mean_of(after, range(rows)).low is not None) == has_interval
+    assert paired(after, before, range(rows)).sign == has_interval
+    assert paired([0.71, *after[1:]], before, range(rows)).sign == 1

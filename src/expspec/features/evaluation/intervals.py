@@ -53,12 +53,17 @@ def is_binary(values: Sequence[float]) -> bool:
     return set(values) <= {0, 1}
 
 
+def _shows_no_spread(mean: float, error: float, freedom: int) -> bool:
+    """Whether a few groups have equal means. Student's interval would have no width, though that can be chance."""
+    return freedom + 1 < FEWEST_FLIPS and math.sqrt(error) <= 1e-12 * abs(mean)
+
+
 def mean_of(values: Sequence[float], groups: Sequence[Hashable], left_out: int = 0) -> Estimate:
     """The mean, with Wilson's interval for scores of 0 and 1, and Student's t interval for others."""
     if not values:
         return Estimate(None, None, None, 0, left_out)
     mean, (error, freedom) = fmean(values), squared_error(values, groups)
-    if not freedom:
+    if not freedom or (not is_binary(values) and _shows_no_spread(mean, error, freedom)):
         return Estimate(mean, None, None, len(values), left_out)
     if is_binary(values):
         size = float(freedom + 1)
@@ -78,7 +83,7 @@ def paired(after: Sequence[float], before: Sequence[float], groups: Sequence[Has
     if not changes:
         return Estimate(None, None, None, 0, left_out)
     mean, (error, freedom) = fmean(changes), squared_error(changes, groups)
-    if not freedom:
+    if not freedom or (not is_binary([*after, *before]) and _shows_no_spread(mean, error, freedom)):
         return Estimate(mean, None, None, len(changes), left_out)
     half = student(freedom) * math.sqrt(error)
     if is_binary([*after, *before]):
