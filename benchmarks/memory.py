@@ -1,7 +1,8 @@
 """The memory estimate against peaks that others measured on GPUs.
 
-    python benchmarks/memory.py [../shared/public/memory_points.json]
+    python benchmarks/memory.py [POINTS.json]
 
+`memory_points.json` has each peak, its settings and the line where it was published.
 Each point becomes a spec, which must not fail the `memory-fits` rule. To compute the error, the
 workload is then told one fact that a spec cannot state: whether the point's framework materializes the full logits.
 """
@@ -24,7 +25,7 @@ from expspec.sources.inputs import Inputs
 from expspec.sources.model import ModelFacts
 from expspec.spec.loader import load
 
-POINTS = Path(__file__).resolve().parents[2] / "shared" / "public" / "memory_points.json"
+POINTS = Path(__file__).resolve().with_name("memory_points.json")
 
 
 def decoder(model_type, layers, hidden, mlp, heads, kv_heads, vocabulary, **rest):
@@ -118,7 +119,7 @@ def judge(point, folder):
     return Result(point["id"], point["peak_per_gpu"] * UNITS[point["unit"]], estimated, found.certain, finding.status)
 
 
-def results(path):
+def results(path=POINTS):
     with tempfile.TemporaryDirectory() as folder:
         return [judge(point, Path(folder)) for point in json.loads(path.read_text()) if point["model"] in CONFIGS]
 

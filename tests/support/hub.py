@@ -37,7 +37,8 @@ class Hub(ThreadingHTTPServer):
     """`status` makes every answer that error, and `troubles` the next few. A `gated` repository sends no file.
 
     As on the Hub, large files are stored in Xet, a listing comes in pages, and a summary names only the first files.
-    `created` has the request that made each uploaded repository, and `uploads` the files of its commit.
+    `created` has the request that made each uploaded repository, and `uploads` the files of its commit. `ranges`
+    has the file of each range request.
     """
 
     def __init__(self):
@@ -45,6 +46,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.gated, self.requests, self.status, self.troubles = {}, set(), [], None, []
         self.chunks, self.through_xet, self.pauses, self.created, self.uploads = {}, set(), [], {}, {}
+        self.ranges = []
 
     def publish(self, repo, files, *, kind="model", branch="main"):
         """Commit files, given as a mapping or a folder. Returns the revision."""
@@ -109,7 +111,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         hub, path = self.server, urlsplit(self.path).path
-        hub.requests.append((self.command, path))
+        hub.requests.append(("RANGE" if "Range" in self.headers else self.command, path))
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if status := hub.status or (hub.troubles and hub.troubles.pop(0)):
             return status, {"Retry-After": 7} if status == 429 else {}, b"<html>No.</html>"
@@ -146,6 +148,9 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": revision, "ETag": f'"{_etag(name, files[name])}"'}
         if _is_large(name):
             headers |= {"X-Xet-Hash": _xet_hash(files[name]), "X-Xet-Refresh-Route": f"{hub.url}/api/xet-read-token"}
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            hub.ranges.append(name)
+            return 206, headers, files[name][int(wanted[1]) : int(wanted[2]) + 1]
         return 200, headers, files[name]
 
     def log_message(self, *arguments):

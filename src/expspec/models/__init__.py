@@ -1,1 +1,1 @@
-"""Modules and tensors of a model, worked out from its config and tensor names, without torch."""
+"""Modules and tensors of a model, worked out from its config or its tensors' names and shapes, without torch."""

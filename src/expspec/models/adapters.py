@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from expspec.models.kinds import expert_names
 from expspec.models.layout import Architecture, Module
 
 ALL_LINEAR = "all-linear"
@@ -21,9 +22,9 @@ _LONG_NAMES = (
     "model.visual.deepstack_merger_list.2.linear_fc1",
 )
 
-# In these types PEFT takes the names that the experts' gate, up and down projections had before they were stacked.
-_QWEN_EXPERTS = ("gate_proj", "up_proj", "down_proj")
-EXPERT_NAMES = {"qwen2_moe": _QWEN_EXPERTS, "qwen3_moe": _QWEN_EXPERTS, "mixtral": ("w1", "w3", "w2")}
+# PEFT refuses these modules in these model types, whose fused kernels would bypass the adapter.
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_MAMBA_MODULES = (".out_proj", ".conv1d")
 
 
 class LoraSettings(Protocol):
@@ -135,10 +136,9 @@ def adapter_of(architecture: Architecture, lora: LoraSettings, frozen: str | Non
     names = with_parents(by_name)
     saved = tuple(f"{name}." for name in matching(names, list(lora.train_fully)))
     whole = tuple(module for module in architecture.modules if f"{module.name}.".startswith(saved))
-    stacked_kinds = ("experts", "router") if architecture.model_type in EXPERT_NAMES else ()
+    stacked_kinds = ("experts", "router") if expert_names(architecture.model_type) else ()
     if is_all_linear(lora):
-        containers = {module.name for module in architecture.modules if module.kind == "experts"}
-        chosen = [n for n, m in by_name.items() if m.kind in ("linear", *stacked_kinds) and n not in containers]
+        chosen = [n for n, m in by_name.items() if m.kind == "linear" or _is_stacked(m, stacked_kinds)]
     else:
         chosen = matching(names, lora_targets(lora))
     chosen = [name for name in chosen if not (frozen and re.fullmatch(frozen, name))]
@@ -147,11 +147,24 @@ def adapter_of(architecture: Architecture, lora: LoraSettings, frozen: str | Non
         module = by_name.get(name)
         if module and module.kind in ADAPTABLE:
             modules.append(module)
-        elif module and module.kind in stacked_kinds and "weight" in module.shapes:
+        elif module and _is_stacked(module, stacked_kinds):
             stacked.append(module)
         else:
             unsupported.append(name)
     return Adapter(lora.rank, tuple(modules), tuple(stacked), whole, tuple(unsupported), lora.dora)
+
+
+def _is_stacked(module: Module, kinds: tuple[str, ...]) -> bool:
+    """Whether PEFT adapts it as a parameter: an expert projection under its old name, or a router named `gate`."""
+    return (
+        module.kind in kinds
+        and "weight" in module.shapes
+        and (module.kind != "router" or module.name.endswith(".gate"))
+    )
+
+
+def refused_by_peft(architecture: Architecture, module: Module) -> bool:
+    return architecture.model_type in _MAMBA_TYPES and module.name.endswith(_MAMBA_MODULES)
 
 
 def old_experts(architecture: Architecture) -> list[Module]:
@@ -159,10 +172,11 @@ def old_experts(architecture: Architecture) -> list[Module]:
 
     Gate and up share one pair of twice the rank, so each counts as the whole stacked tensor.
     """
-    names = EXPERT_NAMES.get(architecture.model_type, ())
+    names = expert_names(architecture.model_type)
     return [
         Module(f"{module.name}.{name}", "experts", {"weight": module.shapes[tensor]})
         for module in architecture.modules
         if module.kind == "experts"
         for name, tensor in zip(names, ("gate_up_proj", "gate_up_proj", "down_proj"), strict=False)
+        if tensor in module.shapes
     ]

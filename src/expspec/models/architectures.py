@@ -1,4 +1,9 @@
-"""Deriving a model's tensors from its `config.json`, without building the model."""
+"""The built-in model types, whose tensors follow from `config.json` alone.
+
+They give what neither headers nor transformers can: the same automatic micro-batch on every machine, with or without
+torch and a network, and a reference for an export's tensors. A type that is added here changes the micro-batch of
+existing specs, and so their weights. Other models go through `sources/architecture.py`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -56,6 +61,7 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
 
 
 def known_architecture(config: Mapping[str, Any]) -> Architecture | None:
+    """The architecture, if it is a built-in one. `ModelFacts.architecture` has any other as well."""
     try:
         return architecture_of(config)
     except UnknownArchitecture:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from expspec.models.layout import MOST_LAYERS, Builder, Decoder, UnknownArchitecture, items, size
+from expspec.models.layout import MOST_LAYERS, Builder, DamagedConfig, Decoder, items, size
 
 _TWO_NORMS = ("input_layernorm", "post_attention_layernorm")
 _FOUR_NORMS = (*_TWO_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
@@ -97,7 +97,7 @@ def _linear_layers(config: Mapping[str, Any], layers: int) -> set[int]:
     usual = ["linear_attention" if (index + 1) % every else "full_attention" for index in range(layers)]
     kinds = items(config, "layer_types", usual)
     if len(kinds) != layers:
-        raise UnknownArchitecture("its `layer_types` do not match `num_hidden_layers`")
+        raise DamagedConfig("its `layer_types` do not match `num_hidden_layers`")
     return {index for index, kind in enumerate(kinds) if kind == "linear_attention"}
 
 

@@ -6,19 +6,29 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from expspec.models.names import token_embeddings_of
+
 Kind = Literal["linear", "embedding", "convolution", "head", "experts", "router", "other"]
+Origin = Literal["config", "headers", "transformers"]
 Shape = tuple[int, ...]
 
 MOST_LAYERS = 1024
 
 
 class UnknownArchitecture(Exception):
-    """The tensors cannot be derived from this config. The message is a clause that says why."""
+    """The model's tensors are not known. The message is a clause that says why."""
+
+
+class DamagedConfig(UnknownArchitecture):
+    """The config has a size that no model can have."""
 
 
 @dataclass(frozen=True, slots=True)
 class Module:
-    """A module with its own tensors. A `weight` is (outputs, inputs, ...). A `tied` module shares another's weight."""
+    """A module with its own tensors. A `weight` is (outputs, inputs, ...). A `tied` module shares another's weight.
+
+    A `vision` module belongs to an encoder of images or of audio.
+    """
 
     name: str
     kind: Kind
@@ -30,13 +40,21 @@ class Module:
     def elements(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    @property
+    def own_elements(self) -> int:
+        """The elements that it shares with no other module."""
+        return self.elements - (math.prod(self.shapes["weight"]) if self.tied else 0)
+
 
 @dataclass(frozen=True)
 class Decoder:
     """The language model's sizes.
 
     `mlp` is the width that one token passes through, over all its active experts. `linear_layers` of the `layers` use
-    linear attention, which has values of `linear_width` and no key-value cache.
+    linear attention, which has values of `linear_width` and no key-value cache. The MLP saves `mlp_tensors` tensors of
+    its width. With latent attention, a layer caches `latent_cache` elements for each token.
+
+    Without `has_usual_layers`, as in a state-space model, these sizes do not describe the activations.
     """
 
     layers: int
@@ -52,13 +70,17 @@ class Decoder:
     linear_layers: int = 0
     linear_width: int = 0
     windowed: bool = False
+    mlp_tensors: int = 3
+    latent_cache: int = 0
+    has_usual_layers: bool = True
 
 
 @dataclass(frozen=True)
 class Tower:
     """A vision encoder's sizes, and how many of its patches become one token of the language model.
 
-    `pixels_per_token` is None where the number of tokens does not follow from an image's area.
+    `pixels_per_token` is None where the number of tokens does not follow from an image's area. `layers` is 0 where the
+    sizes are not known.
     """
 
     layers: int
@@ -68,40 +90,66 @@ class Tower:
     pixels_per_token: int | None = None
 
 
+@dataclass(frozen=True)
+class Packed:
+    """The weights of a checkpoint that are quantized and stay so: their number, and their bytes with the scales."""
+
+    elements: int
+    nbytes: int
+
+
 @dataclass(frozen=True, eq=False)
 class Architecture:
+    """A model's modules. Unless it is `exact`, their names may lack a prefix, and their kinds and shapes are guesses."""
+
     model_type: str
     modules: tuple[Module, ...]
     decoder: Decoder
     tower: Tower | None = None
+    origin: Origin = "config"
+    exact: bool = True
+    packed: Packed | None = None
 
     @cached_property
     def tensors(self) -> int:
-        return sum(len(module.shapes) for module in self.modules if not module.tied)
+        return sum(len(module.shapes) - module.tied for module in self.modules)
 
     @cached_property
     def elements(self) -> int:
-        return sum(module.elements for module in self.modules if not module.tied)
+        return sum(module.own_elements for module in self.modules)
 
     @cached_property
     def elements_without_head(self) -> int:
         """The size as a sequence classifier, which has no output head over the vocabulary."""
-        return sum(module.elements for module in self.modules if module.kind != "head")
+        return sum(module.own_elements for module in self.modules if module.kind != "head")
+
+    def frozen_bytes(self, width: int, *, head: bool = True) -> int:
+        """The size of a frozen copy, with `width` bytes for each weight that is not quantized."""
+        elements, packed = self.elements if head else self.elements_without_head, self.packed or Packed(0, 0)
+        return max(0, elements - packed.elements) * width + packed.nbytes
 
     @cached_property
     def vision_elements(self) -> int:
-        return sum(module.elements for module in self.modules if module.vision)
+        return sum(module.own_elements for module in self.modules if module.vision)
 
     @cached_property
     def linear_elements(self) -> int:
-        """The number of weights that bitsandbytes quantizes: not the embeddings, the head or fused experts."""
-        return sum(math.prod(module.shapes["weight"]) for module in self.modules if module.kind == "linear")
+        """The weights that are quantized, or that bitsandbytes would: not the embeddings, the head or fused experts."""
+        if self.packed:
+            return self.packed.elements
+        return sum(math.prod(m.shapes["weight"]) for m in self.modules if m.kind == "linear" and not m.tied)
+
+    @cached_property
+    def token_modules(self) -> list[Module]:
+        """The modules with a row for each token: the token embeddings, and the head."""
+        embeddings = {f"{m.name}.weight": m for m in self.modules if m.kind == "embedding" and not m.vision}
+        name = token_embeddings_of(embeddings) or max(embeddings, key=lambda n: embeddings[n].elements, default=None)
+        return [*([embeddings[name]] if name else []), *(module for module in self.modules if module.kind == "head")]
 
     @cached_property
     def vocabulary_elements(self) -> int:
         """The embeddings and, unless it is tied to them, the head."""
-        tied = any(module.tied for module in self.modules)
-        return self.decoder.vocabulary * self.decoder.hidden * (1 if tied else 2)
+        return sum(module.own_elements for module in self.token_modules)
 
     @property
     def layer_elements(self) -> int:
@@ -135,7 +183,8 @@ def size(config: Mapping[str, Any], key: str, default: int | None = None, *, mos
     """Read a dimension from a config. `default` is used if it is absent or null."""
     value = default if config.get(key) is None else config[key]
     if type(value) is not int or not 0 < value <= most:
-        raise UnknownArchitecture(f"its config.json has no usable `{key}`")
+        fault = UnknownArchitecture if value is None else DamagedConfig
+        raise fault(f"its config.json has no usable `{key}`")
     return value
 
 
@@ -152,5 +201,5 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
 def items(config: Mapping[str, Any], key: str, default: list[Any]) -> list[Any]:
     value = default if config.get(key) is None else config[key]
     if not isinstance(value, list) or len(value) > MOST_LAYERS:
-        raise UnknownArchitecture(f"its config.json has no usable `{key}`")
+        raise DamagedConfig(f"its config.json has no usable `{key}`")
     return value

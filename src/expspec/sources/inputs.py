@@ -16,7 +16,8 @@ from expspec.sources import code, hub
 from expspec.sources.content import broken_data_pin, content_hash
 from expspec.sources.data import DataFacts, survey
 from expspec.sources.datasets import HOLDOUT_FIELD, Datasets, is_held_out
-from expspec.sources.fetch import altered_in_cache, fetch, missing_pins
+from expspec.sources.fetch import altered_in_cache, fetch, hub_is_off, missing_pins
+from expspec.sources.headers import Checkpoint
 from expspec.sources.model import ModelFacts, model_facts, read_config
 from expspec.sources.rules import AVAILABLE, PIN_HOLDS, ROWS_SHAPED, SourceUnavailable
 from expspec.sources.selection import Selection
@@ -217,7 +218,8 @@ class _Resolver:
             return
         names = hub.known_files(source.repo, source.revision or "") if source.repo else None
         files = os.listdir(path) if names is None and path.is_dir() else hub.below(names or [], source.file)
-        self.inputs.models[name] = replace(model_facts(path, weights=complete), files=files)
+        checkpoint = Checkpoint(path, source.repo, source.revision or "", source.file, self.offline or hub_is_off())
+        self.inputs.models[name] = replace(model_facts(path, weights=complete), files=files, checkpoint=checkpoint)
 
     def size(self, name: str, path: Path, expected: int | None, observed: int, unit: str) -> None:
         if expected is not None and expected != observed:

@@ -3,11 +3,15 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from expspec.core.errors import RuleViolation
 from expspec.core.text import decode, display_path, join_words
+from expspec.models.layout import Architecture, UnknownArchitecture
+from expspec.sources.architecture import find_architecture
+from expspec.sources.headers import Checkpoint
 from expspec.sources.rules import MODEL_WHOLE
 from expspec.weights import read_headers
 
@@ -21,6 +25,28 @@ class ModelFacts:
     config: dict[str, Any]
     has_chat_template: bool | None = None
     files: Sequence[str] = ()
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def architecture(self) -> Architecture | None:
+        """The model's modules and tensors. The first call may ask the Hub for headers, or start transformers."""
+        return self._found if isinstance(self._found, Architecture) else None
+
+    @property
+    def exact_architecture(self) -> Architecture | None:
+        return self.architecture if self.architecture and self.architecture.exact else None
+
+    @property
+    def why_unknown(self) -> str:
+        """A clause that says why there is no `architecture`."""
+        return self._found if isinstance(self._found, str) else ""
+
+    @cached_property
+    def _found(self) -> Architecture | str:
+        try:
+            return find_architecture(self.config, self.checkpoint)
+        except UnknownArchitecture as cause:
+            return str(cause)
 
 
 def model_facts(folder: Path, *, weights: bool) -> ModelFacts:

@@ -133,7 +133,7 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> tuple[int, in
     """The positions of a tensor's first byte and of the byte after its last, and the tensor."""
     fields = _without_duplicates(path, entry)
     dtype, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
-    if not (type(dtype) is str and _is_sizes(shape, 0, MAX_DIMENSIONS) and _is_sizes(offsets, 2, 2)):
+    if not (type(dtype) is str and is_shape(shape) and _is_sizes(offsets, 2, 2)):
         raise damage(path, f"{path.name} is corrupt: the entry for {name} has no valid dtype, shape and offsets.")
     if dtype not in BITS:
         raise damage(path, f"{name} in {path.name} has the unknown dtype {dtype[:20]!r}.")
@@ -141,6 +141,10 @@ def _tensor(path: Path, name: str, entry: Any, data_start: int) -> tuple[int, in
     if math.prod(shape) * BITS[dtype] != (end - begin) * 8:
         raise damage(path, f"{path.name} is corrupt: {name} is {dtype} {shape} but has {end - begin:,} bytes.")
     return begin, end, TensorInfo(name, tuple(shape), dtype, path, begin)
+
+
+def is_shape(value: Any) -> TypeGuard[list[int]]:
+    return _is_sizes(value, 0, MAX_DIMENSIONS)
 
 
 def _is_sizes(value: Any, min_length: int, max_length: int) -> TypeGuard[list[int]]:

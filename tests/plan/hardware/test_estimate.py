@@ -15,7 +15,7 @@ from expspec.plan.hardware.workload import models_of, workload_of
 from expspec.sources.inputs import Inputs
 from expspec.sources.model import ModelFacts
 from expspec.spec.loader import load
-from support.cli import ROOT, SHARED, needs_shared
+from support.cli import ROOT
 from support.models import QWEN3_8B, QWEN3_VL_8B, SMALL, build
 
 ELEMENTS = 8_190_735_360
@@ -154,12 +154,11 @@ def test_what_grpo_adds(project):
     )
 
 
-@needs_shared("public/memory_points.json")
 def test_published_peaks():
     source = importlib.util.spec_from_file_location("memory_benchmark", ROOT / "benchmarks" / "memory.py")
     benchmark = importlib.util.module_from_spec(source)
     source.loader.exec_module(benchmark)
-    results = benchmark.results(SHARED / "public" / "memory_points.json")
+    results = benchmark.results()
     assert len(results) == 14
-    assert statistics.median(abs(result.error) for result in results) < 0.15
+    assert statistics.median(abs(result.error) for result in results) < 0.062
     assert all(result.status != "fail" and result.certain <= result.measured for result in results)

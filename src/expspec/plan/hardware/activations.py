@@ -15,6 +15,8 @@ DELTA_RULE_TENSORS = 24
 
 
 def activations(work: Workload) -> float:
+    if not work.model.decoder.has_usual_layers:
+        return 0
     decoder, tokens = work.model.decoder, work.micro * work.tokens
     layer = tokens * saved_per_token(work)
     # The gradients that flow through the MLP while a layer's backward pass runs.
@@ -40,7 +42,9 @@ def saved_per_token(work: Workload) -> float:
     linear_share = decoder.linear_layers / decoder.layers
     # Experts are not autocast, and each gets a copy of the token and returns one, which is then weighted.
     wide = _residual_bytes(work) if decoder.active_experts else compute
-    saved = decoder.norms * hidden * FP32 + 3 * (decoder.mlp + decoder.active_experts * hidden) * wide
+    saved = (
+        decoder.norms * hidden * FP32 + (decoder.mlp_tensors * decoder.mlp + 3 * decoder.active_experts * hidden) * wide
+    )
     mixing = (1 - linear_share) * _attention(work) + linear_share * DELTA_RULE_TENSORS * decoder.linear_width * FP32
     if work.adapter:
         # Each adapter keeps a copy of its input, and dropout a mask as well.
@@ -88,7 +92,8 @@ def logits(work: Workload) -> float:
 
 
 def cache_per_token(decoder: Decoder, bytes_per_element: int) -> int:
-    return 2 * (decoder.layers - decoder.linear_layers) * decoder.kv_heads * decoder.head_dim * bytes_per_element
+    width = decoder.latent_cache or 2 * decoder.kv_heads * decoder.head_dim
+    return (decoder.layers - decoder.linear_layers) * width * bytes_per_element
 
 
 def sampling(work: Workload) -> float:

@@ -1,12 +1,13 @@
 """The parameters of a spec that determine its memory use."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from expspec.models.adapters import Adapter, adapter_of
 from expspec.models.architectures import architecture_of, context_length, quantization
 from expspec.models.layout import Architecture, UnknownArchitecture
+from expspec.models.quantized import DEQUANTIZED_BY_TRL, stays_packed
 from expspec.plan.arguments import attention_kernel, trainer_arguments
 from expspec.plan.batch import Batch, ranks
 from expspec.plan.hardware.gpus import gpu_of
@@ -14,10 +15,8 @@ from expspec.plan.hardware.lengths import has_images, image_tokens, planned_toke
 from expspec.plan.methods import method_of
 from expspec.plan.vllm import memory_share
 from expspec.sources.inputs import Inputs
+from expspec.sources.model import ModelFacts
 from expspec.spec.model import Spec
-
-# TRL dequantizes these for training, and vLLM keeps them quantized, at this many bytes per weight.
-_DEQUANTIZED_BY_TRL = {"fp8": 1, "mxfp4": 0.5}
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,12 @@ class Models:
     teachers: tuple[Architecture, ...] = ()
     unsized: tuple[str, ...] = ()
     reward_models: tuple[Architecture, ...] = ()
+
+    @property
+    def sizes_batch(self) -> bool:
+        """Whether the automatic micro-batch is one that fits them, which it is if their configs alone describe them."""
+        models = (self.trained, *self.teachers, *self.reward_models)
+        return all(model.origin == "config" and model.packed is None for model in models)
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,15 @@ class Workload:
         return 0 if self.tower_frozen else (self.adapter or self.model).vision_elements
 
     @property
+    def not_estimated(self) -> str | None:
+        """The activations that the estimate leaves out, if any."""
+        if not self.model.decoder.has_usual_layers:
+            return f"the activations of `{self.model.model_type}` layers"
+        if self.model.tower and not self.model.tower.layers and self.image_tokens:
+            return "the activations of the vision tower"
+        return None
+
+    @property
     def autocasts(self) -> bool:
         """Whether the layers hold fp32 weights and cast them as they go. FSDP2 and DeepSpeed cast them beforehand."""
         return self.adapter is None and self.strategy == "ddp" and self.trained > self.compute
@@ -119,22 +133,38 @@ class Workload:
 
 def models_of(inputs: Inputs) -> Models:
     """The architectures of the models. Raises UnknownArchitecture for the trained one, which must be in `inputs`."""
+    return _models(inputs, _from_any_source)
+
+
+def models_by_config(inputs: Inputs) -> Models:
+    """As `models_of`, but only what is the same on every machine: unquantized models of the built-in types."""
+    return _models(inputs, _from_config)
+
+
+def _models(inputs: Inputs, architecture: Callable[[ModelFacts], Architecture]) -> Models:
+    trained = architecture(inputs.models["model"])
     teachers: list[Architecture] = []
     reward_models: list[Architecture] = []
     unsized = []
     for name, facts in inputs.models.items():
         if name != "model":
             try:
-                (reward_models if name.startswith("grpo.rewards.") else teachers).append(_sizable(facts.config))
+                (reward_models if name.startswith("grpo.rewards.") else teachers).append(architecture(facts))
             except UnknownArchitecture:
                 unsized.append(name)
-    return Models(_sizable(inputs.models["model"].config), tuple(teachers), tuple(unsized), tuple(reward_models))
+    return Models(trained, tuple(teachers), tuple(unsized), tuple(reward_models))
 
 
-def _sizable(config: Mapping[str, Any]) -> Architecture:
-    if (method := quantization(config)) and method not in _DEQUANTIZED_BY_TRL:
-        raise UnknownArchitecture(f"its weights are already quantised, by {method}")
-    return architecture_of(config)
+def _from_any_source(facts: ModelFacts) -> Architecture:
+    if facts.architecture is None:
+        raise UnknownArchitecture(facts.why_unknown)
+    return facts.architecture
+
+
+def _from_config(facts: ModelFacts) -> Architecture:
+    if method := stays_packed(facts.config):
+        raise UnknownArchitecture(f"its weights are already quantized, by {method}")
+    return architecture_of(facts.config)
 
 
 def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Workload:
@@ -149,7 +179,7 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         compute=compute,
         trained=2 if train.precision == "bf16" else 4,
         frozen=compute,
-        linear=_nf4_bytes(lora.double_quantize) if lora and lora.quantize else compute,
+        linear=_linear_bytes(spec, models.trained) or compute,
         optimizer=train.optimizer,
         strategy=target.strategy,
         ranks=ranks(spec),
@@ -170,8 +200,15 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         reference=method.loads_reference_model,
         sampled=(batch.rollout or 0) // batch.replicas if target.vllm is None else 0,
         gathers_to_sample=target.strategy == "zero3" and arguments.get("ds3_gather_for_generation") is not False,
-        sampler=_sampler(spec, inputs, arguments),
+        sampler=_sampler(spec, inputs, arguments, models.trained),
     )
+
+
+def _linear_bytes(spec: Spec, model: Architecture) -> float | None:
+    """Bytes per quantized weight. A checkpoint's own quantization overrides the spec's."""
+    if model.packed and model.packed.elements:
+        return model.packed.nbytes / model.packed.elements
+    return _nf4_bytes(spec.lora.double_quantize) if spec.lora and spec.lora.quantize else None
 
 
 def _nf4_bytes(double: bool) -> float:
@@ -182,7 +219,7 @@ def _nf4_bytes(double: bool) -> float:
     return 0.5 + ((1 + 4 / 256) if double else 4) / 64
 
 
-def _sampler(spec: Spec, inputs: Inputs, arguments: Mapping[str, Any]) -> Sampler | None:
+def _sampler(spec: Spec, inputs: Inputs, arguments: Mapping[str, Any], model: Architecture) -> Sampler | None:
     vllm, gpu = spec.target.vllm, gpu_of(spec)
     if vllm is None or gpu is None or not method_of(spec).samples_rollouts:
         return None
@@ -193,5 +230,5 @@ def _sampler(spec: Spec, inputs: Inputs, arguments: Mapping[str, Any]) -> Sample
         budget=int(gpu.memory * memory_share(vllm)),
         tensor_parallel=vllm.tensor_parallel,
         context=max(0, arguments.get("vllm_max_model_length") or context_length(config) or 0),
-        bytes_per_weight=_DEQUANTIZED_BY_TRL.get(quantization(config) or "", 2),
+        bytes_per_weight=DEQUANTIZED_BY_TRL.get(quantization(config) or "", model.frozen_bytes(2) / model.elements),
     )

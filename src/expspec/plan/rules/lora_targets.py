@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 
-from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import closest, join_words, pluralize
 from expspec.models.adapters import (
     ADAPTABLE,
-    EXPERT_NAMES,
     Adapter,
     adapter_of,
     backtracks,
@@ -18,15 +16,15 @@ from expspec.models.adapters import (
     lora_targets,
     matching,
     old_experts,
+    refused_by_peft,
     with_parents,
 )
-from expspec.models.architectures import known_architecture
+from expspec.models.kinds import expert_names
 from expspec.models.layout import Architecture
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.lengths import has_images
 from expspec.plan.vision import frozen_pattern
 from expspec.spec.train import Lora
-from expspec.weights import read_headers
 
 TARGETS_MATCH = Rule(
     "lora-targets-match",
@@ -35,7 +33,6 @@ TARGETS_MATCH = Rule(
 )
 
 FIELD = "lora.targets"
-_HEAD_FIX = "Leave it out of the targets. To train it, use `lora.train_fully: [lm_head]`."
 
 
 @check
@@ -47,14 +44,15 @@ def lora_targets_match(context: ValidationContext) -> Iterator[Finding]:
         yield TARGETS_MATCH.deferred(
             "The model's config.json is not available; the job matches the targets.", field=FIELD
         )
-    elif architecture := known_architecture(model.config):
-        images, frozen = has_images(context.spec, context.inputs), frozen_pattern(context.spec.vision)
-        yield from _by_architecture(lora, architecture, images, frozen)
-    elif shapes := _saved_shapes(context.inputs.paths.get("model")):
-        yield from _by_saved_names(lora, shapes)
-    else:
-        message = "The architecture is unknown and its weights are not available; the job matches the targets."
+    elif (architecture := model.architecture) is None:
+        message = f"The model's modules are not known, since {model.why_unknown}. The job matches the targets."
         yield TARGETS_MATCH.deferred(message, field=FIELD)
+    else:
+        images, frozen = has_images(context.spec, context.inputs), frozen_pattern(context.spec.vision)
+        # A run that began before this model could be checked must be able to finish.
+        is_lenient = context.is_under_way and architecture.origin != "config"
+        for finding in _findings(lora, architecture, images, frozen):
+            yield replace(finding, status="warn") if is_lenient and finding.status == "fail" else finding
 
 
 def _compiles(lora: Lora) -> bool:
@@ -67,28 +65,53 @@ def _compiles(lora: Lora) -> bool:
         return False
 
 
-def _by_architecture(
-    lora: Lora, architecture: Architecture, images: bool | None, frozen: str | None
-) -> Iterator[Finding]:
-    adapter, stacked = adapter_of(architecture, lora, frozen), old_experts(architecture)
-    names = with_parents(module.name for module in (*architecture.modules, *stacked))
-    adaptable = [module.name for module in (*architecture.modules, *stacked) if module.kind in ADAPTABLE]
-    problems = list(_unmatched(lora, names, adaptable, exact=True))
-    if not problems and (problem := _cannot_learn(lora, adapter, images) or _experts(lora, adapter, architecture)):
-        problems.append(problem)
-    yield from problems
-    if not problems:
+def _findings(lora: Lora, architecture: Architecture, images: bool | None, frozen: str | None) -> Iterator[Finding]:
+    adapter, modules = adapter_of(architecture, lora, frozen), (*architecture.modules, *old_experts(architecture))
+    names = with_parents(module.name for module in modules)
+    adaptable = [module.name for module in modules if module.kind in ADAPTABLE]
+    if problems := list(_unmatched(lora, names, adaptable, exact=architecture.exact)):
+        yield from problems
+    elif problem := _on_the_head(adapter, architecture):
+        yield problem
+    elif (
+        problem := _cannot_learn(lora, adapter, images)
+        or _refused(adapter, architecture)
+        or _experts(lora, adapter, architecture)
+    ):
+        yield problem if architecture.exact else replace(problem, status="warn")
+    else:
         vision = sum(module.vision for module in adapter.modules)
         counts = {"language_model": len(adapter.modules) - vision, "vision": vision, "elements": adapter.elements}
         message = f"LoRA adapts {pluralize(counts['language_model'], 'module')} in the language model"
         message += f" and {vision:,} in the vision tower" if vision else ""
         message += " and its stacked experts" if any(module.kind == "experts" for module in adapter.stacked) else ""
-        yield TARGETS_MATCH.ok(f"{message}; {adapter.elements:,} elements are trained.", field=FIELD, observed=counts)
+        message += f"; {'' if architecture.exact else 'about '}{adapter.elements:,} elements are trained."
+        yield TARGETS_MATCH.ok(message, field=FIELD, observed=counts)
+
+
+def _on_the_head(adapter: Adapter, architecture: Architecture) -> Finding | None:
+    for module in architecture.modules:
+        if module.kind == "head" and module.name in adapter.unsupported:
+            leaf = module.name.rpartition(".")[2]
+            fix = f"Leave it out of the targets. To train it, use `lora.train_fully: [{leaf}]`."
+            return TARGETS_MATCH.fail(f"TRL does not allow an adapter on `{leaf}`.", fix=fix, field=FIELD)
+    return None
+
+
+def _refused(adapter: Adapter, architecture: Architecture) -> Finding | None:
+    """The state-space and convolution modules on which PEFT raises an error."""
+    for module in adapter.modules:
+        leaf, (channels, *rest) = module.name.rpartition(".")[2], module.shapes["weight"]
+        is_depthwise = module.kind == "convolution" and len(rest) == 2 and rest[0] == 1 and not module.vision
+        if refused_by_peft(architecture, module) or (is_depthwise and adapter.rank % channels):
+            others = (m for m in architecture.modules if m.kind == "linear" and not refused_by_peft(architecture, m))
+            leaves = sorted({other.name.rpartition(".")[2] for other in others if not other.vision})
+            message = f"PEFT cannot adapt `{leaf}` in a {architecture.model_type} model."
+            return TARGETS_MATCH.fail(message, fix=f"Use `lora.targets: [{', '.join(leaves)}]`.", field=FIELD)
+    return None
 
 
 def _cannot_learn(lora: Lora, adapter: Adapter, images: bool | None) -> Finding | None:
-    if "lm_head" in adapter.unsupported:
-        return TARGETS_MATCH.fail("TRL does not allow an adapter on `lm_head`.", fix=_HEAD_FIX, field=FIELD)
     if adapter.unsupported:
         message = f"The targets match `{min(adapter.unsupported, key=len)}`, which is not a layer that LoRA can adapt."
         return TARGETS_MATCH.fail(message, field=FIELD)
@@ -108,7 +131,7 @@ def _cannot_learn(lora: Lora, adapter: Adapter, images: bool | None) -> Finding 
 def _experts(lora: Lora, adapter: Adapter, architecture: Architecture) -> Finding | None:
     if not adapter.stacked:
         return None
-    gate, up, _ = EXPERT_NAMES[architecture.model_type]
+    gate, up, _ = expert_names(architecture.model_type)
     leaves = {module.name.rpartition(".")[2] for module in adapter.stacked}
     if (gate in leaves) != (up in leaves):
         message = f"The experts' `{gate}` and `{up}` are one tensor, so PEFT adapts both or neither."
@@ -119,24 +142,8 @@ def _experts(lora: Lora, adapter: Adapter, architecture: Architecture) -> Findin
     return None
 
 
-def _saved_shapes(folder: Path | None) -> dict[str, tuple[int, ...]]:
-    try:
-        return {name: tensor.shape for name, tensor in read_headers(folder).items()} if folder else {}
-    except (RuleViolation, OSError):
-        return {}
-
-
-def _by_saved_names(lora: Lora, shapes: dict[str, tuple[int, ...]]) -> Iterator[Finding]:
-    """Match against the saved tensor names. Loading can change prefixes, so only a name's last part is reliable."""
-    names = with_parents(["lm_head", *(name.rpartition(".")[0] for name in shapes)])
-    matrices = [name.rpartition(".")[0] for name, shape in shapes.items() if len(shape) > 1]
-    problems = list(_unmatched(lora, names, matrices, exact=False))
-    if "lm_head" in lora.targets:
-        problems.append(TARGETS_MATCH.fail("TRL does not allow an adapter on `lm_head`.", fix=_HEAD_FIX, field=FIELD))
-    yield from problems or [TARGETS_MATCH.ok("The targets match modules of the saved weights.", field=FIELD)]
-
-
 def _unmatched(lora: Lora, names: list[str], adaptable: list[str], *, exact: bool) -> Iterator[Finding]:
+    """Unless the names are `exact`, loading may change their prefixes, so only a name's last part is reliable."""
     targets = [] if is_all_linear(lora) else lora_targets(lora)
     if isinstance(targets, str) and not matching(names, targets):
         example = min(adaptable, key=lambda name: ".0." not in name, default="")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import join_words
+from expspec.models.architectures import quantization
 from expspec.models.support import is_known, supports
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.rendering.strictness import softened
@@ -27,7 +28,13 @@ IS_CAUSAL = Rule(
     "encoder-decoder model or a classifier crashes, or sees the tokens that it should predict.",
     fix="Start from a decoder-only language model, whose class ends in `ForCausalLM`.",
 )
+QUANTIZED_TRAINS = Rule(
+    "quantized-model-trainable",
+    reason="transformers cannot update weights that were saved quantized, or quantize them again by another method.",
+    fix="Start from the model's unquantized checkpoint.",
+)
 
+_NEED_AN_ADAPTER = ("bitsandbytes", "gptq", "awq")
 _OTHER_HEADS = {
     "ForMaskedLM": "a masked language model",
     "ForPreTraining": "an encoder",
@@ -49,6 +56,21 @@ def model_is_causal(context: ValidationContext) -> Iterator[Finding]:
         kind = "an encoder-decoder model"
     if kind:
         yield softened(context, IS_CAUSAL.fail(f"{name} is {kind}, not a causal language model.", field="model"))
+
+
+@check
+def quantized_model_trainable(context: ValidationContext) -> Iterator[Finding]:
+    model, lora = context.inputs.models.get("model"), context.spec.lora
+    if model is None or not (method := quantization(model.config)):
+        return
+    if lora is None and method in _NEED_AN_ADAPTER:
+        message = f"The checkpoint is quantized by {method}, so its weights cannot be fine-tuned in full."
+        fix = "Add a `lora` section, or start from the unquantized checkpoint."
+        yield softened(context, QUANTIZED_TRAINS.fail(message, fix=fix, field="model"))
+    elif lora and lora.quantize and method != "bitsandbytes":
+        message = f"The checkpoint is already quantized by {method}, so bitsandbytes cannot load it."
+        fix = "Remove `lora.quantize`, or start from the unquantized checkpoint."
+        yield softened(context, QUANTIZED_TRAINS.fail(message, fix=fix, field="lora.quantize"))
 
 
 @check
