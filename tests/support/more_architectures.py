@@ -35,8 +35,8 @@ _PER_LAYER = _TWO_KINDS | {
     "hidden_size_per_layer_input": 6,
 }
 
-_LIKE_LLAMA = ("apertus", "arcee", "cohere", "cohere2", "ernie4_5", "exaone4", "glm4", "nemotron", "olmo", "phi")
-_LIKE_LLAMA += ("seed_oss", "stablelm", "starcoder2")
+_LIKE_LLAMA = ("apertus", "arcee", "cohere", "cohere2", "ernie4_5", "exaone4", "glm4", "olmo", "phi")
+_LIKE_LLAMA += ("seed_oss", "stablelm", "starcoder2", "helium")
 _TEXT = {
     **dict.fromkeys(_LIKE_LLAMA, SIZES),
     "gpt2": _GPT,

@@ -100,7 +100,7 @@ class Packed:
 
 @dataclass(frozen=True, eq=False)
 class Architecture:
-    """A model's modules. Unless it is `exact`, their names may lack a prefix, and their kinds and shapes are guesses."""
+    """A model's modules. Unless it is `exact`, names may lack a prefix, and kinds and shapes may be guesses."""
 
     model_type: str
     modules: tuple[Module, ...]

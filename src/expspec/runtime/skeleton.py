@@ -6,6 +6,8 @@ It reads a config as JSON from stdin. Only classes of transformers itself are bu
 import contextlib
 import json
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,9 +25,13 @@ _KINDS = {
 
 def build(settings: dict[str, Any]) -> Any:
     """The class that TRL would load: the one that `architectures` names, or else the one for the model type."""
-    config = transformers.AutoConfig.for_model(**_plain(settings), attn_implementation="eager")
+    with tempfile.TemporaryDirectory() as folder:  # a file may spell infinity in a way that only this reader knows
+        Path(folder, "config.json").write_text(json.dumps(_plain(settings)))
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation="eager")
     kind = getattr(transformers, config.architectures[0], None) if config.architectures else None
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        if config.architectures and settings.get("auto_map"):
+            raise ValueError(f"{config.architectures[0]} is custom code, which is not run before the job")
         with_images, text_only = (
             transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
             transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -56,16 +62,20 @@ def describe(model: Any) -> dict[str, Any]:
     return {"modules": modules, "config": json.loads(model.config.to_json_string(use_diff=False))}
 
 
+def answer(settings: dict[str, Any]) -> dict[str, Any]:
+    """The model's description, or the `error` with which transformers refuses the config."""
+    try:
+        return describe(build(settings))
+    except (ImportError, OSError, MemoryError):  # faults of this machine, and so not an answer to keep
+        raise
+    except Exception as error:
+        return {"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
+
+
 def main() -> None:
-    settings = json.load(sys.stdin)
     with contextlib.redirect_stdout(sys.stderr):
-        try:
-            answer = describe(build(settings))
-        except (ImportError, OSError, MemoryError):  # faults of this machine, and so not an answer to keep
-            raise
-        except Exception as error:
-            answer = {"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
-    json.dump(answer, sys.stdout)
+        found = answer(json.load(sys.stdin))
+    print(f"\n{json.dumps(found)}")
 
 
 if __name__ == "__main__":

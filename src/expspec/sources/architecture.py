@@ -10,6 +10,8 @@ from expspec.models.support import Config, is_known
 from expspec.sources.headers import Checkpoint
 from expspec.weights.loader import class_name, loader_of
 
+_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
 
 def find_architecture(config: Config, checkpoint: Checkpoint | None) -> Architecture:
     """A built-in type, or else what the safetensors headers say, or else what transformers builds.
@@ -25,21 +27,29 @@ def find_architecture(config: Config, checkpoint: Checkpoint | None) -> Architec
             faults.append(fault)
             return None
 
-    has_own_code = bool(config.get("auto_map")) and loader_of(config) is None
-    found = None if has_own_code else attempt(lambda: architecture_of(config))
+    has_own_code, built_in = _has_own_code(config), attempt(lambda: architecture_of(config))
+    found = None if has_own_code else built_in
     if found and not method:
         return found
     damage = next((fault for fault in faults if isinstance(fault, DamagedConfig)), None)
     faults.clear()
     saved = attempt(lambda: _from_headers(config, checkpoint))
-    # A reward model's class is never exact, and only its size matters.
-    is_enough = saved and (saved.exact or (class_name(config) or "").endswith("Classification"))
+    # Of any other class, such as a reward model's, only the size matters.
+    generates = (class_name(config) or _GENERATING[0]).endswith(_GENERATING)
+    is_enough = saved and (saved.exact or not generates)
     if not (found or is_enough or damage):
         found = attempt(lambda: _from_transformers(config, has_own_code))
-    found = found or saved
+    found = found or saved or (built_in and replace(built_in, exact=False))
     if found is None:
         raise damage or UnknownArchitecture(", and ".join(map(str, faults)))
     return replace(found, packed=_packed(config, found, saved)) if method else found
+
+
+def _has_own_code(config: Config) -> bool:
+    """Whether the class is known to be the model's own. TRL prefers a class of that name in transformers."""
+    if not config.get("auto_map") or (is_known(config) and loader_of(config)):
+        return False
+    return not is_known(config) or loader_of({"model_type": config["model_type"]}) is not None
 
 
 def _from_headers(config: Config, checkpoint: Checkpoint | None) -> Architecture:

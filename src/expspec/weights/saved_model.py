@@ -61,7 +61,8 @@ def _is_dropped(name: str, config: Config, loader: Loader | None, facts: Config,
     if place is None or place[0] != stack:
         return loader.ignores(name) if loader else component(name) == "mtp"
     # The layers for multi-token prediction are saved after the last one.
-    if (layers := number(text, "num_hidden_layers")) and (loader or number(text, "num_nextn_predict_layers")):
+    is_counted = loader or number(text, "num_nextn_predict_layers", "num_kv_shared_layers")
+    if (layers := number(text, "num_hidden_layers")) and is_counted:
         is_borrower = place[1] >= layers - number(text, "num_kv_shared_layers") and _KEYS_AND_VALUES.search(name)
         if place[1] >= layers or is_borrower:
             return True

@@ -12,11 +12,13 @@ from expspec.plan.hardware import activations as terms
 from expspec.plan.hardware.gpus import GIB
 from expspec.plan.hardware.memory import estimate
 from expspec.plan.hardware.workload import models_of, workload_of
+from expspec.sources.headers import Checkpoint
 from expspec.sources.inputs import Inputs
-from expspec.sources.model import ModelFacts
+from expspec.sources.model import ModelFacts, read_config
 from expspec.spec.loader import load
 from support.cli import ROOT
 from support.models import QWEN3_8B, QWEN3_VL_8B, SMALL, build
+from support.more_architectures import OTHERS
 
 ELEMENTS = 8_190_735_360
 
@@ -24,7 +26,8 @@ ELEMENTS = 8_190_735_360
 def workload(project, config, changes, method="sft", **others):
     usual = {"target.device": "H100", "train.precision": "bf16-mixed"}
     spec = load(project.spec(method, usual | changes, pin=False)).spec
-    inputs = Inputs(models={name: ModelFacts(c) for name, c in {"model": config, **others}.items()})
+    models = {"model": config, **others}
+    inputs = Inputs(models={name: c if isinstance(c, ModelFacts) else ModelFacts(c) for name, c in models.items()})
     return spec, workload_of(spec, inputs, models_of(inputs), splits(spec)[0])
 
 
@@ -34,7 +37,7 @@ def saved_bytes(spec, config, batch, tokens):
     from peft import LoraConfig, get_peft_model
 
     model = build(config, "cpu", dtype=getattr(torch, load_dtype(spec)), attn_implementation=spec.target.attention)
-    body = model.model
+    body = model.base_model
     if spec.lora:
         model = get_peft_model(model, LoraConfig(**lora_arguments(spec.lora)))
     weights = {tuple(sorted(tensor.shape)) for tensor in model.parameters()}
@@ -79,6 +82,21 @@ def test_saved_activations_are_those_of_a_real_pass(project, name, changes):
     spec, work = workload(project, config, {"sft.max_tokens": 128, "train.batch_size": 2} | changes)
     estimated = terms.saved_per_token(work) * work.micro * 128 * config["num_hidden_layers"]
     assert estimated == pytest.approx(saved_bytes(spec, config, work.micro, 128), rel=0.12)
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 4}}], ids=["full", "lora"])
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "falcon", "phi", "cohere", "glm4", "deepseek_v3", "olmoe"])
+def test_saved_activations_of_a_type_that_is_not_built_in(project, tmp_path, name, lora):
+    wider = {"hidden_size": 192, "n_embd": 192, "intermediate_size": 520, "moe_intermediate_size": 72, "head_dim": 48}
+    wider |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
+    config = OTHERS[name] | {key: size for key, size in wider.items() if key in OTHERS[name]}
+    config |= {"head_dim": 48} if name == "glm4" else {"attn_pdrop": 0.0} if name == "gpt2" else {}
+    build(config, "cpu").save_pretrained(tmp_path / "saved")
+    facts = ModelFacts(read_config(tmp_path / "saved/config.json"), checkpoint=Checkpoint(tmp_path / "saved"))
+    spec, work = workload(project, facts, {"sft.max_tokens": 128, "train.batch_size": 2} | lora)
+    estimated = terms.saved_per_token(work) * work.micro * 128 * 2
+    assert work.not_estimated is None
+    assert estimated == pytest.approx(saved_bytes(spec, config, work.micro, 128), rel=0.3)
 
 
 def test_tiles_are_those_of_trl():

@@ -45,7 +45,7 @@ def lora_targets_match(context: ValidationContext) -> Iterator[Finding]:
             "The model's config.json is not available; the job matches the targets.", field=FIELD
         )
     elif (architecture := model.architecture) is None:
-        message = f"The model's modules are not known, since {model.why_unknown}. The job matches the targets."
+        message = f"The model's modules are not known, since {model.why_unknown}; the job matches the targets."
         yield TARGETS_MATCH.deferred(message, field=FIELD)
     else:
         images, frozen = has_images(context.spec, context.inputs), frozen_pattern(context.spec.vision)
