@@ -28,8 +28,8 @@ def build(settings: dict[str, Any]) -> Any:
     with tempfile.TemporaryDirectory() as folder:  # a file may spell infinity in a way that only this reader knows
         Path(folder, "config.json").write_text(json.dumps(_plain(settings)))
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation="eager")
-    kind = getattr(transformers, config.architectures[0], None) if config.architectures else None
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    kind: Any = getattr(transformers, config.architectures[0], None) if config.architectures else None
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         if config.architectures and settings.get("auto_map"):
             raise ValueError(f"{config.architectures[0]} is custom code, which is not run before the job")
         with_images, text_only = (

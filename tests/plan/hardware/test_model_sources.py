@@ -147,7 +147,8 @@ def test_the_subprocess_runs_no_code_of_the_model_or_the_folder(project):
     config = OTHERS["gpt2"] | {"architectures": ["GPT2LMHeadModel"], "auto_map": {"AutoConfig": "own.Config"}}
     project.write("config.json", json.dumps(config | {"attn_implementation": "org/kernel"}))
     model = {"repo": "org/model", "revision": "a" * 40, "config": "config.json"}
-    source = "import sys; from expspec import api; print(api.validate(sys.argv[1], offline=True).findings, 'torch' in sys.modules)"
+    source = "import sys; from expspec import api\n"
+    source += "print(api.validate(sys.argv[1], offline=True).findings, 'torch' in sys.modules)"
     spec = project.spec("sft", {"model": model, "trl.trust_remote_code": True})
     done = subprocess.run(
         [sys.executable, "-P", "-c", source, spec], cwd=spec.parent, capture_output=True, text=True, check=True
