@@ -139,7 +139,7 @@ def test_the_moving_share_is_that_of_real_rounding(rate):
         (QWEN3_8B, 3, "fail", "32 attention heads do not divide over 3 GPUs"),
         (QWEN3_5_27B, 6, "fail", "4 key-value heads"),
         (QWEN3_5_27B, 12, "fail", "16 linear-attention heads"),
-        ({"model_type": "gpt2", "n_head": 12}, 8, "fail", "12 attention heads"),
+        ({"model_type": "novel", "n_head": 12}, 8, "fail", "12 attention heads"),
         (None, 3, "deferred", "not available"),
     ],
 )

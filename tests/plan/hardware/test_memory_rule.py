@@ -134,10 +134,10 @@ def test_vllm_must_hold_the_weights_and_one_sequence(project):
 @pytest.mark.parametrize(
     ("config", "device", "status", "words"),
     [
-        (QWEN3_8B | {"model_type": "novel"}, "H100", "warn", "not estimated: the architecture `novel` is unknown"),
+        (QWEN3_8B | {"model_type": "novel"}, "H100", "warn", "and the architecture `novel` is unknown"),
         (QWEN3_8B | {"model_type": "novel"}, "cpu", "pass", "not estimated"),
         (QWEN3_8B | {"hidden_size": "wide"}, "H100", "warn", "not estimated: its config.json has no usable `hidden"),
-        (QWEN3_8B | {"quantization_config": {"quant_method": "awq"}}, "H100", "warn", "already quantised, by awq"),
+        (QWEN3_8B | {"quantization_config": {"quant_method": "novel"}}, "H100", "warn", "an unknown number of bits"),
         (None, "H100", "deferred", "not estimated"),
         (QWEN3_8B, "cpu", "pass", "not checked"),
     ],

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.models.adapters import adapter_of
-from expspec.models.architectures import known_architecture
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.rules.settings import SETTINGS_AGREE
 
@@ -22,12 +21,11 @@ def added_tokens_trained(context: ValidationContext) -> Iterator[Finding]:
     lora, model = context.spec.lora, context.inputs.models.get("model")
     if lora is None:
         return
-    if (architecture := known_architecture(model.config) if model else None) is None:
+    if (architecture := model.exact_architecture if model else None) is None:
         yield TOKENS_TRAINED.deferred("The job checks that the embeddings and the head are trained.", field="tokens")
         return
     trained = {module.name for module in adapter_of(architecture, lora).whole}
-    by_token = (module for module in architecture.modules if module.kind in ("embedding", "head") and not module.vision)
-    if frozen := [module.name for module in by_token if module.name not in trained]:
+    if frozen := [module.name for module in architecture.token_modules if module.name not in trained]:
         yield frozen_rows(frozen, lora.train_fully)
     else:
         yield TOKENS_TRAINED.ok("The embeddings and the head are trained in full.", field="tokens")

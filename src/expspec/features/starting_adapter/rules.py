@@ -10,7 +10,6 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import display_path
 from expspec.models.adapters import adapter_of, is_all_linear
-from expspec.models.architectures import known_architecture
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.vision import frozen_pattern
 from expspec.record.lineage import read_lineage
@@ -92,7 +91,7 @@ def _modules(context: ValidationContext, lora: Lora, config: dict[str, Any]) -> 
     """Compare the modules that each side selects, since PEFT saves `all-linear` as a list of names."""
     targets, whole = _names(config.get("target_modules")), _names(config.get("modules_to_save"))
     model = context.inputs.models.get("model")
-    architecture = known_architecture(model.config) if model else None
+    architecture = model.exact_architecture if model else None
     if architecture is None or not targets or config.get("target_parameters"):
         are_plain = not is_all_linear(lora) and all(name.isidentifier() for name in (*targets, *lora.targets))
         same_targets = not are_plain or targets == lora.targets or bool(config.get("target_parameters"))

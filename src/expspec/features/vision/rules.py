@@ -8,7 +8,6 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
 from expspec.models.adapters import adapter_of
-from expspec.models.architectures import known_architecture
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.lengths import has_images
 from expspec.plan.methods import method_of
@@ -96,7 +95,7 @@ def pixel_limits_apply(context: ValidationContext) -> Iterator[Finding]:
 @check
 def vision_parts_as_asked(context: ValidationContext) -> Iterator[Finding]:
     spec, model = context.spec, context.inputs.models.get("model")
-    architecture = known_architecture(model.config) if model else None
+    architecture = model.exact_architecture if model else None
     for part, choice in asked_of(spec.vision).items() if _has_tower(context) is not False else ():
         field = field_of(spec.vision, part)
         if choice == "trained" and has_images(spec, context.inputs) is False:

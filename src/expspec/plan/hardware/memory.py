@@ -63,8 +63,8 @@ def estimate(work: Workload) -> Estimate:
         "weights": _weights(work),
         "optimizer": _optimizer(work),
         "reference model": _reference(work),
-        "teachers": sum(teacher.elements for teacher in work.models.teachers) * 2,
-        "reward models": sum(model.elements_without_head for model in work.models.reward_models) * work.compute,
+        "teachers": sum(teacher.frozen_bytes(2) for teacher in work.models.teachers),
+        "reward models": sum(model.frozen_bytes(work.compute, head=False) for model in work.models.reward_models),
     }
     gradients, (fixed, in_pass, in_step) = _gradients(work), _buffers(work)
     transient = {"activations": activations(work), "logits": logits(work), "sampling": sampling(work)}

@@ -117,6 +117,8 @@ class Search:
         # What was tried as "any micro-batch" is reported as the one that fits.
         micro = _setting("target.micro_batch_size", fit.batch.micro)
         named = tuple(micro if "target.micro_batch_size" in change.values else change for change in changes)
+        if not self.models.sizes_batch and fit.batch != batches[0] and micro not in named:
+            named += (micro,)  # the compiler would take the largest
         # No change is needed where a bundle was compiled without the config, and so has too large a micro-batch.
         return Suggestion(named or (micro,), fit)
 

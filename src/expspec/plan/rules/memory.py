@@ -70,6 +70,9 @@ def memory_fits(context: ValidationContext) -> Iterator[Finding | Table]:
         advice = search_for(context, fit.work.models, gpu).advice()
         findings = [f if f.status == "pass" else replace(f, fix=advice) for f in findings]
     yield from findings
+    if fit.can_start and (left_out := fit.work.not_estimated):
+        fix = "Try a few steps first, and set `target.micro_batch_size` to what fits."
+        yield MEMORY_FITS.warn(f"The peak will be higher, since {left_out} are not estimated.", fix=fix, field="model")
     if unsized := fit.work.models.unsized:
         message = (
             f"Memory is not estimated for {join_words((f'`{n}`' for n in unsized), 'and')}: the architecture is "
