@@ -18,6 +18,7 @@ _TAKES_ONLY_THE_SHAPE = {"view_as", "expand_as", "reshape_as"}
 _INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}
 _COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce_scatter_tensor")
 _reported = set()
+is_checked = True
 
 
 def _is_plain(value):
@@ -45,7 +46,7 @@ def _report(what):
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __package__)):
         frame = frame.f_back
     line = f"{fake_cuda.FAULT} {what}, in {frame.f_globals.get('__name__')}:{frame.f_lineno}"
-    if line not in _reported:
+    if is_checked and line not in _reported:
         _reported.add(line)
         print(line, file=sys.stderr, flush=True)
 

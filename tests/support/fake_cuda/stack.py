@@ -29,7 +29,9 @@ def _train_on_the_stand_in():
     start = OneDeviceMixin.__init__
 
     def allow_sharding(self, *, args, emulate_gpus, **keywords):
-        start(self, args=args, emulate_gpus=bool(args.fsdp or args.deepspeed), **keywords)
+        is_sharded = bool(args.fsdp or args.deepspeed)
+        placement.is_checked = not is_sharded  # FSDP2 and DeepSpeed choose their own device, which is the host here
+        start(self, args=args, emulate_gpus=is_sharded, **keywords)
 
     OneDeviceMixin.__init__ = allow_sharding
 
