@@ -1,6 +1,6 @@
 # Two nodes of a Kubernetes cluster. The claim must be ReadWriteMany, and the Secret needs the key HF_TOKEN.
 #   expspec compile SPEC --target specs/sites/kubernetes.yaml --wheel --out bundle
-#   kubectl create -f bundle/kubernetes.yaml
+#   kubectl apply -f bundle/kubernetes.yaml
 launcher: kubernetes
 device: H100
 nodes: 2
@@ -12,3 +12,10 @@ kubernetes:
   volume: training-runs
   secrets_from: training-keys
   node_selector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
+  pod:
+    spec:
+      priorityClassName: training
+      containers:
+        - name: train
+          resources:
+            limits: {rdma/ib: 1}

@@ -29,15 +29,6 @@ def own_wheel() -> bytes:
     return buffer.getvalue()
 
 
-def uncompressed(wheel: bytes) -> bytes:
-    """The same wheel with its files stored as they are. Compressed as a whole, it has about half the usual size."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(wheel)) as original, zipfile.ZipFile(buffer, "w") as archive:
-        for name in original.namelist():
-            archive.writestr(zipfile.ZipInfo(name), original.read(name))
-    return buffer.getvalue()
-
-
 def _metadata() -> dict[str, bytes]:
     installed = next(iter(metadata.distributions(name="expspec")), None)
     if installed is None or installed.version != __version__:

@@ -28,6 +28,7 @@ from expspec.plan.allocation import PREFETCH
 from expspec.plan.context import ValidationContext, apply_rules
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.plan import Plan, read_plan
+from expspec.plan.retries import NETWORK_ERROR
 from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
 from expspec.record.events import Lineage, MemoryEstimate, Noted, StoredFinding
@@ -39,6 +40,8 @@ from expspec.runtime.dataset.shaping import SAME_ROWS_FIX
 from expspec.runtime.job_inputs import describe_inputs, resolve_for_job
 from expspec.runtime.packages import check_packages
 from expspec.runtime.provenance import start_event
+from expspec.runtime.retries import is_temporary, with_retries
+from expspec.sources.fetch import is_network_error
 from expspec.sources.inputs import Inputs
 from expspec.sources.lineage import trace
 from expspec.sources.rules import AVAILABLE, ROWS_SHAPED
@@ -56,7 +59,7 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     record, findings = point.record, point.warnings
     require_secrets(plan.spec)
     plan = replace(plan, contract=replace(plan.contract, root=sources_root(plan.contract)))
-    inputs = resolve_for_job(plan.contract, bundle, plan.carried)
+    inputs = with_retries(lambda: resolve_for_job(plan.contract, bundle, plan.carried))
     findings += _other_rows(record, inputs) if record and point.step else []
     context = ValidationContext(plan.contract, inputs, plan.batch, is_under_way=point.step > 0 or not plan.renders_rows)
     findings += [*apply_rules(context)[0], *check_packages(plan, inputs)]
@@ -132,7 +135,7 @@ def refused(error: ExpspecError) -> int:
 
     `expspec run` asks for the findings in a file, to report them itself.
     """
-    code = 1 if isinstance(error, RuleViolation) else 2
+    code = NETWORK_ERROR if is_temporary(error.findings) else 1 if isinstance(error, RuleViolation) else 2
     if wanted := os.environ.get(REFUSAL_VARIABLE):
         with contextlib.suppress(OSError):
             write_atomic(Path(wanted), dumps({"code": code, "findings": redact([f.to_json() for f in error.findings])}))
@@ -147,6 +150,11 @@ def _with_advice(plan: Plan, finding: Finding) -> Finding:
     source = plan.contract.pinned.get(finding.field or "")
     if finding.rule != AVAILABLE.id or not isinstance(source, Source):
         return finding
+    if is_network_error(finding):
+        fix = (
+            "This is no verdict on the experiment. Launch it again later, or check that the job's nodes have internet."
+        )
+        return replace(finding, fix=fix)
     if source.path is not None:
         return replace(
             finding, fix="Copy it there, or set EXPSPEC_ROOT to the folder that the spec's paths start from."

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from expspec.core.errors import RuleViolation
@@ -19,6 +20,12 @@ from expspec.spec.data import DataSource
 from expspec.spec.pins import REVISION, SHA256, Source, locate
 
 _MAX_DIAGNOSED_BYTES = 256 << 20
+_UNREACHABLE = "unreachable"
+_GIT_NETWORK_ERROR = re.compile(
+    r"could not resolve|failed to connect|connection (refused|reset|closed)|timed out|timeout|network is unreachable"
+    r"|no such host|early EOF|hung up unexpectedly|returned error: (429|5\d\d)|server error|rate limit",
+    re.IGNORECASE,
+)
 
 
 def hub_is_off() -> bool:
@@ -41,18 +48,32 @@ def fetch(source: Source, root: Path, *, offline: bool, weights: bool = True, he
                 AVAILABLE.fail(f"{display_path(path)} is a pipe or a device, which cannot be read twice.")
             )
         return path
-    if source.git is not None:
-        with git.repository(source.git, root, wanted=source.revision, offline=offline) as repo:
-            commit = git.commit_of(repo, source.revision)
-            path = checkout(commit, source.file, offline=offline) / (source.file or "")
-            if isinstance(source, DataSource):
-                loose_images.from_git(source, path, held_out, commit, offline=offline)
-            return path
-    offline = offline or hub_is_off()
-    path = _from_hub(source, offline, weights, held_out)
-    if isinstance(source, DataSource):
-        loose_images.from_hub(source, path, held_out, offline=offline)
-    return path
+    offline = offline or (source.git is None and hub_is_off())
+    try:
+        if source.git is not None:
+            return _from_git(source, root, offline, held_out)
+        path = _from_hub(source, offline, weights, held_out)
+        if isinstance(source, DataSource):
+            loose_images.from_hub(source, path, held_out, offline=offline)
+        return path
+    except SourceUnavailable as error:
+        if offline or (source.git is not None and not _GIT_NETWORK_ERROR.search(str(error))):
+            raise
+        raise SourceUnavailable(*(replace(finding, observed=_UNREACHABLE) for finding in error.findings)) from None
+
+
+def is_network_error(finding: Finding) -> bool:
+    """Whether `fetch` failed for a reason that may pass, such as a rate limit or a server that is down."""
+    return finding.rule == AVAILABLE.id and finding.observed == _UNREACHABLE
+
+
+def _from_git(source: Source, root: Path, offline: bool, held_out: bool) -> Path:
+    with git.repository(source.location, root, wanted=source.revision, offline=offline) as repo:
+        commit = git.commit_of(repo, source.revision)
+        path = checkout(commit, source.file, offline=offline) / (source.file or "")
+        if isinstance(source, DataSource):
+            loose_images.from_git(source, path, held_out, commit, offline=offline)
+        return path
 
 
 def _from_hub(source: Source, offline: bool, weights: bool, held_out: bool) -> Path:

@@ -1,6 +1,6 @@
 """The `target.kubernetes` section."""
 
-from expspec.spec.base import Section, setting
+from expspec.spec.base import Count, FreeMapping, Natural, Section, setting
 from expspec.spec.site import Line, Name
 
 
@@ -13,3 +13,15 @@ class Kubernetes(Section):
     service_account: Name | None = setting(None, doc="The pods' service account.")
     node_selector: dict[Line, Line] = setting({}, doc="Node labels to select on, such as the GPU type.")
     labels: dict[Line, Line] = setting({}, doc="Labels for the job and its pods, such as a Kueue queue.")
+    user: Natural = setting(
+        1000,
+        doc="The user and group id that the pods run as. 0 sets no security context, so the image's own user applies.",
+        lt=2**31,
+    )
+    save_seconds: Count | None = setting(
+        None, doc="How long an evicted pod has to save a checkpoint: its termination grace period. Default: 600."
+    )
+    pod: FreeMapping = setting(
+        {}, doc="An overlay for the pod template: its `metadata` and `spec`. The container is named `train`."
+    )
+    job: FreeMapping = setting({}, doc="An overlay for the Job: its `metadata` and `spec`.")

@@ -1,32 +1,28 @@
-"""`launcher: kubernetes`: an Indexed Job, a headless Service for the rendezvous, and the bundle as a ConfigMap."""
+"""`launcher: kubernetes`: an Indexed Job, a headless Service for the rendezvous, and the bundle as ConfigMaps."""
 
-import base64
-import lzma
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from expspec.bundle.launchers.base import Launcher
-from expspec.bundle.launchers.manifests import STORAGE, job_name, manifest, runs_install, without_empty
-from expspec.bundle.launchers.scripts import render_script
+from expspec.bundle.launchers.config_maps import PART, ConfigMap, config_maps
+from expspec.bundle.launchers.manifests import job_name, job_variables, launch_script, manifest, without_empty
 from expspec.bundle.storage import with_plan
-from expspec.bundle.wheel import WHEEL, uncompressed
-from expspec.core.errors import ExpspecError
-from expspec.plan.allocation import SAVE_SECONDS, allocation
+from expspec.bundle.templating import render
+from expspec.plan.allocation import SAVE_SECONDS, Allocation, allocation
+from expspec.plan.overlay import CONTAINER, STORAGE, overlaid
 from expspec.plan.plan import Plan
+from expspec.plan.retries import NETWORK_ERROR
+from expspec.record.names import MODEL, STOP_REQUEST
 from expspec.sources.inputs import Inputs
 from expspec.spec.kubernetes import Kubernetes
 from expspec.spec.model import Spec
 
 IMAGE = "python:3.11"
-CONFIG_MAP_BYTES = 1 << 20
 RESTARTS_PER_NODE = 6
+PAUSED = 76
+"""The exit code of a pod that stopped because it, or another pod of the Job, was told to."""
 _INDEX = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
-
-_DECOMPRESS = (
-    "import lzma, pathlib, sys; wheel = pathlib.Path(sys.argv[1]); packed = wheel.read_bytes(); wheel.unlink(); "
-    "wheel.write_bytes(lzma.decompress(packed))"
-)
 
 
 class KubernetesLauncher(Launcher):
@@ -34,61 +30,62 @@ class KubernetesLauncher(Launcher):
     starts_without_expspec = True
 
     def files(self, plan: Plan, common: Mapping[str, bytes], inputs: Inputs, folder: Path) -> dict[str, bytes]:
-        script = render_script("launch.sh", plan, how_to_start=self.how_to_start(plan.spec), restarts_nodes=True)
-        wheel = {WHEEL: uncompressed(common[WHEEL])} if WHEEL in common else {}
-        bundle = with_plan(plan, plan.contract.root, {**common, **wheel, "launch.sh": script})
-        if wheel:  # as it is, the wheel alone would fill the ConfigMap
-            bundle[WHEEL] = lzma.compress(bundle[WHEEL])
+        script = launch_script(plan, self.how_to_start(plan.spec), restarts_nodes=True)
+        bundle = with_plan(plan, plan.contract.root, {**common, "launch.sh": script})
         return {"launch.sh": script, "kubernetes.yaml": _manifest(plan, bundle)}
 
     def how_to_start(self, spec: Spec) -> str:
-        return "To start it on Kubernetes, run `kubectl create -f kubernetes.yaml` in the bundle."
+        return "To start it on Kubernetes, run `kubectl apply -f kubernetes.yaml` in the bundle."
 
 
 def _manifest(plan: Plan, files: Mapping[str, bytes]) -> bytes:
     site, name, nodes = plan.spec.target.kubernetes or Kubernetes(), job_name(plan), allocation(plan.spec).nodes
-    labels = {"app.kubernetes.io/managed-by": "expspec", **site.labels}
+    labels = {"app.kubernetes.io/managed-by": "expspec", "expspec/job": name, **site.labels}
     metadata = without_empty(name=name, namespace=site.namespace, labels=labels)
-    keys = {path: f"file-{number}" for number, path in enumerate(sorted(files), 1)}
+    maps = config_maps(name, files)
+    pod = {"metadata": {"labels": labels}, "spec": _pod(plan, site, maps, job_variables(plan, files))}
     job = {
         "completionMode": "Indexed",
         "completions": nodes,
         "parallelism": nodes,
         "backoffLimit": RESTARTS_PER_NODE * nodes,
         "podReplacementPolicy": "Failed",
-        # Exit codes 1 and 2 are final. An evicted pod is restarted, as is one that saved and stopped because of it.
+        # A verdict is final. Evictions are free, and any other end, such as a network error, counts against the limit.
         "podFailurePolicy": {
             "rules": [
                 {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-                {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1, 2]}},
+                {"action": "Ignore", "onExitCodes": {"containerName": CONTAINER, "operator": "In", "values": [PAUSED]}},
+                {
+                    "action": "FailJob",
+                    "onExitCodes": {"containerName": CONTAINER, "operator": "In", "values": [1, 2, 3]},
+                },
             ]
         },
-        "template": {"metadata": {"labels": labels}, "spec": _pod(plan, site, keys, runs_install(plan, files))},
+        "template": overlaid(pod, site.pod),
     }
     service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {"job-name": name}}
     documents = [
-        {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": job},
+        overlaid({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": job}, site.job),
         *([{"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service}] if nodes > 1 else []),
-        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "immutable": True, **_contents(files, keys)},
+        *(config_map.document(metadata) for config_map in maps),
     ]
-    return manifest("kubernetes.yaml", plan, documents)
+    kubectl = f"kubectl -n {site.namespace}" if site.namespace else "kubectl"
+    return manifest("kubernetes.yaml", plan, documents, kubectl=kubectl, ram_gib=plan.spec.target.ram_gib)
 
 
-def _pod(plan: Plan, site: Kubernetes, keys: Mapping[str, str], install: bool) -> dict[str, Any]:
+def _pod(plan: Plan, site: Kubernetes, maps: Sequence[ConfigMap], variables: Mapping[str, str]) -> dict[str, Any]:
     target, name, size = plan.spec.target, job_name(plan), allocation(plan.spec)
     storage = target.storage or STORAGE
-    script = [
-        "set -eu",
-        "mkdir -p /tmp/bundle",
-        "cp -RL /bundle/* /tmp/bundle",
-        *([f'"${{EXPSPEC_PYTHON:-python3}}" -c "{_DECOMPRESS}" /tmp/bundle/{WHEEL}'] if WHEEL in keys else []),
-        *(["bash /tmp/bundle/install.sh"] if install else []),
-        f'exec bash /tmp/bundle/launch.sh "$EXPSPEC_ROOT/runs/{name}" --resume',
-    ]
+    codes = {"paused": PAUSED, "retry": NETWORK_ERROR}
+    script = render("kubernetes_pod.sh", name=name, part=PART, model=MODEL, stop_request=STOP_REQUEST, **codes)
     values = {
         "EXPSPEC_ROOT": storage,
         "EXPSPEC_CACHE": f"{storage}/cache/expspec",
         "HF_HOME": f"{storage}/cache/huggingface",
+        "PIP_CACHE_DIR": f"{storage}/cache/pip",
+        # A pod sees all of its node's cores, and threads beyond the CPU limit are only throttled.
+        "OMP_NUM_THREADS": str(max(1, size.cpus // (size.gpus or target.devices_per_node))),
+        **variables,
         **({"EXPSPEC_MAIN_HOST": f"{name}-0.{name}"} if size.nodes > 1 else {}),
     }
     environment = [
@@ -97,48 +94,51 @@ def _pod(plan: Plan, site: Kubernetes, keys: Mapping[str, str], install: bool) -
         *({"name": key, "value": value.replace("$", "$$")} for key, value in values.items()),
         *({"name": k, "valueFrom": {"secretKeyRef": {"name": site.secrets_from, "key": k}}} for k in target.secrets),
     ]
-    container = {
-        "name": "train",
-        "image": target.image or IMAGE,
-        "command": ["bash", "-c", "\n".join(script) + "\n"],
-        "env": environment,
-        "resources": without_empty(
-            requests=without_empty(cpu=str(size.cpus), memory=size.ram_gib and f"{size.ram_gib}Gi"),
-            limits={"nvidia.com/gpu": str(size.gpus)} if size.gpus else None,
-        ),
-        "volumeMounts": [
+    unprivileged = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    container = without_empty(
+        name=CONTAINER,
+        image=target.image or IMAGE,
+        command=["bash", "-c", script.decode()],
+        env=environment,
+        resources=_resources(size),
+        securityContext=unprivileged if site.user else None,
+        volumeMounts=[
             {"name": "bundle", "mountPath": "/bundle"},
             {"name": "storage", "mountPath": storage},
             {"name": "shared-memory", "mountPath": "/dev/shm"},
         ],
-    }
-    items = [{"key": key, "path": path} for path, key in keys.items()]
+    )
     return without_empty(
         restartPolicy="Never",
         subdomain=name if size.nodes > 1 else None,
-        terminationGracePeriodSeconds=SAVE_SECONDS,
+        terminationGracePeriodSeconds=site.save_seconds or SAVE_SECONDS,
+        enableServiceLinks=False,  # a Service named `vllm` would set VLLM_PORT to an address
         serviceAccountName=site.service_account,
+        securityContext=_restricted(site.user) if site.user else None,
         nodeSelector=site.node_selector,
         tolerations=[{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}] if size.gpus else None,
         containers=[container],
         volumes=[
-            {"name": "bundle", "configMap": {"name": name, "items": items}},
+            {"name": "bundle", "projected": {"sources": [config_map.projection() for config_map in maps]}},
             {"name": "storage", "persistentVolumeClaim": {"claimName": site.volume}},
             {"name": "shared-memory", "emptyDir": {"medium": "Memory"}},
         ],
     )
 
 
-def _contents(files: Mapping[str, bytes], keys: Mapping[str, str]) -> dict[str, Any]:
-    if (size := sum(map(len, files.values()))) > CONFIG_MAP_BYTES:
-        message = f"The bundle has {size:,} bytes, and a Kubernetes ConfigMap is limited to 1 MiB."
-        raise ExpspecError(
-            message, fix="Move large files out of `code.paths`, or set `target.install` instead of passing `--wheel`."
-        )
-    texts, binaries = {}, {}
-    for path, key in keys.items():
-        try:
-            texts[key] = files[path].decode()
-        except UnicodeError:
-            binaries[key] = base64.b64encode(files[path]).decode()
-    return without_empty(data=texts, binaryData=binaries)
+def _resources(size: Allocation) -> dict[str, Any]:
+    """Limits equal to the requests: a quota needs them, and a LimitRange would otherwise set smaller ones."""
+    requests = without_empty(cpu=str(size.cpus), memory=size.ram_gib and f"{size.ram_gib}Gi")
+    return {"requests": requests, "limits": requests | ({"nvidia.com/gpu": str(size.gpus)} if size.gpus else {})}
+
+
+def _restricted(user: int) -> dict[str, Any]:
+    """The pod's part of the `restricted` Pod Security Standard, and a group that may write to the volume."""
+    return {
+        "runAsNonRoot": True,
+        "runAsUser": user,
+        "runAsGroup": user,
+        "fsGroup": user,
+        "fsGroupChangePolicy": "OnRootMismatch",
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }

@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
+from expspec.bundle.launchers.scripts import render_script
 from expspec.bundle.templating import render
 from expspec.bundle.wheel import WHEEL
 from expspec.plan.plan import Plan
-
-STORAGE = "/expspec"
+from expspec.plan.retries import PAUSES, PAUSES_VARIABLE
 
 
 def job_name(plan: Plan) -> str:
@@ -19,23 +19,29 @@ def job_name(plan: Plan) -> str:
     return f"{words or 'experiment'}-{plan.contract.digest[:8]}"
 
 
-def runs_install(plan: Plan, files: Mapping[str, bytes]) -> bool:
-    """Whether the job runs install.sh.
+def launch_script(plan: Plan, how_to_start: str, **values: Any) -> bytes:
+    """launch.sh for a fresh machine. It installs the packages itself, once `target.env` and `target.setup` apply."""
+    return render_script("launch.sh", plan, how_to_start=how_to_start, installs=True, **values)
+
+
+def job_variables(plan: Plan, files: Mapping[str, bytes]) -> dict[str, str]:
+    """The variables that make launch.sh install, and retry after network errors.
 
     A user's image needs no install, unless the target or bundle supplies expspec.
     """
     target = plan.spec.target
-    return target.image is None or target.install is not None or WHEEL in files
+    installs = target.image is None or target.install is not None or WHEEL in files
+    return {PAUSES_VARIABLE: PAUSES, **({"EXPSPEC_INSTALL": "1"} if installs else {})}
 
 
 def without_empty(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value not in (None, {}, [])}
 
 
-def manifest(template: str, plan: Plan, documents: Sequence[Mapping[str, Any]]) -> bytes:
+def manifest(template: str, plan: Plan, documents: Sequence[Mapping[str, Any]], **values: Any) -> bytes:
     text = yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=120).removesuffix("\n")
-    names = {"name": job_name(plan), "secrets": plan.spec.target.secrets}
-    return render(template, version=plan.version, digest=plan.contract.digest, documents=text, **names)
+    header = {"version": plan.version, "digest": plan.contract.digest, "name": job_name(plan)}
+    return render(template, documents=text, **header, **values)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,97 +1,109 @@
-"""`launcher: skypilot`: a task that uploads the bundle and local inputs, installs, and runs launch.sh on each node."""
+"""`launcher: skypilot`: a task that uploads the bundle and local inputs, and runs launch.sh on each node."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from expspec.bundle.launchers.base import Launcher
-from expspec.bundle.launchers.manifests import STORAGE, job_name, manifest, runs_install, without_empty
-from expspec.bundle.launchers.scripts import render_script
+from expspec.bundle.launchers.manifests import job_name, job_variables, launch_script, manifest, without_empty
 from expspec.bundle.templating import shell
 from expspec.plan.allocation import allocation
 from expspec.plan.hardware.gpus import gpu_of
+from expspec.plan.local_inputs import uploads
+from expspec.plan.overlay import STORAGE
 from expspec.plan.plan import Plan
+from expspec.plan.skypilot import Machines, machines_of
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
-from expspec.spec.pins import Source, is_url
-from expspec.spec.skypilot import Skypilot
 
 HOME = "~/expspec"
+BUCKET = "/expspec-bucket"
+BUCKET_SCRIPT = "bucket_sync.py"
+IDLE_MINUTES = 5
 
 
 class SkypilotLauncher(Launcher):
-    editable_files = ("skypilot.yaml",)
+    editable_files = ("skypilot.yaml", ".skyignore")
     starts_without_expspec = True
 
     def files(self, plan: Plan, common: Mapping[str, bytes], inputs: Inputs, folder: Path) -> dict[str, bytes]:
+        target, machines = plan.spec.target, machines_of(plan.spec)
+        relies_on_setup = machines.when_done == "down" and not (machines.volume or machines.site.bucket)
+        values = {"own_python": target.image is None, "mounted_storage": target.storage if relies_on_setup else None}
         return {
-            "launch.sh": render_script("launch.sh", plan, how_to_start=self.how_to_start(plan.spec)),
-            "skypilot.yaml": _task(plan, common, inputs, folder),
+            "launch.sh": launch_script(plan, self.how_to_start(plan.spec), **values),
+            "skypilot.yaml": _task(plan, machines, common, inputs, folder),
+            ".skyignore": b"",  # without it, SkyPilot leaves out the files that git ignores, such as a wheel
+            **({BUCKET_SCRIPT: Path(__file__).with_name(BUCKET_SCRIPT).read_bytes()} if machines.site.bucket else {}),
         }
 
     def how_to_start(self, spec: Spec) -> str:
-        return "To start it with SkyPilot, run `sky launch skypilot.yaml` in the bundle."
+        launch = "sky jobs launch" if machines_of(spec).is_managed else "sky launch"
+        return f"To start it with SkyPilot, run the `{launch}` command at the top of skypilot.yaml, in the bundle."
 
 
-def _task(plan: Plan, files: Mapping[str, bytes], inputs: Inputs, folder: Path) -> bytes:
-    target, size, gpu, name = plan.spec.target, allocation(plan.spec), gpu_of(plan.spec), job_name(plan)
-    site = target.skypilot or Skypilot()
-    volume = site.volume or ("expspec" if size.nodes > 1 and target.storage is None else None)
-    storage = target.storage or (STORAGE if volume else None)
-    uploads = _local_inputs(plan, inputs)
+def _task(plan: Plan, machines: Machines, files: Mapping[str, bytes], inputs: Inputs, folder: Path) -> bytes:
+    target, name, bucket = plan.spec.target, job_name(plan), machines.site.bucket
+    storage = target.storage or (STORAGE if machines.volume else None)
+    local = uploads(plan.contract, inputs)
     # Nest the spec's folder on the node deep enough for every `..` in its paths.
-    root = f"{HOME}/inputs" + "/spec" * max((Path(path).parts.count("..") for path in uploads), default=0)
-    spec_folder = os.path.relpath(plan.contract.root, folder.resolve())
-    mounts = {os.path.normpath(f"{root}/{path}"): os.path.normpath(f"{spec_folder}/{path}") for path in uploads}
+    root = f"{HOME}/inputs" + "/spec" * max((Path(path).parts.count("..") for path in local), default=0)
+    mounts = {
+        os.path.normpath(f"{root}/{path}"): os.path.relpath(real, folder.resolve()) for path, real in local.items()
+    }
+    task = without_empty(
+        name=name,
+        num_nodes=allocation(plan.spec).nodes,
+        resources=_resources(plan.spec, machines),
+        file_mounts={
+            f"{HOME}/bundle": ".",
+            **mounts,
+            **({BUCKET: {"source": bucket, "mode": "MOUNT"}} if bucket else {}),
+        },
+        volumes={storage: machines.volume} if machines.volume else None,
+        envs=job_variables(plan, files),
+        secrets=dict.fromkeys(target.secrets),
+        run=_run(plan, shell(storage) if storage else HOME, root, has_bucket=bool(bucket)),
+    )
+    launch = f"sky jobs launch -n {name}" if machines.is_managed else f"sky launch -c {name}"
+    command = " ".join([launch, "skypilot.yaml", *(f"--secret {secret}" for secret in target.secrets)])
+    return manifest("skypilot.yaml", plan, [task], command=command, machines=machines, idle_minutes=IDLE_MINUTES)
 
-    python = [] if target.image else [f"export EXPSPEC_PYTHON={HOME}/venv/bin/python"]
-    setup = [
-        *([] if target.image else [f"[[ -d {HOME}/venv ]] || uv venv --seed --python 3.11 {HOME}/venv"]),
-        *python,
-        f"bash {HOME}/bundle/install.sh",
-    ]
-    run = [
-        *python,
-        f"storage={shell(storage) if storage else HOME}",
-        f"export EXPSPEC_ROOT={root}",
-        "export EXPSPEC_CACHE=$storage/cache/expspec HF_HOME=$storage/cache/huggingface",
-        "export EXPSPEC_NODE_RANK=$SKYPILOT_NODE_RANK EXPSPEC_MAIN_HOST=${SKYPILOT_NODE_IPS%%[[:space:]]*}",
-        f'exec bash {HOME}/bundle/launch.sh "$storage/runs/{name}" --resume',
-    ]
-    resources = without_empty(
+
+def _resources(spec: Spec, machines: Machines) -> dict[str, Any]:
+    target, size, gpu, site = spec.target, allocation(spec), gpu_of(spec), machines.site
+    autostop = {"idle_minutes": IDLE_MINUTES, "down": machines.when_done == "down"}
+    return without_empty(
         infra=site.infra,
         accelerators=f"{gpu.skypilot if gpu else target.device}:{size.gpus}" if size.gpus else None,
         cpus=f"{size.cpus}+",
         memory=size.ram_gib and f"{size.ram_gib}+",
         use_spot=site.use_spot,
         disk_size=site.disk_gib,
+        network_tier=site.network_tier,
         image_id=target.image and f"docker:{target.image.removeprefix('docker:').removeprefix('//')}",
+        autostop=None if machines.when_done == "keep" else autostop,
     )
-    task = without_empty(
-        name=name,
-        num_nodes=size.nodes,
-        resources=resources,
-        file_mounts={f"{HOME}/bundle": ".", **mounts},
-        volumes={storage: volume} if volume else None,
-        secrets=dict.fromkeys(target.secrets),
-        setup="\n".join(["set -e", *setup, ""]) if runs_install(plan, files) else None,
-        run="\n".join([*run, ""]),
-    )
-    return manifest("skypilot.yaml", plan, [task])
 
 
-def _local_inputs(plan: Plan, inputs: Inputs) -> list[str]:
-    """The relative paths to upload: inputs that are not in the bundle. An absolute path refers to the cluster."""
-    paths = set()
-    for name, source in plan.contract.pinned.items():
-        if not isinstance(source, Source) or source.carried or source.repo or is_url(source.location):
-            continue
-        if not source.location.startswith(("/", "~")):
-            paths.add(source.location)
-            images = inputs.images.get(name, ()) if source.path else ()
-            paths.update(os.path.relpath(image.parent, plan.contract.root) for image in images)
-    return sorted(path for path in paths if not any(_contains(other, path) for other in paths - {path}))
-
-
-def _contains(folder: str, path: str) -> bool:
-    return Path(path).is_relative_to(folder) and ".." not in Path(path).relative_to(folder).parts
+def _run(plan: Plan, storage: str, root: str, *, has_bucket: bool) -> str:
+    run = f"runs/{job_name(plan)}"
+    launch = f'bash {HOME}/bundle/launch.sh "$storage/{run}" --resume'
+    sync = f'"${{EXPSPEC_PYTHON:-python3}}" -I {HOME}/bundle/{BUCKET_SCRIPT} "$storage/{run}" {BUCKET}/{run}'
+    other_nodes = [
+        "# SkyPilot kills every node when one fails, so only the first, which gives the verdict, reports a failed run.",
+        "if [[ $SKYPILOT_NODE_RANK != 0 ]]; then",
+        f"  {launch} && status=0 || status=$?",
+        "  exit $((status == 1 || status == 3 ? 0 : status))",
+        "fi",
+    ]
+    lines = [
+        f"storage={storage}",
+        f"export EXPSPEC_ROOT={root}",
+        "export EXPSPEC_CACHE=$storage/cache/expspec HF_HOME=$storage/cache/huggingface",
+        "export EXPSPEC_NODE_RANK=$SKYPILOT_NODE_RANK EXPSPEC_MAIN_HOST=${SKYPILOT_NODE_IPS%%[[:space:]]*}",
+        *(other_nodes if allocation(plan.spec).nodes > 1 else []),
+        f"exec {sync} \\\n  {launch}" if has_bucket else f"exec {launch}",
+    ]
+    return "\n".join([*lines, ""])
