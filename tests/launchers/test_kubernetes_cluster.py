@@ -1,11 +1,11 @@
-"""Jobs on a real API server and Job controller, in a namespace with the `restricted` policy, a quota and a LimitRange."""
+"""Jobs on a real API server and Job controller, in a `restricted` namespace with a quota and a LimitRange."""
 
 import shutil
 
 import pytest
 import yaml
 
-from support.cli import expspec
+from support.cli import ROOT, expspec
 from support.kubernetes import cluster as started_cluster
 from support.launching import compiled, held_spec, until
 from support.record import read_record
@@ -73,7 +73,7 @@ def test_two_pods_install_train_are_evicted_resume_and_verify(cluster, project):
     status = _outcome(cluster, name)
     assert [cluster.exit_codes(name, index) for index in (0, 1)] == [[76, 0], [76, 0]], cluster.logs()
     assert "Complete" in status and (status["succeeded"], status.get("failed", 0)) == (2, 0)
-    assert [segment.start.resume_from for segment in read_record(run).segments] == [0, 2]
+    assert [segment.start["resume_from"] for segment in read_record(run).segments] == [0, 2]
     for pod in cluster.pods(name):
         before, _, after = (pod / "log").read_text().partition("Successfully installed expspec")
         assert after and "setup as 1000, with from-the-cluster" in before and "setup as" not in after
@@ -85,7 +85,8 @@ def test_two_pods_install_train_are_evicted_resume_and_verify(cluster, project):
 
 def test_a_network_error_restarts_the_pod_and_a_changed_bundle_replaces_the_old_one(cluster, project):
     """In the pods' network namespace, nothing listens on the Hub's port."""
-    site = {"image": "has-expspec", "env": {"HF_ENDPOINT": "http://127.0.0.1:8000", "EXPSPEC_RETRY_PAUSES": "0"}}
+    variables = {"HF_ENDPOINT": "http://127.0.0.1:8000", "EXPSPEC_RETRY_PAUSES": "0", "PYTHONPATH": str(ROOT / "src")}
+    site = {"image": "has-expspec", "env": variables}
     changes = {"target": TARGET | site, "target.kubernetes.volume": "other", "name": "unlucky"}
     changes |= {"target.kubernetes.job": {"spec": {"backoffLimit": 1}}}
     text = project.spec("grpo", changes).read_text()

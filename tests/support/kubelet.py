@@ -1,7 +1,7 @@
 """A stand-in for the scheduler, the kubelet and DNS. It runs beside a real control plane: `python kubelet.py FOLDER`.
 
 Each pod's command runs as PID 1 of its own namespaces, as the pod's user, with its volumes at their paths. Every image
-is this machine, with a read-only Python. A claim is FOLDER/claims/NAME, and a pod's output goes to FOLDER/pods/NAME/log.
+is this machine, with a read-only Python. A claim is FOLDER/claims/NAME, and a pod's output is FOLDER/pods/NAME/log.
 """
 
 import base64
@@ -131,7 +131,7 @@ class Kubelet:
         return folder, "ro"
 
     def hosts(self, pod, file):
-        """Write a hosts file with the name that a headless Service gives to the Job's first pod. None if it has none."""
+        """Write a hosts file with the headless Service's name for the first pod. None until it exists."""
         names, subdomain = ["localhost", os.uname().nodename], pod["spec"].get("subdomain")
         service = subdomain and self.call("GET", _path(pod, "services", subdomain))
         if service is None and subdomain:

@@ -58,7 +58,7 @@ class Cluster:
         return self.folder / "claims" / name
 
     def pods(self, job):
-        """The folders of a Job's pods so far, oldest first. Each has the pod's `log` and, once it has ended, its `code`."""
+        """The folders of a Job's pods so far, oldest first. Each has a `log` and, once it has ended, its `code`."""
         logs = self.folder.glob(f"pods/{job}-*/log")
         return sorted((log.parent for log in logs), key=lambda pod: (pod / "hosts").stat().st_mtime_ns)
 

@@ -1,4 +1,4 @@
-"""Where a SkyPilot job keeps its run, and what becomes of its machines. The clouds' limits are those of SkyPilot 0.14."""
+"""Where a SkyPilot job keeps its run, and what becomes of its machines. The clouds' limits are SkyPilot 0.14's."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -3,8 +3,8 @@
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Iterable
+from time import sleep
 
 from expspec.core.findings import Finding
 from expspec.plan.retries import PAUSES_VARIABLE
@@ -19,7 +19,7 @@ def with_retries(resolve: Callable[[], Inputs]) -> Inputs:
             break
         cause = next(filter(is_network_error, inputs.findings)).message.removesuffix(".")
         print(f"{cause}. Retrying in {pause} s.", file=sys.stderr)
-        time.sleep(int(pause))
+        sleep(int(pause))
         inputs = resolve()
     return inputs
 

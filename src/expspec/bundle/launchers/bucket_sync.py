@@ -16,7 +16,7 @@ import sys
 import time
 from pathlib import Path
 
-RECORD = "record.jsonl"
+RECORD, STOP_REQUEST = "record.jsonl", "stop-requested"
 INTERVAL_SECONDS = 60
 LAST_PAUSES_SECONDS = (10, 30, 90, 270)
 CANNOT_START, NETWORK_ERROR = 2, 75
@@ -45,7 +45,7 @@ class Copy:
         return True
 
     def update(self, is_last: bool = False) -> None:
-        """Copy what has changed. Raises OSError if a file vanishes or cannot be written, and then keeps the old record."""
+        """Copy the changes. If a file vanishes or cannot be written, raise OSError and keep the old record."""
         if not (record := _record(self.run_dir)):
             return
         for name in _files(self.run_dir):
@@ -118,7 +118,7 @@ def _files(folder: Path) -> list[Path]:
     paths = (Path(above, name) for above, _, names in os.walk(folder, onerror=_raise) for name in names)
     names = (path.relative_to(folder) for path in paths if not path.is_symlink())
     kept = (name for name in names if not (name.parts[0].startswith(".") or name.parts[0].endswith(".partial")))
-    return sorted(name for name in kept if name != Path(RECORD))
+    return sorted(name for name in kept if str(name) not in (RECORD, STOP_REQUEST))
 
 
 def _raise(error: OSError) -> None:

@@ -38,7 +38,7 @@ class ConfigMap:
 
 
 def config_maps(job: str, files: Mapping[str, bytes]) -> list[ConfigMap]:
-    """Pack the files. If any of them changes, every ConfigMap gets a new name, so a Job never mounts an older bundle."""
+    """Pack the files. If any changes, every ConfigMap gets a new name, so a Job never mounts an older bundle."""
     if (size := sum(map(len, files.values()))) > _BUNDLE_BYTES:
         largest = max(files, key=lambda path: len(files[path]))
         message = (

@@ -17,7 +17,7 @@ from expspec.spec.target import Target
 
 JOB_ACCEPTED = Rule(
     "kubernetes-accepts-the-job",
-    reason="The API server refuses malformed names, labels and values. The job also depends on some fields of its pods, "
+    reason="The API server refuses malformed names, labels and values. The job also needs some fields of its pods, "
     "which an overlay may not change.",
     fix="Correct the setting in `target.kubernetes`.",
 )
