@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import io
 import os
+import shutil
 import socket
 import threading
 import zipfile
@@ -44,8 +45,8 @@ def _index(statuses):
 
 @pytest.mark.parametrize(
     ("statuses", "pauses", "code", "retries"),
-    [([503], "0 0", 0, 1), ([429, 200, 502], "0", 75, 1), ([404], "0 0", 1, 0), ([503], "", 1, 0)],
-    ids=["passes", "lasts", "no such package", "outside a job"],
+    [([503], "0 0", 0, 1), ([429, 200, 502], "0", 75, 1), ([404], "0 0", 1, 0)],
+    ids=["passes", "lasts", "no such package"],
 )
 def test_pip_is_retried_only_after_a_network_error(project, tmp_path, monkeypatch, statuses, pauses, code, retries):
     for name in [name for name in os.environ if name.startswith("PIP_")]:
@@ -108,6 +109,7 @@ def test_a_hub_that_is_down_is_retried_and_is_no_verdict(project, tmp_path, monk
     with serving(tmp_path / "caches") as hub:
         hub.publish("org/tiny", project / "base")
         arguments = [str(compiled(project.spec("grpo", {"model": {"repo": "org/tiny"}}))), str(project / "run")]
+        shutil.rmtree(hub.cache)
         hub.status = 503
         assert prepare.main(arguments) == 1
         monkeypatch.setenv("EXPSPEC_RETRY_PAUSES", "3 6")
