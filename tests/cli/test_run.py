@@ -126,7 +126,7 @@ def test_a_folder_with_other_files_is_left_alone(project, name):
 @pytest.mark.parametrize(
     ("changes", "advice"),
     [
-        ({"target.launcher": "kubernetes"}, "kubectl create"),
+        ({"target.launcher": "kubernetes"}, "kubectl apply"),
         ({"target.launcher": "skypilot"}, "sky launch"),
         ({"target.nodes": 2}, "EXPSPEC_NODE_RANK"),
     ],

@@ -97,7 +97,7 @@ def bundle_files(
 def differences(folder: Path, files: dict[str, bytes]) -> list[Finding]:
     if not folder.is_dir():
         return [BUNDLE_CURRENT.fail(f"{display_path(folder)} does not exist.")]
-    present = set(files_below(folder))
+    present = {*files_below(folder), *(name for name in files if (folder / name).is_file())}  # also hidden ones
     states = dict.fromkeys(files.keys() - present, "is missing")
     states |= dict.fromkeys(present - files.keys(), "is not part of the bundle")
     states |= {n: "differs" for n in present & files.keys() if (folder / n).read_bytes() != files[n]}

@@ -65,7 +65,10 @@ def _values(value: Any, path: Path, name: str) -> Iterator[tuple[Path, str, str]
         for key, item in value.items():
             general = ".".join(part for part in (*path, key) if isinstance(part, str))
             is_ours = general in declared() or _KEYED_BY_DATA.fullmatch(general)
-            yield from _values(item, (*path, key), "" if is_ours else key)
+            is_pod_variable = general.startswith("target.kubernetes.") and general.endswith(".env.value")
+            yield from _values(
+                item, (*path, key), "" if is_ours else str(value.get("name")) if is_pod_variable else key
+            )
     elif isinstance(value, list):
         for index, item in enumerate(value):
             yield from _values(item, (*path, index), (index and flag_name(value[index - 1])) or name)

@@ -8,6 +8,7 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, duration
 from expspec.plan.expectations import EFFECTIVE, JOB_RUNS, EarlyStopping, main_cause
+from expspec.plan.retries import how_to_resume
 from expspec.plan.stalls import NO_STALL
 from expspec.record.events import Export, Noted, Pause, Stop
 from expspec.record.series import Series
@@ -79,7 +80,7 @@ def job_completes(context: RunContext) -> Iterator[Finding]:
     planned = context.begin.steps if context.begin else context.launched.steps
     where = f"step {done:,} of {planned:,}" if planned else f"step {done:,}"
     place, _ = whereabouts(context.run_dir, record.inputs.code)
-    resume = f"Continue it with `expspec run SPEC --run-dir {display_path(context.run_dir)} --resume`."
+    resume = how_to_resume(context.launched.spec, context.run_dir)
     if export := record.last(Export):
         if context.begin and context.launched.spec.eval and context.launched.spec.eval.selects:
             return  # the held-out scores decide where such a run ends, and the evaluation feature checks that
