@@ -37,6 +37,7 @@ __all__ = [
     "load",
     "pin",
     "run",
+    "smoke",
     "validate",
     "verify",
 ]
@@ -137,6 +138,29 @@ def run(
             folder = _path(run_dir)
             return run_study(study, folder, resume=resume, offline=offline, progress=progress, before_start=_warn)
         return _run(open_spec(spec, target, overrides, offline), _path(run_dir), resume, offline, progress)
+    except (BrokenPipeError, JobCannotStart):
+        raise
+    except RuleViolation as violation:
+        return Report(violation.findings)
+    except OSError as error:
+        raise as_own_error(error) from error
+
+
+def smoke(
+    spec: PathLike | Contract,
+    *,
+    on_target: bool = False,
+    run_dir: PathLike | None = None,
+    offline: bool = False,
+    target: PathLike | None = None,
+    overrides: Overrides = (),
+) -> Report:
+    """Run the whole job for two steps on a shrunken random copy of the model: on this CPU, or `on_target`."""
+    from expspec.bundle.run import JobCannotStart
+    from expspec.smoke.command import smoke
+
+    try:
+        return smoke(open_spec(spec, target, overrides, offline), _path(run_dir), on_target=on_target, offline=offline)
     except (BrokenPipeError, JobCannotStart):
         raise
     except RuleViolation as violation:
