@@ -1,4 +1,4 @@
-"""`expspec smoke`: validating a spec without its weights, launching its smoke test, and reporting on the user's files."""
+"""`expspec smoke`: validating a spec without weights, launching its smoke test, and reporting on the user's files."""
 
 import shutil
 import sys

@@ -51,6 +51,8 @@ def _narrow(section: Config, text: Config, text_width: int, width: int, heads: i
     """Narrow one section in place, and those inside it: the text model, a vision tower, a projector."""
     old_width, old_heads, old_head = _first(section, _HIDDEN), _first(section, _HEADS), _head_size(section)
     for key, value in section.items():
+        if not isinstance(key, str):  # the numbers of `id2label`
+            continue
         if isinstance(value, dict):
             _narrow(value, text, text_width, width, heads, head, shards)
         elif _INNER.fullmatch(key):
