@@ -8,8 +8,11 @@ from expspec.sources.inputs import resolve
 from expspec.spec.loader import Contract
 
 
-def validate(contract: Contract, *, offline: bool = False, resume: bool = False) -> tuple[ValidationContext, Report]:
-    context = ValidationContext(contract, resolve(contract, offline=offline), is_under_way=resume)
+def validate(
+    contract: Contract, *, offline: bool = False, resume: bool = False, configs_only: bool = False
+) -> tuple[ValidationContext, Report]:
+    inputs = resolve(contract, offline=offline, configs_only=configs_only)
+    context = ValidationContext(contract, inputs, is_under_way=resume)
     findings, tables = apply_rules(context)
     errors = sum(finding.status == "fail" for finding in findings)
     name = contract.spec.name

@@ -51,6 +51,7 @@ FEATURE_ORDER = (
     "runtime.setup.target:Sharding",  # UlyssesMixin
     "runtime.setup.target:Fsdp2Settings",
     "runtime.setup.target:DeepSpeedSettings",
+    "runtime.smoke.feature:Smoke",  # adds a reward; stops a launch before the held-out rows are scored
     "features.evaluation.runtime.feature:HeldOut",
     "features.own_code.runtime:Callbacks",
     "features.own_code.runtime:TrainerArguments",  # once the other arguments and mixins are known

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from expspec.core.hashing import stamps
+from expspec.core.jsonio import digest_of
 from expspec.plan.bundled_files import Carried, unpack
 from expspec.record.events import InputsFound
 from expspec.runtime.dataset.shaping import run_functions
@@ -9,16 +11,29 @@ from expspec.runtime.file_reads import originals
 from expspec.sources.inputs import Inputs, resolve
 from expspec.sources.selection import Selection
 from expspec.spec.loader import Contract
+from expspec.spec.pins import ModelSource
 
 
-def resolve_for_job(contract: Contract, bundle: Path, carried: Carried) -> Inputs:
+def resolve_for_job(contract: Contract, bundle: Path, carried: Carried, *, configs_only: bool = False) -> Inputs:
     def shaped(inputs: Inputs, selection: Selection) -> Path:
-        found = describe_inputs(contract, inputs, bundle, bundle)
+        found = describe_for_functions(contract, inputs, bundle)
         file, warnings = run_functions(contract, found, selection, originals(contract, carried))
         inputs.findings += warnings
         return file
 
-    return resolve(contract, weights=True, carried=unpack(carried, bundle, contract), run_functions=shaped)
+    copies = unpack(carried, bundle, contract)
+    return resolve(contract, weights=not configs_only, configs_only=configs_only, carried=copies, run_functions=shaped)
+
+
+def describe_for_functions(contract: Contract, inputs: Inputs, bundle: Path) -> InputsFound:
+    """The inputs of `filter` and `map`. For the hash of a model without weights, its commit or its files stand in."""
+    found = describe_inputs(contract, inputs, bundle, bundle)
+    hashes, seen = dict(found.hashes), dict(found.stamps)
+    for name, source in contract.pinned.items():
+        if isinstance(source, ModelSource) and name in inputs.paths and name not in hashes:
+            seen[name] = digest_of(list(stamps([inputs.paths[name]]).values()))
+            hashes[name] = seen[name] if source.path else digest_of([source.revision, source.file])
+    return found.model_copy(update={"hashes": hashes, "stamps": seen})
 
 
 def describe_inputs(contract: Contract, inputs: Inputs, bundle: Path, copy: Path) -> InputsFound:

@@ -47,6 +47,8 @@ class _Leave(Exception):
 
 
 class Node:
+    ranks_class: type[Child] = Child
+
     def __init__(self, run_dir: Path, rank: int) -> None:
         self.run_dir, self.rank = run_dir, rank
         self.links: dict[int, rendezvous.Link] = {}
@@ -144,7 +146,7 @@ class Node:
     def _train(self, command: list[str], environment: dict[str, str], step_limit: float | None) -> int:
         dumps = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="expspec-stacks-"))
         stalls = StallWatch(self.run_dir, Path(dumps), step_limit)
-        ranks = Child(command, environment | {DUMPS_VARIABLE: dumps}, block_signals=True)
+        ranks = self.ranks_class(command, environment | {DUMPS_VARIABLE: dumps}, block_signals=True)
         self._cleanup.callback(ranks.end)
         while ranks.code is None:
             self._tick()

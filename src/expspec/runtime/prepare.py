@@ -31,6 +31,7 @@ from expspec.plan.plan import Plan, read_plan
 from expspec.plan.retries import NETWORK_ERROR
 from expspec.plan.rules.memory import MEMORY_FITS
 from expspec.plan.rules.settings import STACK_SUPPORTED
+from expspec.plan.smoke import real_job
 from expspec.record.events import Lineage, MemoryEstimate, Noted, StoredFinding
 from expspec.record.names import ALREADY_FINISHED, BUNDLE, RECORD, STACKS, STOP_REQUEST, checkpoint_name
 from expspec.record.purpose import require_same_purpose
@@ -59,9 +60,10 @@ def prepare(bundle: Path, run_dir: Path, resume: bool = False) -> int:
     record, findings = point.record, point.warnings
     require_secrets(plan.spec)
     plan = replace(plan, contract=replace(plan.contract, root=sources_root(plan.contract)))
-    inputs = with_retries(lambda: resolve_for_job(plan.contract, bundle, plan.carried))
+    real, is_smoke = real_job(plan), plan.purpose == "smoke"
+    inputs = with_retries(lambda: resolve_for_job(real.contract, bundle, plan.carried, configs_only=is_smoke))
     findings += _other_rows(record, inputs) if record and point.step else []
-    context = ValidationContext(plan.contract, inputs, plan.batch, is_under_way=point.step > 0 or not plan.renders_rows)
+    context = ValidationContext(real.contract, inputs, real.batch, is_under_way=point.step > 0 or not plan.renders_rows)
     findings += [*apply_rules(context)[0], *check_packages(plan, inputs)]
     if failures := [finding for finding in findings if finding.status == "fail"]:
         raise RuleViolation(*(_with_advice(plan, failure) for failure in failures))

@@ -32,18 +32,18 @@ class Child:
     ) -> None:
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if block_signals else ())
         try:
-            self.process = subprocess.Popen(
-                command,
-                env={**os.environ, **environment, SUPERVISOR: str(os.getpid())},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+            self.process = self.start(command, {**os.environ, **environment, SUPERVISOR: str(os.getpid())}, log)
             guard = ["sh", "-c", _GUARD, "guard", str(self.process.pid)]
             self._guard = subprocess.Popen(guard, stdin=subprocess.PIPE, start_new_session=True)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def start(
+        self, command: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None
+    ) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
 
     @property
     def code(self) -> int | None:

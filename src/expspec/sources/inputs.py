@@ -21,6 +21,7 @@ from expspec.sources.headers import Checkpoint
 from expspec.sources.model import ModelFacts, model_facts, read_config
 from expspec.sources.rules import AVAILABLE, PIN_HOLDS, ROWS_SHAPED, SourceUnavailable
 from expspec.sources.selection import Selection
+from expspec.sources.side_files import download_side_files
 from expspec.sources.tally import Tally
 from expspec.spec.credentials import NO_SECRET
 from expspec.spec.data import DataSource
@@ -58,14 +59,16 @@ def resolve(
     *,
     offline: bool = False,
     weights: bool = False,
+    configs_only: bool = False,
     carried: Inputs | None = None,
     run_functions: Callable[[Inputs, Selection], Path] | None = None,
 ) -> Inputs:
     """Fetch and check every pin. `carried` has a bundle's copies, which are used instead of the originals.
 
-    The job passes `run_functions`, which applies a dataset's `filter` and `map` once every pin holds.
+    The job passes `run_functions`, which applies a dataset's `filter` and `map` once every pin holds. With
+    `configs_only`, no model's weights are read or needed, even a local one's.
     """
-    resolver = _Resolver(contract, offline, weights, carried or Inputs())
+    resolver = _Resolver(contract, offline, weights, carried or Inputs(), configs_only=configs_only)
     for name, pinned in contract.pinned.items():
         if isinstance(pinned, Source):
             with resolver.checking(name):
@@ -116,6 +119,7 @@ class _Resolver:
     weights: bool
     carried: Inputs
     inputs: Inputs = field(default_factory=Inputs)
+    configs_only: bool = False
 
     def __post_init__(self) -> None:
         self.datasets = Datasets(self.contract, self.inputs.paths)
@@ -155,6 +159,10 @@ class _Resolver:
         if isinstance(source, DataSource):
             rows, images = self.data(name, source)
         complete = self.weights or source.repo is None or not isinstance(source, ModelSource)
+        if self.configs_only and isinstance(source, ModelSource):
+            complete = False
+            if not self.offline:
+                download_side_files(source)
         if complete and isinstance(source, ModelSource):
             inputs.stamps[name] = digest_of(list(stamps([path]).values()))
         if complete and not unpinned:

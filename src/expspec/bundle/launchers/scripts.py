@@ -44,6 +44,7 @@ def _shared_values(plan: Plan) -> dict[str, Any]:
     return {
         "version": plan.version,
         "digest": plan.contract.digest,
+        "purpose": plan.purpose,
         "restarts_nodes": False,
         "environment": _environment(plan),
         "setup": target.setup,

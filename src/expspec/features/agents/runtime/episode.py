@@ -5,7 +5,6 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from expspec.runtime.compat.helpers import with_images
 from expspec.sources.rows import Row
 
 Message = dict[str, Any]
@@ -127,6 +126,8 @@ def _content(text: str, images: list[Any], order: str) -> str | list[dict[str, A
 
 def _with_images(messages: list[Message], task: Row) -> list[Message]:
     """Add a task's images to its messages. Other values in the image columns are only for the environment."""
+    from expspec.runtime.compat.helpers import with_images  # a login node tries environments without torch
+
     given = task.get("images") or [task.get("image")]
     images = [image for image in given if hasattr(image, "convert")]
     return with_images(messages, images) if images else messages

@@ -24,6 +24,7 @@ from expspec.runtime.failures import UserCodeError
 from expspec.runtime.job import Build, Job
 from expspec.runtime.setup.data import load_rows
 from expspec.runtime.setup.rewards import Rewards, bound
+from expspec.runtime.smoke.feature import held_out_rows
 from expspec.sources.rows import Row
 
 KEPT_CHARACTERS = 4000
@@ -43,7 +44,7 @@ class Evaluator:
         self.scoring = Scoring.of(job.plan.contract)
         self.settings = self.scoring.settings
         self.batch_size = self.settings.batch_size or job.plan.batch.micro
-        self.sets = {own.dataset: load_rows(job, own.field) for own in self.scoring.every_set}
+        self.sets = {own.dataset: held_out_rows(job, load_rows(job, own.field)) for own in self.scoring.every_set}
         self._measure: Callable[[str | None], dict[int, Result]] = self._played
         with isolated_eval(trainer, job.spec.seed):  # importing a scorer may seed a generator, or draw from one
             if self.scoring.kind == "loss":
