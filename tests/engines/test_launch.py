@@ -52,38 +52,3 @@ def on_gpus(project):
         return spec_under(project, strategy, method, target | (changes or {}), ranks=ranks)
 
     return make
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("changes", [{}, {"lora": {}}, QLORA], ids=["full", "lora", "qlora"])
-@pytest.mark.parametrize("method", ["sft", "grpo"])
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_run_on_gpus_verifies(on_gpus, strategy, method, changes):
-    run = launch(on_gpus(strategy, method, changes | {"train.save_every": 2}))
-    assert run.verified().json["updates"] == {"steps": 4, "applied": 4, "effective": 4}
-    assert observed(run)["target.strategy"] == strategy
-    assert {str(tensor.dtype) for tensor in tensors(run.folder / "model").values()} == {"torch.float32"}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_a_dead_run_on_gpus_is_stopped(on_gpus, strategy):
-    run = launch(on_gpus(strategy, "grpo", DEAD))
-    assert run.codes == [1], run.log
-    assert run.verify().json["updates"] == {"steps": 2, "applied": 2, "effective": 0}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_steps_that_fp16_skips_on_gpus_are_not_applied(on_gpus, strategy):
-    run = launch(on_gpus(strategy, "sft", {"train.precision": "fp16-mixed", "train.steps": 12}))
-    run.verified()
-    assert all(step.applied == step.moved for step in run.record.steps)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("strategy", SHARDED[1:])
-def test_ulysses_on_gpus_verifies(on_gpus, strategy):
-    run = launch(on_gpus(strategy, "sft", {"target.sequence_parallel": 2}))
-    run.verified()
-    assert observed(run)["target.sequence_parallel"] == 2

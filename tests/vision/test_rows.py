@@ -108,14 +108,6 @@ def test_settings_that_could_not_take_effect_are_refused(project, changes, rule,
     assert (rule, field) in {(f["rule"], f["field"]) for f in project.validate("sft", changes).findings("fail")}
 
 
-def test_rows_without_images_are_a_risk_where_the_tower_is_sharded(project):
-    sharded = {"target": {"device": "H100", "devices_per_node": 2, "strategy": "fsdp2"}}
-    assert project.validate("sft", sharded).findings("warn", "settings-agree") == []
-    project.rows("pairs.jsonl", [*image_rows(4), *pairs(3)])
-    (finding,) = project.validate("sft", sharded).findings("warn", "settings-agree")
-    assert finding["message"].startswith("3 of 7 rows have no image.")
-
-
 def test_healthy_settings_pass(project):
     project.rows("pairs.jsonl", [*image_rows(4), *pairs(4)])
     vision = {"max_pixels": 1024, "tower": "frozen", "projector": "trained"}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from expspec.bundle.claim import CLAIM
 from expspec.bundle.extension import obstacle, planned_steps
+from expspec.bundle.layout import check_layout
 from expspec.bundle.storage import require_replaceable
 from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Finding
@@ -72,13 +73,14 @@ def check_resume(run_dir: Path, resume: bool, contract: Contract, batch: Batch) 
         _require_same_experiment(before, contract)
         if record.finished:
             return ResumePoint(record)
-    if record.events(Checkpoint):
-        _require_same_layout(before, contract, batch)
+    layout = check_layout(record, before, contract, batch) if record.events(Checkpoint) else []
     if not is_extension and not any(segment.start.extends for segment in record.segments):
-        return ResumePoint(record, *last_whole_checkpoint(record))
+        step, warnings = last_whole_checkpoint(record)
+        return ResumePoint(record, step, warnings + layout)
     # The last checkpoint of the shorter run may lie inside a rollout, which no checkpoint contains.
     rollout = method_of(spec).steps_per_rollout(batch)
     step, warnings = last_whole_checkpoint(record, lambda step: step % rollout == 0 or step == steps)
+    warnings += layout
     if not is_extension:
         return ResumePoint(record, step, warnings)
     if refusal := obstacle(record, spec, shorter, steps, step):
@@ -150,17 +152,6 @@ def _require_same_experiment(before: Plan, contract: Contract) -> None:
     if findings:
         hidden = stored_secrets(before.spec, contract.spec)
         raise RuleViolation(*contract.located(redact(findings, hidden) if hidden else findings))
-
-
-def _require_same_layout(before: Plan, contract: Contract, batch: Batch) -> None:
-    if before.batch != batch or before.spec.target.strategy != contract.spec.target.strategy:
-        message = (
-            f"The checkpoints were saved with {before.batch.replicas} data-parallel ranks, a micro-batch size of "
-            f"{before.batch.micro} and {before.spec.target.strategy}. Changing these changes the data order and the "
-            "random state."
-        )
-        fix = "Resume with the same world size, micro-batch size and strategy."
-        raise RuleViolation(*contract.located([RESUMABLE.fail(message, fix=fix, field="target")]))
 
 
 def manifest(folder: Path) -> dict[str, SavedFile]:

@@ -11,6 +11,8 @@ DEEPSPEED = "0.20.3"
 DEEPSPEED_FILE = "deepspeed.json"
 FSDP_FILE = "fsdp.json"
 ZERO_STAGES = {"zero2": 2, "zero3": 3}
+OFFLOADS = {"ddp": (), "zero2": ("optimizer",), "zero3": ("optimizer", "all"), "fsdp2": ("all",)}
+"""The values of `target.cpu_offload` that each strategy supports."""
 
 
 def engine_requirements(spec: Spec) -> dict[str, str | None]:
@@ -45,6 +47,7 @@ def fsdp_config(spec: Spec) -> dict[str, Any]:
         "state_dict_type": "FULL_STATE_DICT",
         # Only the first rank reads the weights. GRPO may load a second model, which nothing would send to the others.
         "cpu_ram_efficient_loading": not (method_of(spec).samples_rollouts or (spec.lora and spec.lora.quantize)),
+        **({"cpu_offload": True} if spec.target.cpu_offload == "all" else {}),
     }
 
 
@@ -60,6 +63,9 @@ def deepspeed_config(spec: Spec, batch: Batch) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": ZERO_STAGES[spec.target.strategy], "reduce_bucket_size": "auto"}
     if zero["stage"] == 3:
         zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_param_persistence_threshold": "auto"}
+    offload, in_ram = spec.target.cpu_offload, {"device": "cpu", "pin_memory": spec.target.device != "cpu"}
+    if offload != "none":
+        zero |= {"offload_optimizer": in_ram} | ({"offload_param": in_ram} if offload == "all" else {})
     return {
         "train_micro_batch_size_per_gpu": batch.micro,
         "gradient_accumulation_steps": batch.accumulation,
@@ -67,4 +73,6 @@ def deepspeed_config(spec: Spec, batch: Batch) -> dict[str, Any]:
         "bf16": bf16,
         "fp16": fp16,
         "zero_optimization": zero,
+        # accelerate would replace the spec's optimizer with DeepSpeed's Adam, which must be compiled on the node.
+        **({} if offload == "none" else {"zero_force_ds_cpu_optimizer": False}),
     }

@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError
@@ -19,6 +20,7 @@ from expspec.record.names import MODEL, checkpoint_name
 from expspec.record.reader import read_record
 from expspec.record.writer import RecordWriter
 from expspec.runtime.job import Job
+from expspec.runtime.out_of_memory import out_of_memory
 from expspec.runtime.prepare import say
 
 ERROR_FILE = "error.txt"
@@ -76,6 +78,8 @@ def _crash(job: Job, error: BaseException) -> Finding:
     fix = f"The traceback is in {display_path(job.run_dir / ERROR_FILE)}."
     if isinstance(error, UserCodeError):
         return JOB_RUNS.fail(str(error), fix=error.fix or fix, field=error.field, **place)
+    if finding := out_of_memory(job, error, fix):
+        return replace(finding, **place)
     if own:
         named = [frame.name for frame in own if not frame.name.startswith("<")]
         culprit = f"`{named[0]}`" if named and own[0].name != "<module>" else f"Importing {Path(own[0].filename).name}"

@@ -29,6 +29,11 @@ class Target(Section):
         doc="The data-parallel strategy: DDP, FSDP2, or DeepSpeed ZeRO.",
         trl=("fsdp", "fsdp_config", "deepspeed"),
     )
+    cpu_offload: Literal["none", "optimizer", "all"] = setting(
+        "none",
+        doc="What to keep in RAM instead of on the GPUs: `optimizer` (with the gradients) under ZeRO, or `all` (also "
+        "the weights) under `fsdp2` or `zero3`.",
+    )
     launcher: Literal["local", "slurm", "kubernetes", "skypilot"] = setting("local", doc="What starts the job.")
     micro_batch_size: Count | None = setting(
         None,

@@ -53,14 +53,15 @@ def test_a_tiny_model_on_a_cpu_raises_no_alarm(project):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"target.device": "h1000"}, "Did you mean H100?"),
-        ({"target.device": "cuda"}, "Known GPUs: T4, V100"),
-        ({"target.device": "B300", "target.gpu.memory_gib": 268}, "needs `compute_capability`"),
+        ({"target.device": "h1000"}, "describe the GPU"),
+        ({"target.device": "8xH100"}, "Write `device: H100`"),
+        ({"target.device": "cuda"}, "Name the GPU's model"),
+        ({"target.device": "Z300", "target.gpu.memory_gib": 268}, "needs `compute_capability`"),
     ],
 )
 def test_an_unknown_device(project, changes, words):
     (finding,) = planned(project, TINY, changes).findings("fail")
-    assert finding["rule"] == "device-known" and words in finding["message"]
+    assert finding["rule"] == "device-known" and words in finding["message"] + finding["fix"]
 
 
 def test_users_extend_and_correct_the_table(project):
@@ -81,6 +82,8 @@ def test_users_extend_and_correct_the_table(project):
         ("V100", {"train.precision": "bf16"}, "fail"),
         ("T4", {"train.precision": "fp16-mixed"}, "pass"),
         ("A10G", {}, "pass"),
+        ("MI300X", {"target.attention": "flash_attention_2"}, "pass"),
+        ("MI250X", {"target.attention": "flash_attention_3"}, "fail"),
         ("cpu", {"train.precision": "fp16-mixed"}, "warn"),
         ("T4", {"train.precision": "fp16-mixed", "target.attention": "flash_attention_2"}, "fail"),
         ("A100", {"target.attention": "flash_attention_2"}, "pass"),
@@ -215,3 +218,18 @@ def test_saved_weights_stand_in_for_an_unknown_architecture(project, target, sta
     config = json.loads((project / "base/config.json").read_text())
     project.write("base/config.json", json.dumps(config | {"model_type": "novel"}))
     assert worst(project.validate("sft", {"lora.targets": target}), "lora-targets-match")["status"] == status
+
+
+def test_gemma_3_is_kept_out_of_fp16(project):
+    gemma, rule = SMALL["gemma3_text"], "precision-supported"
+    assert worst(planned(project, gemma, {"target.device": "T4"}), rule)["fix"].startswith("Use `precision: fp32`")
+    for precision, status in {"fp16-mixed": "warn", "fp32": "pass"}.items():
+        result = planned(project, gemma, {"target.device": "T4", "train.precision": precision})
+        assert worst(result, rule)["status"] == status
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"), [({}, "warn"), ({"target.strategy": "fsdp2"}, "pass"), ({"lora": {}}, "pass")]
+)
+def test_experts_that_would_compute_in_fp32(project, changes, status):
+    assert worst(planned(project, SMALL["qwen3_moe"], changes), "precision-supported")["status"] == status

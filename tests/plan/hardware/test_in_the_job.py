@@ -9,7 +9,7 @@ from expspec.plan.hardware.gpu_check import Found, judge_gpus
 from expspec.plan.hardware.gpus import GIB, gpu_named
 from expspec.runtime import prepare
 from support.cli import expspec
-from support.models import QWEN3_8B, build
+from support.models import QWEN3_8B
 from support.record import read_record
 from support.runs import at_step, train
 
@@ -70,42 +70,3 @@ def test_the_start_judges_the_micro_batch_that_was_compiled(project):
     assert prepare.main([str(project / "bundle"), str(project / "run")]) == 0
     (event,) = [e for e in read_record(project / "run").events("finding") if e["finding"]["rule"] == "memory-fits"]
     assert "`target.micro_batch_size: 2`" in event["finding"]["fix"]
-
-
-@pytest.fixture
-def on_this_gpu():
-    import torch
-
-    found = torch.cuda.get_device_properties(0)
-    facts = {"memory_gib": round(found.total_memory / GIB, 1), "compute_capability": f"{found.major}.{found.minor}"}
-    precision = "bf16-mixed" if found.major >= 8 else "fp16-mixed"
-    return {"target.device": found.name, "target.gpu": facts, "train.precision": precision}
-
-
-@pytest.mark.gpu
-def test_the_table_agrees_with_this_gpu():
-    from expspec.runtime.setup.hardware import visible_gpus
-
-    found = visible_gpus()[0]
-    if (gpu := gpu_named(found.name)) is None:
-        pytest.skip(f"{found.name} is not in the table")
-    assert gpu.capability == found.capability
-    assert gpu.memory == pytest.approx(found.memory, rel=0.08)
-
-
-@pytest.mark.gpu
-def test_another_gpu_is_refused(project, on_this_gpu):
-    run = train(project.spec("sft", on_this_gpu | {"target.device": "Z9000"}))
-    assert "gpus-present" in run.verify().rules("fail")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("changes", [{}, {"train.activation_checkpointing": True}, {"lora.rank": 16}], ids=str)
-def test_the_estimate_is_near_the_peak_on_a_gpu(project, on_this_gpu, changes):
-    sizes = {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
-    build({"model_type": "llama", "vocab_size": 32000, **sizes}, "cpu").save_pretrained(project / "base")
-    project.rows("pairs.jsonl", [{"text": " ".join(f"w{i * k % 56}" for k in range(1100))} for i in range(32)])
-    usual = NO_CUDNN | {"train.learning_rate": 1e-4, "train.steps": 4, "target.micro_batch_size": 4}
-    run = train(project.spec("sft", on_this_gpu | usual | changes))
-    peak = run.verified().json["memory"]["allocated"]
-    assert peak["estimated"] == pytest.approx(peak["measured"], rel=0.3)

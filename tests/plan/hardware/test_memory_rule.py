@@ -36,7 +36,7 @@ def test_the_breakdown_is_printed(project):
     result = planned(project, QWEN3_8B, changes, "grpo", text=True)
     rows = [line.strip().split("  ")[0] for line in result.out.splitlines()]
     assert {"weights", "gradients", "optimizer", "activations", "logits", "reference model", "vLLM"} < set(rows)
-    assert "259.4 GiB  the final model and 2 checkpoints of 122.1 GiB" in result.out
+    assert "274.6 GiB  the final model and 2 checkpoints of 122.1 GiB" in result.out
 
 
 def test_what_is_certain_not_to_fit_is_refused(project):
@@ -70,6 +70,7 @@ def test_an_estimate_that_does_not_fit_only_warns(project):
         ("sft", LORA | {"sft.max_tokens": 32768, "target.attention": "eager"}, "settings", {"target.attention"}),
         ("sft", {}, "devices", {"target.nodes", "target.devices_per_node", "target.strategy"}),
         ("sft", {"target.device": "L4"}, "experiment", {"lora"}),
+        ("sft", {"target.device": "A100"}, "offload", {"target.strategy", "target.cpu_offload", "target.ram_gib"}),
         ("sft", LORA | {"target.device": "T4", "train.precision": "fp16-mixed"}, "experiment", {"lora"}),
         (
             "grpo",
@@ -89,6 +90,7 @@ def test_every_suggestion_really_passes(project, method, changes, kind, expected
         result = planned(project, QWEN3_8B, changes | values, method)
         assert result.code == 0, result.text
         assert [finding["status"] for finding in result.findings(rule="memory-fits")] == ["pass"]
+        assert result.findings("warn", "host-memory-fits") == []
         assert (result.json["digest"] == context.contract.digest) == (name != "experiment")
 
 

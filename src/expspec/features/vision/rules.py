@@ -43,15 +43,6 @@ def images_usable(context: ValidationContext) -> Iterator[Finding]:
     if with_images:
         yield from require_trl(context.spec, GENERATION_HOOKS, training[0], "Training on images")
         yield from _text_only_settings(context)
-    rows = sum(facts.rows for field, facts in context.inputs.data.items() if field in training)
-    if 0 < with_images < rows and context.spec.target.strategy in ("fsdp2", "zero3"):
-        message = (
-            f"{rows - with_images:,} of {rows:,} rows have no image. A rank whose micro-batch has none skips the "
-            "tower, while the others wait for its shard of the tower's weights."
-        )
-        yield SETTINGS_AGREE.warn(
-            message, fix="Use `zero2` or `ddp`, or give every row an image.", field="target.strategy"
-        )
 
 
 def _text_only_settings(context: ValidationContext) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ PRECISION_SUPPORTED = Rule(
 AMPERE = (8, 0)
 ADA = (8, 9)
 HOPPER = (9, 0)
+AMD_WITH_FP8 = ((9, 4), (9, 5), (12, 0))
 
 
 def lacks(gpu: Gpu, what: str, needed: tuple[int, int]) -> str:
@@ -27,6 +28,9 @@ def judge_bf16(gpu: Gpu, field: str, fix: str) -> Finding:
 
 def judge_fp8(gpu: Gpu, field: str) -> Finding:
     """Check FP8 support in vLLM. Ampere can store the weights in FP8 but computes in 16 bits, so it gets a warning."""
+    if gpu.is_amd and gpu.capability not in AMD_WITH_FP8:
+        message = f"The {gpu.name} has no FP8 arithmetic."
+        return PRECISION_SUPPORTED.warn(message, fix="Leave FP8 out, or use an MI300 or newer.", field=field)
     if gpu.capability >= ADA:
         return PRECISION_SUPPORTED.ok(f"The {gpu.name} computes in FP8.", field=field)
     fix = "Leave FP8 out, or use an L4, L40S, H100 or newer."

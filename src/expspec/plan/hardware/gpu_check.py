@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import pluralize
-from expspec.plan.hardware.gpus import Gpu
+from expspec.plan.hardware.gpus import Gpu, gpu_named
 from expspec.plan.hardware.memory import gib
 
 GPUS_PRESENT = Rule(
@@ -18,6 +18,7 @@ GPUS_PRESENT = Rule(
 
 # Error correction and the driver take a few percent, which vary from machine to machine.
 MIN_MEMORY_FRACTION = 0.9
+_OTHER = "Launch on the GPUs that the spec names. If this is one of them, put its name in `target.gpu.reports_as`."
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Found:
     name: str
     memory: int
     capability: tuple[int, int]
+    gfx: str | None = None
+    """The architecture of an AMD GPU, such as `gfx942`."""
 
 
 def judge_gpus(gpu: Gpu, found: Sequence[Found], here: int) -> Finding:
@@ -38,8 +41,18 @@ def judge_gpus(gpu: Gpu, found: Sequence[Found], here: int) -> Finding:
     for index, other in enumerate(found[:here]):
         details = {"field": "target.device", "expected": gpu.name, "observed": other.name}
         if not gpu.matches(other.name):
-            return GPUS_PRESENT.fail(f"The target is {gpu.name}, and GPU {index} is {other.name}.", **details)
-        if other.memory < MIN_MEMORY_FRACTION * gpu.memory:
+            message = f"The target is {gpu.name}, and GPU {index} is {other.name}."
+            return GPUS_PRESENT.fail(message, fix=_fix(other, gpu, _OTHER), **details)
+        if not gpu.mig and other.memory < MIN_MEMORY_FRACTION * gpu.memory:
             message = f"The plan assumes {gib(gpu.memory)}, and GPU {index}, {other.name}, has {gib(other.memory)}."
-            return GPUS_PRESENT.fail(message, fix="Give its size as `target.gpu.memory_gib`.", **details)
+            return GPUS_PRESENT.fail(
+                message, fix=_fix(other, gpu, "Give its size as `target.gpu.memory_gib`."), **details
+            )
     return GPUS_PRESENT.ok(f"The job has {here} × {found[0].name} on each machine.", field="target.device")
+
+
+def _fix(found: Found, asked: Gpu, otherwise: str) -> str:
+    known = gpu_named(found.name)
+    if known is None or known.name == asked.name:
+        return otherwise
+    return f"Launch on the GPUs that the spec names, or set `target.device: {known.name}` and compile again."

@@ -1,6 +1,6 @@
 """The memory that a workload needs on each GPU, and the disk that its checkpoints need. All in bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from expspec.plan.hardware.activations import FP32, activations, cache_per_token, logits, sampling
 from expspec.plan.hardware.gpus import GIB
@@ -42,13 +42,15 @@ class Estimate:
     """The memory of one GPU. `parts` add up to `peak`. `certain` is a lower bound for any data, kernel or allocator.
 
     `allocated` is the part of the peak that `torch.cuda.max_memory_allocated()` sees, and `reserved` the part that
-    `max_memory_reserved()` sees.
+    `max_memory_reserved()` sees. `loading` is a 4-bit model before it is sharded. It counts for those and for
+    `certain`, but not for `peak`, which decides the micro-batch.
     """
 
     parts: dict[str, int]
     certain: int
     allocated: int
     reserved: int
+    loading: int = 0
 
     @property
     def peak(self) -> int:
@@ -59,15 +61,11 @@ def estimate(work: Workload) -> Estimate:
     sampler = work.sampler
     vllm = sampler.budget if sampler and sampler.colocated else 0
     asleep = bool(sampler and sampler.sleeps)
-    persistent = {
-        "weights": _weights(work),
-        "optimizer": _optimizer(work),
-        "reference model": _reference(work),
-        "teachers": sum(teacher.frozen_bytes(2) for teacher in work.models.teachers),
-        "reward models": sum(model.frozen_bytes(work.compute, head=False) for model in work.models.reward_models),
-    }
-    gradients, (fixed, in_pass, in_step) = _gradients(work), _buffers(work)
+    persistent, (fixed, in_pass, in_step) = _persistent(work), _buffers(work)
+    gradients = _gradients(work) if work.cpu_offload == "none" else 0
     transient = {"activations": activations(work), "logits": logits(work), "sampling": sampling(work)}
+    if work.cpu_offload == "all":  # ZeRO-3 then gathers the model to sample even on one GPU
+        transient["sampling"] = sampling(replace(work, ranks=max(2, work.ranks)))
     # Without gradient accumulation, gradients are allocated as activations are freed. DeepSpeed preallocates them.
     early = gradients if work.accumulation > 1 or work.deepspeed else 0
     short_lived = transient["activations"] + transient["logits"] + in_pass
@@ -78,7 +76,6 @@ def estimate(work: Workload) -> Estimate:
     )
     tensors = sum(persistent.values()) + fixed + max(phases) + (0 if asleep else vllm)
     slack = ALLOCATOR_SLACK * max(short_lived, in_step, transient["sampling"])
-    context = CUDA_CONTEXT + (NCCL_BUFFERS if work.ranks > 1 else 0)
     parts = {
         "weights": persistent["weights"],
         "gradients": gradients,
@@ -87,10 +84,55 @@ def estimate(work: Workload) -> Estimate:
         "vLLM": vllm,
         "buffers": fixed + max(in_pass, in_step),
     }
-    parts |= {"CUDA and allocator": context + slack, OVERLAP: tensors - sum(parts.values())}
+    parts |= {"CUDA and allocator": _context(work) + slack, OVERLAP: tensors - sum(parts.values())}
     certain = _lower_bound(work, persistent, gradients, vllm * VLLM_MIN_FRACTION, asleep)
     shown = {name: round(size) for name, size in parts.items() if round(size)}
-    return Estimate(shown, round(certain), round(tensors), round(tensors + slack))
+    loading = _loading(work)
+    certain, allocated, reserved = (round(max(size, loading)) for size in (certain, tensors, tensors + slack))
+    return Estimate(shown, certain, allocated, reserved, round(loading))
+
+
+def _context(work: Workload) -> float:
+    return CUDA_CONTEXT + (NCCL_BUFFERS if work.ranks > 1 else 0)
+
+
+def _persistent(work: Workload) -> dict[str, float]:
+    """What stays on the GPU throughout."""
+    has_weights = work.cpu_offload != "all"
+    return {
+        "weights": _weights(work) * has_weights,
+        "optimizer": _optimizer(work) * (work.cpu_offload == "none"),
+        "reference model": _reference(work) * has_weights,
+        "teachers": sum(teacher.frozen_bytes(2) for teacher in work.models.teachers),
+        "reward models": sum(model.frozen_bytes(work.compute, head=False) for model in work.models.reward_models),
+    }
+
+
+def offloaded(work: Workload) -> float:
+    """What one rank keeps in RAM instead of on its GPU. The optimizer gets its gradients in its own precision."""
+    if work.cpu_offload == "none":
+        return 0
+    weights = _weights(work) + _reference(work) if work.cpu_offload == "all" else 0
+    return weights + _optimizer(work) + work.trainable * work.trained / work.ranks
+
+
+def _loading(work: Workload) -> float:
+    """transformers loads a quantized model whole onto each GPU. Only then does the engine shard or offload it."""
+    leaves_the_gpu = work.shards > 1 or work.cpu_offload == "all"
+    return _frozen_weights(work) if work.linear < work.compute and leaves_the_gpu else 0
+
+
+def loading_peak(work: Workload) -> float:
+    """The peak while a 4-bit model loads: the model, and the matrix that is being quantized. 0 if it is no phase."""
+    matrix = work.model.decoder.hidden * work.model.decoder.mlp * work.compute
+    return _loading(work) and _loading(work) + matrix + _context(work)
+
+
+def unsharded_sampling(work: Workload) -> tuple[float, float]:
+    """The size of the whole model as FSDP2 gathers it, and the peak if that stays on the GPU during sampling."""
+    whole = work.trainable * work.compute + _frozen_weights(work)
+    needed = (whole + sampling(work)) * (1 + ALLOCATOR_SLACK)
+    return whole, sum(_persistent(work).values()) + needed + _context(work)
 
 
 def _lower_bound(work: Workload, persistent: dict[str, float], gradients: float, vllm: float, asleep: bool) -> float:
@@ -102,6 +144,8 @@ def _lower_bound(work: Workload, persistent: dict[str, float], gradients: float,
     used = 1 if work.images or not vision else 1 - vision / work.trainable
     optimizer = 0 if work.optimizer.startswith("paged") else persistent["optimizer"]
     held = sum(persistent.values()) - persistent["optimizer"] + used * optimizer
+    if work.cpu_offload == "all" and work.linear >= work.compute:
+        held += work.model.layer_elements * work.compute
     return held + (max(used * gradients, vllm) if asleep else used * gradients + vllm)
 
 
@@ -125,7 +169,7 @@ def _gradients(work: Workload) -> float:
     return work.trainable * _working_bytes(work) / (1 if work.strategy == "ddp" else work.ranks)
 
 
-def _optimizer_bytes(work: Workload) -> int:
+def optimizer_bytes(work: Workload) -> int:
     states, fixed = _OPTIMIZER_STATES.get(work.optimizer, (2, 0))
     if not work.deepspeed:
         return states * work.trained + fixed
@@ -133,7 +177,7 @@ def _optimizer_bytes(work: Workload) -> int:
 
 
 def _optimizer(work: Workload) -> float:
-    return work.trainable * _optimizer_bytes(work) / (1 if work.strategy == "ddp" else work.ranks)
+    return work.trainable * optimizer_bytes(work) / (1 if work.strategy == "ddp" else work.ranks)
 
 
 def _reference(work: Workload) -> float:
@@ -150,9 +194,13 @@ def _buffers(work: Workload) -> tuple[float, float, float]:
     if work.deepspeed:
         buckets = 2 * model.decoder.hidden**2 * work.compute
         updated = trainable / work.ranks if work.strategy == "zero2" else min(trainable / work.ranks, ZERO3_GROUP)
-        gathered = min(model.elements, ZERO3_GROUP + model.layer_elements) * work.compute if work.shards > 1 else 0
+        gathers = work.shards > 1 or work.cpu_offload == "all"
+        gathered = min(model.elements, ZERO3_GROUP + model.layer_elements) * work.compute if gathers else 0
+        if work.cpu_offload != "none":  # gradients wait here to be copied out, and updated weights are copied back
+            leaving = min(trainable, model.vocabulary_elements) * work.compute
+            return 0, buckets + gathered + unpacked + leaving, updated * work.compute
         return 0, buckets + gathered + unpacked, updated * work.trained * (1 + unfused)
-    step = _gradients(work) if unfused else 0
+    step = _gradients(work) if unfused and work.cpu_offload == "none" else 0
     if work.strategy == "ddp":
         # DDP's buckets copy every gradient, and autocast keeps its 16-bit weights until the forward pass ends.
         cast = trainable * work.compute if work.trained > work.compute else 0
@@ -177,10 +225,10 @@ def vllm_needs(work: Workload) -> tuple[int, int]:
 
 def disk(work: Workload) -> tuple[int, int]:
     """The size of the final model or adapter, and of one checkpoint."""
-    model = work.trainable * _working_bytes(work)
-    # FSDP2 and DeepSpeed write the weights once more in a format of their own.
-    copies = 1 if work.strategy == "ddp" else 2
-    return model, copies * model + work.trainable * _optimizer_bytes(work)
+    model = work.trainable * work.trained
+    # FSDP2 and ZeRO-2 write the weights once more in a format of their own. ZeRO-3's are among the optimizer's states.
+    again = _working_bytes(work) if work.strategy in ("fsdp2", "zero2") else 0
+    return model, model + work.trainable * (again + optimizer_bytes(work))
 
 
 def gib(size: float) -> str:

@@ -9,9 +9,11 @@ from pydantic import BaseModel
 
 from expspec.core.text import join_words, pluralize
 from expspec.plan.batch import ranks, splits
+from expspec.plan.engine import OFFLOADS
 from expspec.plan.hardware.fitting import Fit, best_fit, fit_with
-from expspec.plan.hardware.gpus import GPUS, Gpu
-from expspec.plan.hardware.memory import gib
+from expspec.plan.hardware.gpus import GIB, GPUS, Gpu
+from expspec.plan.hardware.host import host_estimate
+from expspec.plan.hardware.memory import gib, loading_peak
 from expspec.plan.hardware.workload import Models
 from expspec.plan.methods import method_of
 from expspec.plan.vllm import memory_share
@@ -24,6 +26,9 @@ MAX_GPUS = 512
 MAX_SETTINGS = 3
 _SHARDING = ("fsdp2", "zero2", "zero3")
 _LARGER_GPUS = ("A100-80GB", "H100", "H200", "B200")
+_LARGER_AMD_GPUS = ("MI300X", "MI325X")
+_OFFLOADS = (("zero2", "optimizer"), ("fsdp2", "all"), ("zero3", "all"))
+MAX_RAM_GIB = 2048
 
 
 @dataclass(frozen=True)
@@ -74,12 +79,13 @@ class Search:
     allowed: Callable[[Spec], bool]
 
     def suggestions(self) -> dict[str, Suggestion]:
-        """Suggestions by kind: only `settings` if that is enough, else `devices`, `gpu` and `experiment`."""
+        """Suggestions by kind: only `settings` if that is enough, else `devices`, `gpu`, `offload`, `experiment`."""
         if suggestion := self._first([None]):
             return {"settings": suggestion}
         found = {
             "devices": self._first(self._more_devices()),
             "gpu": self._first(self._larger_gpus()),
+            "offload": self._first(self._offloads()),
             "experiment": self._first(self._lighter_experiments()),
         }
         return {kind: suggestion for kind, suggestion in found.items() if suggestion}
@@ -88,10 +94,12 @@ class Search:
         found = self.suggestions()
         if not found:
             return "None of the changes that were tried fits. Use a smaller model, or shorter sequences."
-        lighter = found.pop("experiment", None)
+        lighter, slower = found.pop("experiment", None), found.pop("offload", None)
         sentences = (
             [f"It fits with {', or with '.join(suggestion.text for suggestion in found.values())}."] if found else []
         )
+        if slower:
+            sentences.append(f"With slower steps, it fits with {slower.text}.")
         if lighter:
             sentences.append(f"If you change the experiment, it fits with {lighter.text}.")
         return "\n".join(sentences)
@@ -99,8 +107,9 @@ class Search:
     def _first(self, main_changes: Iterable[Change | None]) -> Suggestion | None:
         """The first of the main changes that fits, combined with as few setting changes as possible."""
         for main in main_changes:
-            start = (main,) if main else ()
-            for settings in _choices(self._settings(changed(self.spec, main.values if main else {}))):
+            start, values = ((main,), main.values) if main else ((), {})
+            groups = self._settings(changed(self.spec, values))
+            for settings in _choices([g for g in groups if not any(c.values.keys() & values.keys() for c in g)]):
                 if suggestion := self._attempt((*start, *settings)):
                     return suggestion
         return None
@@ -112,7 +121,14 @@ class Search:
         # These two conditions do not depend on the micro-batch size, and most attempts fail them.
         any_fit = fit_with(spec, self.inputs, self.models, batches[0])
         fit = best_fit(spec, self.inputs, self.models) if any_fit.can_start and any_fit.sampler_fits else None
-        if fit is None or not fit.trainer_fits or not self.allowed(spec):
+        if fit is None or not fit.trainer_fits or (fit.gpu and loading_peak(fit.work) > fit.gpu.memory):
+            return None
+        if spec.target.cpu_offload != self.spec.target.cpu_offload:
+            ram_gib = -(-host_estimate(spec, fit.work, self.inputs.models["model"].config).peak // GIB)
+            if ram_gib > MAX_RAM_GIB:
+                return None
+            changes += (_setting("target.ram_gib", ram_gib),) if ram_gib > (spec.target.ram_gib or 0) else ()
+        if not self.allowed(spec):
             return None
         # What was tried as "any micro-batch" is reported as the one that fits.
         micro = _setting("target.micro_batch_size", fit.batch.micro)
@@ -144,15 +160,26 @@ class Search:
 
     def _more_devices(self) -> Iterator[Change]:
         nodes, each = self.spec.target.nodes, self.spec.target.devices_per_node
-        while nodes * each * 2 <= MAX_GPUS:
+        while nodes * each * 2 <= MAX_GPUS and not self.gpu.mig:
             nodes, each = (nodes, each * 2) if each * 2 <= GPUS_PER_NODE else (nodes * 2, each)
             text = pluralize(nodes * each, "GPU") + (f" on {nodes} nodes" if nodes > 1 else "")
             yield Change({"target.nodes": nodes, "target.devices_per_node": each}, text)
 
     def _larger_gpus(self) -> Iterator[Change]:
+        names = _LARGER_AMD_GPUS if self.gpu.is_amd else _LARGER_GPUS
         for gpu in GPUS:
-            if gpu.name in _LARGER_GPUS and gpu.memory > self.gpu.memory:
+            if gpu.name in names and gpu.memory > self.gpu.memory:
                 yield Change({"target.device": gpu.name, "target.gpu": None}, f"`target.device: {gpu.name}`")
+
+    def _offloads(self) -> Iterator[Change]:
+        """CPU offload, with the spec's own strategy if that supports it."""
+        target = self.spec.target
+        own = [(target.strategy, offload) for offload in OFFLOADS[target.strategy]]
+        for strategy, offload in dict.fromkeys([*own, *_OFFLOADS]):
+            if offload != target.cpu_offload and target.cpu_offload != "all":
+                values = {"target.strategy": strategy, "target.cpu_offload": offload}
+                named = [path for path in values if path != "target.strategy" or strategy != target.strategy]
+                yield Change(values, ", ".join(_setting(path, values[path]).text for path in named))
 
     def _lighter_experiments(self) -> Iterator[Change]:
         spec, lora = self.spec, self.spec.lora

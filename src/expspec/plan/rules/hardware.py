@@ -9,7 +9,7 @@ from expspec.core.text import join_words, pluralize
 from expspec.models.architectures import context_length, dimension, head_counts, quantization
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.hardware.capability import AMPERE, HOPPER, PRECISION_SUPPORTED, judge_bf16, judge_fp8, lacks
-from expspec.plan.hardware.gpus import GPUS, Gpu, gpu_of, suggestion
+from expspec.plan.hardware.gpus import Gpu, gpu_of, suggestion
 from expspec.plan.hardware.lengths import longest_input
 from expspec.plan.methods.base import CONTEXT_HOLDS as CONTEXT_HOLDS
 from expspec.spec.model import Spec
@@ -38,13 +38,24 @@ TOO_FEW_MOVE = 0.01
 FEW_MOVE = 0.25
 
 _NO_CONFIG = "The model's config.json is not available; the job checks {}."
+_DESCRIBE = (
+    "Check the name in docs/gpus.md, or describe the GPU: `target.gpu: {memory_gib: 48, compute_capability: 8.9}`. "
+    "`nvidia-smi --query-gpu=memory.total,compute_cap --format=csv` prints both figures."
+)
+# Their activations exceed fp16's range.
+_OVERFLOWS_FP16 = ("gemma3", "gemma3_text")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @check
 def device_known(context: ValidationContext) -> Iterator[Finding]:
     target, gpu = context.spec.target, gpu_of(context.spec)
     if gpu:
-        yield DEVICE_KNOWN.ok(f"The {gpu.name} has compute capability {gpu.capability_text}.", field="target.device")
+        kind = "is an AMD GPU" if gpu.is_amd else f"has compute capability {gpu.capability_text}"
+        yield DEVICE_KNOWN.ok(f"The {gpu.name} {kind}.", field="target.device")
+        if gpu.mig and (target.nodes > 1 or target.devices_per_node > 1):
+            message = "MIG slices are isolated from each other, and NCCL may refuse to connect several of them."
+            yield DEVICE_KNOWN.warn(message, fix="Train on one slice, or on whole GPUs.", field="target.device")
     elif target.device == "cpu":
         if target.gpu:
             yield DEVICE_KNOWN.warn("`target.gpu` does nothing on a CPU.", fix="Remove it.", field="target.gpu")
@@ -53,14 +64,12 @@ def device_known(context: ValidationContext) -> Iterator[Finding]:
         message = f"{target.device} is not a known GPU, so `target.gpu` needs {join_words(missing, 'and')}."
         yield DEVICE_KNOWN.fail(message, field="target.gpu")
     else:
-        likely = suggestion(target.device)
-        hint = (
-            f"Did you mean {likely}?"
-            if likely
-            else f"Known GPUs: {join_words((g.name for g in GPUS), 'and', most=50)}."
-        )
-        message = f"{target.device} is not a known GPU. {hint}"
-        yield DEVICE_KNOWN.fail(message, field="target.device", observed=target.device)
+        message, fix = f"{target.device} is not a known GPU.", _DESCRIBE
+        if likely := suggestion(target.device):
+            fix = f"Write `device: {likely}`, and give the number of devices as `devices_per_node`."
+        elif not any(map(str.isdigit, target.device)):
+            fix = "Name the GPU's model, such as `H100` or `RTX4090`, as `nvidia-smi -L` prints it."
+        yield DEVICE_KNOWN.fail(message, fix=fix, field="target.device", observed=target.device)
 
 
 @check
@@ -70,14 +79,25 @@ def precision_supported(context: ValidationContext) -> Iterator[Finding]:
     if spec.target.device == "cpu" and precision == "fp16-mixed":
         message = "On a CPU, accelerate ignores `fp16-mixed`: it neither casts nor scales the loss."
         yield PRECISION_SUPPORTED.warn(message, fix="Use `fp32` or `bf16-mixed` there.", field=field)
+    model = context.inputs.models.get("model")
+    overflows = model is not None and model.config.get("model_type") in _OVERFLOWS_FP16
     if gpu and precision.startswith("bf16"):
-        yield judge_bf16(gpu, field, "Use `precision: fp16-mixed` or `fp32`, or a newer GPU.")
+        instead = "`precision: fp32`" if overflows else "`precision: fp16-mixed` or `fp32`"
+        yield judge_bf16(gpu, field, f"Use {instead}, or a newer GPU.")
+    elif gpu and overflows and precision == "fp16-mixed":
+        instead = "bf16-mixed" if gpu.capability >= AMPERE else "fp32"
+        message = "Gemma 3's activations are known to overflow fp16, which makes the loss NaN."
+        yield PRECISION_SUPPORTED.warn(message, fix=f"Use `precision: {instead}`.", field=field)
     elif gpu:
         yield PRECISION_SUPPORTED.ok(f"The {gpu.name} computes in {precision[:4]}.", field=field)
     if spec.trl.get("tf32") and (spec.target.device == "cpu" or (gpu and gpu.capability < AMPERE)):
         message = lacks(gpu, "TF32", AMPERE) if gpu else "TF32 needs a GPU."
         yield PRECISION_SUPPORTED.fail(message, fix="Remove `tf32`.", field="trl.tf32")
-    model = context.inputs.models.get("model")
+    has_experts = model is not None and any(dimension(model.config, key) for key in _EXPERT_COUNTS)
+    if gpu and has_experts and precision.endswith("-mixed") and spec.target.strategy == "ddp" and not spec.lora:
+        message = "Under DDP the experts compute in fp32, since autocast skips their grouped product. That is slow."
+        fix = "Use `strategy: fsdp2` or `zero2`, which cast the weights to 16 bits."
+        yield PRECISION_SUPPORTED.warn(message, fix=fix, field="target.strategy")
     if gpu and spec.target.vllm and model and quantization(model.config) == "fp8":
         yield judge_fp8(gpu, "model")
     if problem := _flash_attention_problem(spec, gpu):
@@ -91,6 +111,8 @@ def _flash_attention_problem(spec: Spec, gpu: Gpu | None) -> str | None:
     name, needed = f"FlashAttention {version}", AMPERE if version == "2" else HOPPER
     if spec.target.device == "cpu":
         return f"{name} needs a GPU."
+    if gpu and gpu.is_amd and version == "3":
+        return f"{name} is built for NVIDIA's Hopper GPUs, and the {gpu.name} is from AMD."
     if gpu and gpu.capability < needed:
         return lacks(gpu, name, needed)
     if gpu and version == "3" and gpu.capability[0] > HOPPER[0]:

@@ -1,4 +1,4 @@
-"""Checks that the run fits in GPU memory."""
+"""Checks that the run fits in GPU memory, and in its nodes' RAM."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -11,9 +11,12 @@ from expspec.models.layout import UnknownArchitecture
 from expspec.plan.context import ValidationContext, apply_rules, check
 from expspec.plan.hardware.fitting import Fit, fit_with
 from expspec.plan.hardware.gpus import Gpu, gpu_of
-from expspec.plan.hardware.memory import OVERLAP, disk, gib, vllm_needs
+from expspec.plan.hardware.host import HostEstimate, host_estimate, judge_request
+from expspec.plan.hardware.memory import OVERLAP, disk, gib, loading_peak, vllm_needs
+from expspec.plan.hardware.speed import judge_speed
 from expspec.plan.hardware.suggestions import Search
 from expspec.plan.hardware.workload import Models, Workload, models_of
+from expspec.plan.rules.optimizer_size import OPTIMIZER_TAKES_TENSORS
 from expspec.spec.model import Spec
 
 MEMORY_FITS = Rule(
@@ -39,7 +42,8 @@ def search_for(context: ValidationContext, models: Models, gpu: Gpu) -> Search:
         findings, _ = apply_rules(_Trial(replace(context.contract, spec=spec), inputs))
         return {(finding.rule, finding.field) for finding in findings if finding.status == "fail"}
 
-    before = failures(context.spec)
+    # This failure depends on the strategy and the number of GPUs, so a suggestion that keeps it is of no use.
+    before = {failure for failure in failures(context.spec) if failure[0] != OPTIMIZER_TAKES_TENSORS.id}
     return Search(context.spec, context.inputs, models, gpu, allowed=lambda spec: failures(spec) <= before)
 
 
@@ -64,8 +68,9 @@ def memory_fits(context: ValidationContext) -> Iterator[Finding | Table]:
         message = f"The model has {_counts(fit.work)}. A CPU's memory is not checked."
         yield MEMORY_FITS.ok(message, field=field, observed=_figures(fit))
         return
-    yield _table(context, fit, gpu)
-    findings = [_check_trainer(fit, gpu), *_check_vllm(fit, gpu)]
+    host = host_estimate(spec, fit.work, context.inputs.models["model"].config)
+    yield _table(context, fit, gpu, host)
+    findings = [_check_trainer(fit, gpu, host), *_check_vllm(fit, gpu)]
     if any(finding.status != "pass" for finding in findings):
         advice = search_for(context, fit.work.models, gpu).advice()
         findings = [f if f.status == "pass" else replace(f, fix=advice) for f in findings]
@@ -73,6 +78,8 @@ def memory_fits(context: ValidationContext) -> Iterator[Finding | Table]:
     if fit.can_start and (left_out := fit.work.not_estimated):
         fix = "Try a few steps first, and set `target.micro_batch_size` to what fits."
         yield MEMORY_FITS.warn(f"The peak will be higher, since {left_out} are not estimated.", fix=fix, field="model")
+    yield judge_request(spec, host)
+    yield from judge_speed(spec, fit.work, gpu) if fit.can_start else ()
     if unsized := fit.work.models.unsized:
         message = (
             f"Memory is not estimated for {join_words((f'`{n}`' for n in unsized), 'and')}: the architecture is "
@@ -91,12 +98,18 @@ def _figures(fit: Fit) -> dict[str, Any]:
     return counts | asdict(estimate) | {"peak": estimate.peak}
 
 
-def _check_trainer(fit: Fit, gpu: Gpu) -> Finding:
+def _check_trainer(fit: Fit, gpu: Gpu, host: HostEstimate) -> Finding:
     estimate, has = fit.estimate, f"the {gpu.name} has {gib(gpu.memory)}"
-    details = {"field": "target.device", "expected": gpu.memory, "observed": _figures(fit)}
+    figures = _figures(fit) | {"host_certain": host.certain, "host_peak": host.peak}
+    details = {"field": "target.device", "expected": gpu.memory, "observed": figures}
+    whole = "Each GPU loads the whole 4-bit model before it is sharded or offloaded. That takes"
+    if estimate.loading > gpu.memory:
+        return MEMORY_FITS.fail(f"{whole} {gib(estimate.loading)}, and {has}.", **details)
     if not fit.can_start:
         message = f"Each GPU must hold {gib(estimate.certain)} before any activations, and {has}."
         return MEMORY_FITS.fail(message, **details)
+    if fit.trainer_fits and loading_peak(fit.work) > gpu.memory:
+        return MEMORY_FITS.warn(f"{whole} about {gib(loading_peak(fit.work))}, and {has}.", **details)
     message = f"The estimated peak is {gib(estimate.peak)} on each GPU, and {has}."
     return MEMORY_FITS.finding("pass" if fit.trainer_fits else "warn", message, **details)
 
@@ -117,7 +130,7 @@ def _check_vllm(fit: Fit, gpu: Gpu) -> Iterator[Finding]:
     yield MEMORY_FITS.warn(message, observed=needed, **details)
 
 
-def _table(context: ValidationContext, fit: Fit, gpu: Gpu) -> Table:
+def _table(context: ValidationContext, fit: Fit, gpu: Gpu, host: HostEstimate) -> Table:
     work, estimate, train = fit.work, fit.estimate, context.spec.train
     tokens = f"{pluralize(work.micro, 'sequence')} of {pluralize(work.length, 'token')}"
     notes = {"weights": _counts(work), "gradients": f"{work.trainable:,} trainable", "activations": tokens}
@@ -126,8 +139,11 @@ def _table(context: ValidationContext, fit: Fit, gpu: Gpu) -> Table:
     if OVERLAP in estimate.parts:
         rows.append(("overlap", estimate.parts[OVERLAP], "these do not peak together"))
     rows.append(("estimated peak", estimate.peak, f"of {gib(gpu.memory)}; at least {gib(estimate.certain)}"))
+    if estimate.loading:
+        rows.append(("while loading", estimate.loading, "the whole 4-bit model"))
     if work.sampler and not work.sampler.colocated:
         rows.append(("vLLM server", work.sampler.budget, "on each of its own GPUs"))
+    rows.append(("host RAM", host.peak, f"on a node, while the job {host.phase}"))
     model, checkpoint = disk(work)
     every, keeps_best = (
         context.steps_in(train.save_every),

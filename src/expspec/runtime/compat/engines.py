@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from expspec.runtime.compat.trainer import private
-from expspec.runtime.compat.types import Accelerator
+from expspec.runtime.compat.types import Accelerator, Arguments
 from expspec.runtime.wrapping import overridden
 
 
@@ -19,6 +19,28 @@ def layer_class_names(model: Any) -> list[str]:
     return list(model._no_split_modules or ())
 
 
+def fsdp_arguments(args: Arguments) -> dict[str, Any]:
+    """The keywords from which the trainer will build accelerate's FSDP plugin."""
+    return private(args).fsdp_plugin_args or {}
+
+
+def _parameter_groups(module: Any) -> list[Any]:
+    """What FSDP2 gathers together for this module. Older releases of torch have a single group, or None."""
+    state = module._get_fsdp_state()
+    return list(
+        state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else filter(None, [state._fsdp_param_group])
+    )
+
+
+def reshards_after_forward(module: Any) -> bool:
+    """FSDP2 has a public method to set this, and none to read it."""
+    return any(group.post_forward_mesh_info is not None for group in _parameter_groups(module))
+
+
+def offload_policies(module: Any) -> list[Any]:
+    return [group.offload_policy for group in _parameter_groups(module)]
+
+
 def shard_without_fp32_copy(accelerator: Accelerator) -> None:
     """Under mixed precision, accelerate casts the weights to fp32 before FSDP2 shards them. Pure bf16 must not."""
     shard = private(accelerator)._prepare_fsdp2
@@ -28,6 +50,31 @@ def shard_without_fp32_copy(accelerator: Accelerator) -> None:
             return shard(*arguments)
 
     private(accelerator)._prepare_fsdp2 = as_loaded
+
+
+def shard_head_with_root(accelerator: Accelerator, model: Any) -> None:
+    """Keep an untied output head in FSDP2's root unit, which is gathered in every pass.
+
+    accelerate 1.16 can make the head a unit of its own. TRL's fused head, from 1.15, never calls that module and gathers
+    its weight with `full_tensor()`. That leaves an offloaded weight on the CPU, and does not average its gradient.
+    """
+    head, shard = model.get_output_embeddings(), private(accelerator)._prepare_fsdp2
+    if head is None or head.weight is model.get_input_embeddings().weight:
+        return
+
+    def without_head(*arguments: Any) -> Any:
+        vars(model)["get_output_embeddings"] = lambda: None
+        try:
+            return shard(*arguments)
+        finally:
+            del vars(model)["get_output_embeddings"]
+
+    private(accelerator)._prepare_fsdp2 = without_head
+
+
+def is_sharded_alone(module: Any) -> bool:
+    """Whether FSDP2 gathers this module only when the module itself is called."""
+    return hasattr(module, "_get_fsdp_state") and len(module._get_fsdp_state()._modules) == 1
 
 
 @contextlib.contextmanager

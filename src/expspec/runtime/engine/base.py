@@ -35,6 +35,11 @@ class Engine:
         joined = isinstance(wrapped, torch.nn.parallel.DistributedDataParallel)
         return "ddp" if joined or self.trainer.accelerator.num_processes == 1 else "ranks that share no gradients"
 
+    @property
+    def cpu_offload(self) -> str:
+        """The value of `target.cpu_offload` that describes what is running."""
+        return "none"
+
     def settings(self) -> dict[str, Any]:
         """The live values of the spec fields that the engine applies instead of the trainer."""
         return {}

@@ -7,8 +7,9 @@ import os
 import warnings
 
 from accelerate import DistributedType, ParallelismConfig
+from torch.distributed.fsdp import CPUOffloadPolicy
 
-from expspec.runtime.compat.engines import skip_deepspeed_cpu_kernel
+from expspec.runtime.compat.engines import fsdp_arguments, skip_deepspeed_cpu_kernel
 from expspec.runtime.compat.types import Arguments
 
 
@@ -22,6 +23,8 @@ def allow_on_cpu(args: Arguments) -> None:
         args.distributed_state.distributed_type = DistributedType.DEEPSPEED
     else:
         args.distributed_state.distributed_type = DistributedType.MULTI_GPU
+        if fsdp_arguments(args).get("cpu_offload"):  # pinning memory needs a GPU
+            fsdp_arguments(args)["cpu_offload"] = CPUOffloadPolicy(pin_memory=False)
         if args.world_size > 1:  # torch's default mesh is on the accelerator that it was built for
             args.parallelism_config = ParallelismConfig(dp_shard_size=args.world_size)
             warnings.filterwarnings("ignore", "Slicing a flattened dim")

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from expspec.runtime.compat.engines import layer_class_names, uncompiled
+from expspec.runtime.compat.engines import layer_class_names, offload_policies, uncompiled
 from expspec.runtime.compat.trainer import save_state_dict
 from expspec.runtime.compat.types import Accelerator, Trainer
 from expspec.runtime.engine.base import Engine
@@ -45,6 +45,10 @@ class Sharded(Engine):
             if not is_adapter and self.dtypes() == {torch.float32}:
                 _declare_fp32(folder / "config.json")
 
+    def _in_ram(self) -> bool:
+        """Whether the weights that the optimizer updates are on the CPU."""
+        return all(tensor.device.type == "cpu" for tensor in self.weights())
+
     def _adapter(self) -> list[tuple[str, torch.Tensor]]:
         named = self.trainer.model.named_parameters(remove_duplicate=False)
         return [(name, parameter) for name, parameter in named if parameter.requires_grad]
@@ -69,6 +73,14 @@ class Fsdp2(Sharded):
         )
         return "fsdp2" if all(sharded) else "fsdp2 over part of the model"
 
+    @property
+    def cpu_offload(self) -> str:
+        modules = (module for module in self.trainer.model.modules() if isinstance(module, FSDPModule))
+        offloads = [isinstance(policy, CPUOffloadPolicy) for module in modules for policy in offload_policies(module)]
+        if not any(offloads):
+            return "none"
+        return "all" if all(offloads) and self._in_ram() else "part of the model"
+
     def weights(self) -> list[torch.Tensor]:
         return [self.master(tensor) for tensor in super().weights()]
 
@@ -83,7 +95,12 @@ class Fsdp2(Sharded):
         return self.shard(parameter)
 
     def whole(self, parameter: torch.Tensor) -> torch.Tensor:
-        return parameter.detach().full_tensor() if isinstance(parameter, DTensor) else parameter
+        if not isinstance(parameter, DTensor):
+            return parameter
+        shard: Any = parameter.detach()
+        if (gathers_on := parameter.device_mesh.device_type) != "cpu" and shard.device.type == "cpu":  # offloaded
+            shard = shard.to(gathers_on)
+        return shard.full_tensor()  # type: ignore[no-any-return]
 
     def export(self, folder: Path) -> None:
         _reshard(self.trainer.model)
@@ -111,6 +128,14 @@ class Zero(Sharded):
     def name(self) -> str:
         partitioned = all(hasattr(parameter, "ds_tensor") for parameter in self.trainable)
         return f"zero{self.stage}" if partitioned or self.stage < 3 else "zero3 over part of the model"
+
+    @property
+    def cpu_offload(self) -> str:
+        zero = self.zero
+        optimizer = getattr(zero, "offload_optimizer" if self.stage == 3 else "cpu_offload", False) and self._in_ram()
+        if getattr(zero, "offload_param", False):
+            return "all" if optimizer else "only the weights"
+        return "optimizer" if optimizer else "none"
 
     def settings(self) -> dict[str, Any]:
         deepspeed = self.deepspeed
@@ -165,10 +190,11 @@ class Zero(Sharded):
 
 def shard_layers(model: Any, accelerator: Accelerator) -> None:
     """Shard each layer of a frozen model separately, so that a forward pass never gathers the whole model."""
-    policy = accelerator.state.fsdp_plugin.mixed_precision_policy or MixedPrecisionPolicy()
+    plugin = accelerator.state.fsdp_plugin
+    policy = plugin.mixed_precision_policy or MixedPrecisionPolicy()
     for module in reversed(list(model.modules())):
         if type(module).__name__ in layer_class_names(model):
-            fully_shard(module, mesh=accelerator.torch_device_mesh, mp_policy=policy)
+            fully_shard(module, mesh=accelerator.torch_device_mesh, mp_policy=policy, offload_policy=plugin.cpu_offload)
 
 
 def _reshard(model: Any) -> None:

@@ -1,6 +1,5 @@
 """Checking the devices, setting their attention backends, and recording their peak memory."""
 
-import os
 import resource
 import sys
 from collections.abc import Mapping
@@ -9,26 +8,21 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from expspec.plan.hardware.gpu_check import Found, judge_gpus
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.record.events import MemoryPeak
 from expspec.runtime.compat.types import Trainer
 from expspec.runtime.job import Build, Declared, Feature
+from expspec.runtime.setup.node_checks import check_node
+from expspec.runtime.setup.node_checks import visible_gpus as visible_gpus
 from expspec.runtime.writer import RankWriter
 
 
-def visible_gpus() -> list[Found]:
-    devices = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [Found(device.name, device.total_memory, (device.major, device.minor)) for device in devices]
-
-
 class Hardware(Feature[Trainer]):
-    """Refuses the wrong GPUs, and applies `target.cudnn_attention`."""
+    """Refuses a node that cannot run the job, and applies `target.cudnn_attention`."""
 
     def configure(self, build: Build) -> None:
         if gpu := gpu_of(self.spec):
-            here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            self.job.writer.report(judge_gpus(gpu, visible_gpus(), here))
+            self.job.writer.report(*check_node(self.job, gpu))
         if not self.spec.target.cudnn_attention:
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.peak = _PeakMemory(self.job.writer)

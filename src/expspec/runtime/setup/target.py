@@ -6,10 +6,21 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from expspec.plan.batch import ranks
 from expspec.plan.engine import ZERO_STAGES
+from expspec.plan.hardware.toolchain import FUSED_HEAD
+from expspec.plan.methods import method_of
+from expspec.plan.rules.engine import ENGINE_KEEPS_CONTRACT
 from expspec.record.names import BUNDLE
-from expspec.runtime.compat.engines import before_sharding_reference, shard_without_fp32_copy
+from expspec.runtime.compat.engines import (
+    before_sharding_reference,
+    is_sharded_alone,
+    shard_head_with_root,
+    shard_without_fp32_copy,
+)
+from expspec.runtime.compat.releases import TRL
 from expspec.runtime.compat.trainer import replace_save, use_one_gpu
 from expspec.runtime.compat.types import Arguments, Trainer
 from expspec.runtime.engine import engine_of
@@ -17,6 +28,7 @@ from expspec.runtime.engine.cpu_emulation import allow_on_cpu
 from expspec.runtime.engine.sharded import shard_layers
 from expspec.runtime.engine.ulysses import UlyssesMixin, parallelism
 from expspec.runtime.job import Build, Feature
+from expspec.runtime.machine import usable_cores
 
 _GROUP_OF_ONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
 
@@ -49,6 +61,7 @@ class Distribution(Feature[Trainer]):
             "target.nodes": world // per_node,
             "target.devices_per_node": per_node,
             "target.strategy": engine.name,
+            "target.cpu_offload": engine.cpu_offload,
             "target.micro_batch_size": trainer.args.per_device_train_batch_size,
             "target.sequence_parallel": getattr(trainer.model_wrapped, "sequence_parallel_size", 1),
             **engine.settings(),
@@ -67,6 +80,9 @@ class Sharding(Feature[Trainer]):
         if ranks(self.spec) == 1 and "LOCAL_RANK" not in os.environ:
             os.environ.update(_GROUP_OF_ONE)
         target = self.spec.target
+        if target.cpu_offload != "none" and target.device != "cpu" and "OMP_NUM_THREADS" not in target.env:
+            # The optimizer runs on the CPU, and torchrun leaves each rank a single thread.
+            torch.set_num_threads(max(1, usable_cores() // target.devices_per_node))
         if target.sequence_parallel > 1:
             replicas = self.job.plan.batch.replicas
             build.arguments["parallelism_config"] = parallelism(target.sequence_parallel, replicas, target.attention)
@@ -99,6 +115,20 @@ class Fsdp2Settings(Feature[Trainer]):
         accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         if self.spec.train.precision == "bf16":
             shard_without_fp32_copy(accelerator)
+        if self.spec.target.cpu_offload == "all":  # for other specs, this would change the weights that they give
+            shard_head_with_root(accelerator, trainer.model)
+
+    def observe(self, trainer: Trainer) -> Mapping[str, Any]:
+        head = trainer.model.get_output_embeddings()
+        is_fused = TRL >= FUSED_HEAD and not method_of(self.spec).keeps_full_logits
+        if is_fused and ranks(self.spec) > 1 and is_sharded_alone(head) and head.weight.requires_grad:
+            message = (
+                "TRL does not average this model's output head's gradient under FSDP2: each rank updates its shard of "
+                "the head from its own rows only."
+            )
+            fix = "Use `strategy: zero3` to get the update that DDP makes."
+            self.job.writer.report(ENGINE_KEEPS_CONTRACT.warn(message, fix=fix, field="target.strategy"))
+        return {}
 
 
 class DeepSpeedSettings(Feature[Trainer]):

@@ -1,14 +1,17 @@
 """Checks that the learning rate schedule, the data order and the checkpoints continue across resumes."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Table
 from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
+from expspec.plan.batch import Batch
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.extension import EXTENSION, LENGTH, changed_fields
+from expspec.plan.micro_batch import is_smaller_split
 from expspec.plan.plan import plan_from_json
 from expspec.plan.steps import learning_rate
 from expspec.record.events import Begin, Checkpoint, Step
@@ -65,7 +68,7 @@ def resumes_keep_data_order(context: RunContext) -> Iterator[Result]:
     if len(trained) < 2:
         return
     orders: dict[str, str] = {}
-    first_seen: dict[int, Step] = {}
+    first_seen: dict[int, tuple[Step, Batch | None]] = {}
     for segment in trained:
         if segment.resumed_from == 0:  # a restart from step 0 may use another batch split
             orders, first_seen = {}, {}
@@ -73,11 +76,31 @@ def resumes_keep_data_order(context: RunContext) -> Iterator[Result]:
             if orders.setdefault(epoch, order) != order:
                 yield DATA_ORDER.fail(f"The resume at step {segment.resumed_from} reordered epoch {int(epoch) + 1}.")
                 return
+        batch = _batch_of(segment, context)
         for step in segment.steps:
-            if first_seen.setdefault(step.step, step).data != step.data:
+            if not _same_rows(*first_seen.setdefault(step.step, (step, batch)), step, batch, begin):
                 yield DATA_ORDER.fail(f"After the resume, step {step.step} used different rows than before.")
                 return
     yield DATA_ORDER.ok(f"The data kept its order over {len(trained)} launches.")
+
+
+def _batch_of(segment: Segment, context: RunContext) -> Batch | None:
+    try:
+        return plan_from_json(segment.start.plan, context.record.path).batch
+    except ExpspecError:
+        return None
+
+
+def _same_rows(first: Step, before: Batch | None, again: Step, now: Batch | None, begin: Begin | None) -> bool:
+    """Whether a step that was trained twice had the same rows. `data` sums a hash of each micro-batch's input."""
+    if before is None or now is None or not is_smaller_split(before, now):
+        return first.data == again.data
+    if now.rollout:  # every micro-batch is given the rank's whole share of the rollout
+        sums = [int(data, 16) for data in (first.data, again.data) if re.fullmatch("[0-9a-f]+", data or "")]
+        return len(sums) == 2 and (sums[0] * now.accumulation - sums[1] * before.accumulation) % 2**64 == 0
+    # accelerate repeats rows to fill an epoch's last micro-batch on every rank, and smaller ones need fewer.
+    is_filled = now.replicas > 1 and bool(begin and begin.steps_per_epoch and again.step % begin.steps_per_epoch == 0)
+    return is_filled or first.tokens == again.tokens
 
 
 def _is_shorter_form(segment: Segment, context: RunContext) -> bool:

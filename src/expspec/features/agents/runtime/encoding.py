@@ -49,12 +49,22 @@ class Encoder:
         return Prompts([list(map(int, ids)) for ids in encoded["input_ids"]], images if any(images) else None, fields)
 
     def tensors(
-        self, prompts: Prompts, sequences: Sequence[list[int]], side: Literal["left", "right"], device: Any
+        self,
+        prompts: Prompts,
+        sequences: Sequence[list[int]],
+        side: Literal["left", "right"],
+        device: Any,
+        multiple: int = 1,
     ) -> dict[str, torch.Tensor]:
-        """The keywords of a forward pass over `sequences`, each of which starts with its prompt."""
+        """The keywords of a forward pass over `sequences`, each of which starts with its prompt.
+
+        Their length is padded to a multiple of `multiple`.
+        """
 
         def padded(rows: Sequence[Sequence[int]], value: int = 0) -> torch.Tensor:
-            return pad([torch.tensor(row) for row in rows], value, side)
+            batch = pad([torch.tensor(row) for row in rows], value, side)
+            more = -batch.size(1) % multiple
+            return torch.nn.functional.pad(batch, (more, 0) if side == "left" else (0, more), value=value)
 
         inputs = {
             "input_ids": padded(sequences, self.tokenizer.pad_token_id or 0),
@@ -100,3 +110,9 @@ def synced(conversations: Sequence[list[Message]], gather: Any) -> list[list[Mes
     own = (bool(conversations), any(images_of(messages) for messages in conversations))
     anything, any_image = map(any, zip(*gather([own]), strict=True))
     return [*conversations, filler(any_image)] if own != (anything, any_image) else list(conversations)
+
+
+def length_multiple(trainer: Any) -> int:
+    """What to pad lengths to. cuDNN's attention keeps a graph in RAM for each shape, so TRL pads on H100s and B200s."""
+    uses_cudnn = trainer.accelerator.device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
+    return (uses_cudnn and getattr(trainer, "pad_to_multiple_of", None)) or 1

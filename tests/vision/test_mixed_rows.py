@@ -1,0 +1,56 @@
+"""Images in only some rows, on two ranks that shard the model or its gradients."""
+
+import pytest
+
+from support.engines import assert_same_training, slow, spec_under
+from support.project import pairs, prompts
+from support.runs import train
+from support.vision import image_rows
+
+# In this order, the ranks' micro-batches have an image on the first, the second, neither and both.
+HAS_IMAGE = [1, 0, 0, 1, 0, 0, 1, 1]
+SFT = {"train.steps": 2, "train.batch_size": 4, "target.micro_batch_size": 1, "vision.max_pixels": 1024}
+SFT |= {"trl.train_sampling_strategy": "sequential", "train.optimizer": "sgd", "train.learning_rate": 0.1}
+SFT |= {"train.activation_checkpointing": True}
+
+
+def mixed(project, strategy, changes=None):
+    rows = zip(HAS_IMAGE, pairs(8), image_rows(8, 1), strict=True)
+    project.rows("pairs.jsonl", [choices[has_image] for has_image, *choices in rows])
+    return train(spec_under(project, strategy, "sft", SFT | (changes or {})))
+
+
+@pytest.fixture(scope="module")
+def reference(shared_project):
+    return mixed(shared_project, "ddp")
+
+
+@pytest.mark.parametrize("strategy", ["fsdp2", slow("zero2"), slow("zero3")])
+def test_the_updates_are_those_of_ddp(project, reference, strategy):
+    run = mixed(project, strategy, {"target.cpu_offload": "all"} if strategy == "fsdp2" else {})
+    assert {"settings-agree", "engine-keeps-contract"} & run.verified().rules("warn") == set()
+    assert_same_training(run, reference, weights=1e-6)
+
+
+def test_without_offload_fsdp2_warns_that_the_heads_gradient_is_not_averaged(project, reference):
+    run = mixed(project, "fsdp2")
+    assert "output head" in run.verified().findings("warn", "engine-keeps-contract")[0]["message"]
+    first, expected = run.record.steps[0], reference.record.steps[0]
+    assert first.loss == pytest.approx(expected.loss) and first.grad_norm > 1.01 * expected.grad_norm
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fsdp2", "zero3"])
+def test_with_an_adapter_and_a_frozen_tower(project, strategy):
+    run = mixed(project, strategy, {"lora": {}, "vision.tower": "frozen", "train.precision": "bf16-mixed"})
+    assert run.verified().json["updates"]["effective"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fsdp2", "zero3"])
+def test_grpo_samples_and_scores_with_a_reference_model(project, strategy):
+    pictured = [{"images": row["images"], "prompt": row["prompt"]} for row in image_rows(2, 1)]
+    project.rows("prompts.jsonl", [pictured[0], *prompts(2), pictured[1]])
+    changes = {"train.steps": 2, "trl.shuffle_dataset": False, "grpo.kl_beta": 0.04, "grpo.max_completion_tokens": 3}
+    changes |= {"vision.max_pixels": 1024, "trl.generation_kwargs": {"suppress_tokens": list(range(2, 16))}}
+    assert train(spec_under(project, strategy, "grpo", changes)).verified().json["updates"]["effective"] == 2
