@@ -12,7 +12,7 @@ from expspec.spec.loader import Contract
 
 
 def check_layout(record: Record, before: Plan, contract: Contract, batch: Batch) -> list[Finding]:
-    """Raises RuleViolation for another layout, except a smaller micro-batch after memory ran out, which is a warning."""
+    """Raises RuleViolation for another layout, except a smaller micro-batch after memory ran out, which warns."""
     has_same_strategy = before.spec.target.strategy == contract.spec.target.strategy
     if has_same_strategy and before.batch == batch:
         return []

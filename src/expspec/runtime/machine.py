@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def usable_ram(root: Path = Path("/")) -> tuple[int, str] | None:
-    """The most RAM and swap that the job can have, and a clause for what sets that. None on systems other than Linux."""
+    """The most RAM and swap that the job can have, and a clause for what sets that. None except on Linux."""
     sizes = dict(line.split()[:2] for line in _read(root / "proc/meminfo").splitlines() if len(line.split()) > 1)
     if "MemTotal:" not in sizes:
         return None

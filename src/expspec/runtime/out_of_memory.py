@@ -35,7 +35,7 @@ def out_of_memory(job: Job, error: BaseException, where: str) -> Finding | None:
     else:
         when, advice = "while training", _less_for_a_pass(job)
     if on_host and job.spec.target.device != "cpu":
-        advice = "Raise `target.ram_gib`, or use a node with more RAM. Then launch again with `--resume`."
+        advice = "Give the job more RAM (`target.ram_gib`, under a scheduler), and launch again with `--resume`."
     sizes = ". The GPU ".join(_SIZES.findall(str(error))) or shorten(redact_text(str(error)), 200) or "MemoryError"
     message = f"{'The node' if on_host else 'A GPU'} ran out of memory {when}: {sizes.rstrip('.')}."
     return JOB_RUNS.fail(message, fix=f"{advice} {where}")

@@ -70,7 +70,7 @@ def test_an_estimate_that_does_not_fit_only_warns(project):
         ("sft", LORA | {"sft.max_tokens": 32768, "target.attention": "eager"}, "settings", {"target.attention"}),
         ("sft", {}, "devices", {"target.nodes", "target.devices_per_node", "target.strategy"}),
         ("sft", {"target.device": "L4"}, "experiment", {"lora"}),
-        ("sft", {"target.device": "A100"}, "offload", {"target.strategy", "target.cpu_offload", "target.ram_gib"}),
+        ("sft", {"target.launcher": "slurm"}, "offload", {"target.strategy", "target.cpu_offload", "target.ram_gib"}),
         ("sft", LORA | {"target.device": "T4", "train.precision": "fp16-mixed"}, "experiment", {"lora"}),
         (
             "grpo",

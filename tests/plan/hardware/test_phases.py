@@ -17,6 +17,7 @@ WEIGHTS_8B = 8_190_735_360
 LLAMA_70B = {"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28672}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 32000, "dtype": "bfloat16"}
 QLORA = {"lora": {"rank": 8, "quantize": "nf4"}}
+SLURM = {"target.launcher": "slurm"}
 EIGHT_BIT = {"train.optimizer": "adamw_8bit"}
 
 
@@ -75,7 +76,7 @@ def test_bitsandbytes_steps_fewer_than_2_to_the_31_elements(project, config, cha
 
 @pytest.mark.parametrize("optimizer", ["adamw_torch_fused", "adamw_8bit"])
 def test_no_suggestion_leaves_bitsandbytes_a_shard_that_is_too_large(project, optimizer):
-    changes = on(2, "zero2") | {"train.optimizer": optimizer}
+    changes = on(2, "zero2", "L40S") | {"train.optimizer": optimizer}
     assert only(planned(project, QWEN3_8B, changes), "memory-fits")["status"] != "pass"
     found = suggestions(project)
     assert found
@@ -99,6 +100,7 @@ def test_no_suggestion_leaves_bitsandbytes_a_shard_that_is_too_large(project, op
     ],
 )
 def test_the_ram_of_a_node(project, method, changes, phase, bytes_a_weight, certain):
+    changes = changes | SLURM
     result = planned(project, BF16_8B, changes | {"target.ram_gib": 32}, method)
     finding, figures = only(result, "host-memory-fits"), only(result, "memory-fits")["observed"]
     assert (result.code, finding["status"]) == (0, "warn")
@@ -111,7 +113,7 @@ def test_the_ram_of_a_node(project, method, changes, phase, bytes_a_weight, cert
 
 @pytest.mark.parametrize("lora", [{"lora": {}}, QLORA])
 def test_an_adapter_on_a_mapped_or_4_bit_model_needs_little_ram(project, lora):
-    assert only(planned(project, BF16_8B, lora | {"target.ram_gib": 8}), "host-memory-fits")["status"] == "pass"
+    assert only(planned(project, BF16_8B, lora | SLURM | {"target.ram_gib": 8}), "host-memory-fits")["status"] == "pass"
 
 
 @pytest.mark.parametrize(

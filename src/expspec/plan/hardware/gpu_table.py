@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Card(NamedTuple):
-    """`slurm` and `reports_as` default to the name. `aliases` are other names, such as those that the driver reports."""
+    """`slurm` and `reports_as` default to the name. `aliases` are other names, such as the driver's."""
 
     name: str
     gib: float

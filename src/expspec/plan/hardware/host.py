@@ -18,12 +18,13 @@ HOST_MEMORY_FITS = Rule(
     "host-memory-fits",
     reason="Weights pass through the node's RAM when they are loaded and saved, and stay there under CPU offload. When "
     "RAM runs out, the system kills the job without a message.",
-    fix="Raise `target.ram_gib`, or use a node with more RAM.",
+    fix="Give the job more RAM. Under a scheduler, `target.ram_gib` asks for it.",
 )
 
 PROCESS = 3 * GIB
 """An allowance for each rank's Python, torch, CUDA and NCCL."""
 SAFETENSORS_SHARD = 50 * 10**9
+_DTYPE = ("dtype", "torch_dtype")
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,6 @@ def _loading(spec: Spec, work: Workload, config: Mapping[str, Any]) -> tuple[flo
     return one * copies * (1 + (work.reference and not moves_early)), is_cast * one * (1 if moves_early else copies)
 
 
-_DTYPE = ("dtype", "torch_dtype")
-
-
 def judge_request(spec: Spec, host: HostEstimate) -> Finding:
     """Compare with `target.ram_gib`. Only a warning, since many schedulers give a job more than it asks for."""
     needs = f"A node needs about {gib(host.peak)} of RAM while the job {host.phase}"
@@ -109,7 +107,7 @@ def judge_node(certain: int, peak: int, available: int, whose: str) -> Finding:
     """Compare with what the job can really have. `whose` says what sets that limit."""
     has = f"{whose} {gib(available)}"
     details = {"field": "target.ram_gib", "expected": peak, "observed": available}
-    fix = f"Set `target.ram_gib` to {-(-peak // GIB):,} or more, or use a node with that much RAM."
+    fix = f"Give the job {-(-peak // GIB):,} GiB of RAM. Under a scheduler, `target.ram_gib` asks for it."
     if certain > available:
         message = f"The job needs at least {gib(certain)} of RAM for its tensors, and {has}."
         return HOST_MEMORY_FITS.fail(message, fix=fix, **details)

@@ -127,7 +127,10 @@ class Search:
             ram_gib = -(-host_estimate(spec, fit.work, self.inputs.models["model"].config).peak // GIB)
             if ram_gib > MAX_RAM_GIB:
                 return None
-            changes += (_setting("target.ram_gib", ram_gib),) if ram_gib > (spec.target.ram_gib or 0) else ()
+            if spec.target.launcher == "local":  # there is no scheduler to ask for it
+                changes += (Change({}, f"{ram_gib:,} GiB of RAM"),)
+            elif ram_gib > (spec.target.ram_gib or 0):
+                changes += (_setting("target.ram_gib", ram_gib),)
         if not self.allowed(spec):
             return None
         # What was tried as "any micro-batch" is reported as the one that fits.
