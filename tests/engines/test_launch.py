@@ -1,4 +1,4 @@
-"""Each engine through the real launch.sh, on CPU ranks and on GPUs."""
+"""Each engine through the real launch.sh, on CPU ranks."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from support.cli import expspec
-from support.engines import DEAD, QLORA, SHARDED, STRATEGIES, observed, slow, spec_under, tensors
+from support.engines import QLORA, STRATEGIES, observed, slow, spec_under
 from support.runs import Run
 
 
@@ -30,25 +30,3 @@ def test_a_bundle_rehearses_its_engine_on_cpu_ranks(project, strategy, ranks, ch
     assert run.codes == [0], run.log
     assert run.verified().json["updates"] == {"steps": 4, "applied": 4, "effective": 4}
     assert (observed(run)["target.strategy"], observed(run)["target.devices_per_node"]) == (strategy, ranks)
-
-
-@pytest.fixture
-def on_gpus(project):
-    """Makes a spec for up to two of this machine's GPUs, whatever their kind."""
-    import torch
-
-    card = torch.cuda.get_device_properties(0)
-    target = {
-        "target.device": card.name,
-        "target.gpu": {"memory_gib": card.total_memory / 2**30, "compute_capability": card.major + card.minor / 10},
-        "train.precision": "bf16-mixed" if card.major >= 8 else "fp32",
-        "train.activation_checkpointing": True,
-    }
-
-    def make(strategy, method, changes=None):
-        ranks = min(2, torch.cuda.device_count())
-        if (changes or {}).get("target.sequence_parallel", 1) > ranks:
-            pytest.skip("needs two GPUs")
-        return spec_under(project, strategy, method, target | (changes or {}), ranks=ranks)
-
-    return make
