@@ -55,7 +55,7 @@ def shard_without_fp32_copy(accelerator: Accelerator) -> None:
 def shard_head_with_root(accelerator: Accelerator, model: Any) -> None:
     """Keep an untied output head in FSDP2's root unit, which is gathered in every pass.
 
-    accelerate 1.16 can make the head a unit of its own. TRL's fused head, from 1.15, never calls that module and gathers
+    accelerate 1.16 can make the head a unit of its own. TRL's fused head, from 1.15, never calls it, and gathers
     its weight with `full_tensor()`. That leaves an offloaded weight on the CPU, and does not average its gradient.
     """
     head, shard = model.get_output_embeddings(), private(accelerator)._prepare_fsdp2
