@@ -106,7 +106,7 @@ class Lineage(Event, kind="lineage"):
 
 
 class MemoryEstimate(Event, kind="estimate"):
-    """The estimated memory of one device, in bytes."""
+    """The estimated memory of one device, in bytes. The `host_` figures are the RAM of the first node."""
 
     tensors: Natural | None = None
     elements: Natural | None = None
@@ -116,6 +116,9 @@ class MemoryEstimate(Event, kind="estimate"):
     allocated: Amount | None = None
     reserved: Amount | None = None
     peak: Amount | None = None
+    loading: Amount | None = None
+    host_certain: Amount | None = None
+    host_peak: Amount | None = None
 
 
 class MemoryPeak(Event, kind="memory"):

@@ -37,6 +37,7 @@ FEATURE_ORDER = (
     "features.task_sampling.runtime:TaskSampling",  # TaskSamplingMixin: chooses the rows that the above get
     "features.dapo.runtime.feature:DynamicSampling",  # DynamicSamplingMixin: teachers score only the kept groups
     "features.vision.runtime.mixed_rows:RowsWithoutImages",
+    "features.vision.runtime.tower_sync:TowerOnEveryRank",
     "runtime.setup.settings:OptimizerSettings",
     "runtime.setup.settings:SftSettings",
     "runtime.setup.settings:GrpoSettings",
@@ -51,6 +52,7 @@ FEATURE_ORDER = (
     "runtime.setup.target:Sharding",  # UlyssesMixin
     "runtime.setup.target:Fsdp2Settings",
     "runtime.setup.target:DeepSpeedSettings",
+    "runtime.setup.sampling:UnshardedSampling",
     "runtime.smoke.feature:Smoke",  # adds a reward; stops a launch before the held-out rows are scored
     "features.evaluation.runtime.feature:HeldOut",
     "features.own_code.runtime:Callbacks",

@@ -85,6 +85,7 @@ class Workload:
     sampled: int
     gathers_to_sample: bool
     sampler: Sampler | None
+    cpu_offload: str = "none"
 
     @property
     def model(self) -> Architecture:
@@ -201,6 +202,7 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         sampled=(batch.rollout or 0) // batch.replicas if target.vllm is None else 0,
         gathers_to_sample=target.strategy == "zero3" and arguments.get("ds3_gather_for_generation") is not False,
         sampler=_sampler(spec, inputs, arguments, models.trained),
+        cpu_offload=target.cpu_offload,
     )
 
 

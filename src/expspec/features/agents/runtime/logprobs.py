@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 
 from expspec.core.errors import RuleViolation
 from expspec.features.agents.rules import SEEN_AS_TRAINED
-from expspec.features.agents.runtime.encoding import Encoder, filler, synced
+from expspec.features.agents.runtime.encoding import Encoder, filler, length_multiple, synced
 from expspec.features.agents.runtime.episode import Episode, Message, Turn, images_of
 from expspec.runtime.compat.types import GrpoTrainer
 
@@ -76,7 +76,9 @@ class ForwardPass:
     def score(self, trainer: GrpoTrainer, model: Any, shape: tuple[int, int]) -> Scores:
         """Run the pass. Scores are 0 for tokens outside its segments."""
         device = trainer.accelerator.device
-        inputs = {name: tensor.to(device) for name, tensor in (self._kept or self._inputs()).items()}
+        inputs = {
+            name: tensor.to(device) for name, tensor in (self._kept or self._inputs(length_multiple(trainer))).items()
+        }
         options = {"output_router_logits": True} if trainer.aux_loss_enabled else {}
         with trainer.accelerator.autocast():
             outputs = model(**inputs, **options, fused_lm_head=True, use_cache=False)
@@ -95,7 +97,7 @@ class ForwardPass:
         router = outputs.aux_loss * bool(rows) if options else torch.zeros((), device=device)
         return placed(outputs.log_probs), placed(getattr(outputs, "entropy", None)), router
 
-    def _inputs(self) -> dict[str, torch.Tensor]:
+    def _inputs(self, multiple: int = 1) -> dict[str, torch.Tensor]:
         segments, prompts = self.segments, self.encoder.encode(self.conversations)
         if any(segment.last.prompt != ids for segment, ids in zip(segments, prompts.ids, strict=False)):
             raise RuleViolation(
@@ -103,7 +105,7 @@ class ForwardPass:
             )
         fillers = [[*ids, self.encoder.tokenizer.eos_token_id] for ids in prompts.ids[len(segments) :]]
         sequences = [*(segment.ids for segment in segments), *fillers]
-        inputs = self.encoder.tensors(prompts, sequences, "right", "cpu")
+        inputs = self.encoder.tensors(prompts, sequences, "right", "cpu", multiple)
         inputs["labels"] = torch.full_like(inputs["input_ids"], -100)
         for index, ids in enumerate(sequences):
             positions = segments[index].positions if index < len(segments) else [len(ids) - 1]
