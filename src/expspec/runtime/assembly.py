@@ -21,6 +21,7 @@ FEATURE_ORDER = (
     "features.own_code.runtime:TrainerClass",  # the user's class, which every mixin wraps
     "runtime.setup.generation:GenerationSettings",  # before anything else wraps `generate`
     "runtime.setup.model:Model",
+    "runtime.probe.weightless:ServedModel",  # before anything wraps the loading of the model
     "features.added_tokens.runtime:AddedTokens",
     "features.starting_adapter.runtime:StartingAdapter",
     "features.vision.runtime.feature:PixelLimits",
@@ -59,6 +60,7 @@ FEATURE_ORDER = (
     "features.own_code.runtime:TrainerArguments",  # once the other arguments and mixins are known
     "runtime.setup.target:Distribution",  # OneDeviceMixin; last, so that the engine's values are the observed ones
 )
+_NOT_IN_A_PROBE = ("RolloutSamples", "WeightWatch", "HeldOut")
 
 
 def build_trainer(job: Job, features: list[Feature[Any]]) -> Trainer:
@@ -73,6 +75,8 @@ def build_trainer(job: Job, features: list[Feature[Any]]) -> Trainer:
     with build.patches:
         for entry in FEATURE_ORDER:
             name, _, class_name = entry.partition(":")
+            if job.plan.purpose == "probe" and class_name in _NOT_IN_A_PROBE:
+                continue
             for module in import_used([name], used_features(job.spec, images=build.has_images)):
                 feature = getattr(module, class_name)(job)
                 if feature.applies():

@@ -1,9 +1,10 @@
 """One rank's work: build the trainer from the plan, check that it matches the spec, train, and export."""
 
+import contextlib
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import datasets
 import torch
@@ -23,7 +24,7 @@ from expspec.runtime import data_order as order
 from expspec.runtime.assembly import build_trainer
 from expspec.runtime.checkpoints import Checkpoints, StopRequest, epoch_steps, name_the_base
 from expspec.runtime.compat.trainer import skip_training
-from expspec.runtime.compat.types import Arguments, Control, State, Trainer
+from expspec.runtime.compat.types import Arguments, Control, GrpoTrainer, State, Trainer
 from expspec.runtime.engine import engine_of
 from expspec.runtime.failures import PARTIAL_MODEL, record_failure
 from expspec.runtime.job import Declared, Feature, Job
@@ -43,7 +44,7 @@ def main(run_dir: Path) -> int:
         say(*error.findings)
         return 2
     try:
-        train(job)
+        (probe if job.plan.purpose == "probe" else train)(job)
     except (Exception, SystemExit) as error:  # a reward may call `sys.exit`
         record_failure(job, error)
         return 1
@@ -55,18 +56,39 @@ def main(run_dir: Path) -> int:
     return 0
 
 
-def train(job: Job) -> None:
-    request = StopRequest(job)
+def _set_up(job: Job) -> tuple[Trainer, list[Feature[Any]]]:
+    """The trainer with its recorder, and the features, which are not attached yet."""
     dump_stacks_on_request()
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
     features: list[Feature[Any]] = []
     with job.pinned.loading_models():
         trainer = build_trainer(job, features)
-    recorder = job.recorder = Recorder(trainer, job.writer, job.spec.expect, job.record.steps)
+    job.recorder = Recorder(trainer, job.writer, job.spec.expect, job.record.steps)
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer, features
+
+
+def probe(job: Job) -> None:
+    """Set the trainer up as for training and check its settings, then only sample from it."""
+    from expspec.runtime.probe.sampling import Sampling, SamplingDone
+
+    request = StopRequest(job)
+    trainer, features = _set_up(job)
+    trainer.add_callback(_TrainBegin(job, trainer, features, job.recorder, Checkpoints(job, trainer, request)))
+    for feature in features:
+        feature.attach(trainer)
+    trainer.add_callback(Sampling(job, cast(GrpoTrainer, trainer), request))
+    with contextlib.suppress(SamplingDone):
+        trainer.train()
+
+
+def train(job: Job) -> None:
+    request = StopRequest(job)
+    trainer, features = _set_up(job)
+    recorder = job.recorder
     checkpoints = job.checkpoints = Checkpoints(job, trainer, request)
     train_begin = _TrainBegin(job, trainer, features, recorder, checkpoints)
-    trainer.remove_callback(transformers.PrinterCallback)
     for callback in (train_begin, recorder, checkpoints):
         trainer.add_callback(callback)
     for feature in features:
@@ -126,7 +148,7 @@ class _TrainBegin(transformers.TrainerCallback):
         job.writer.report(*(wrong_length if planned != state.max_steps else []))
         if state.global_step >= state.max_steps:  # killed before the export; the trainer would take one step more
             skip_training(trainer)
-        if job.writer.is_main:
+        if job.writer.is_main and job.plan.purpose != "probe":
             done = sum(step.effective for step in job.record.steps if step.step <= state.global_step)
             rollout = method_of(job.spec).steps_per_rollout(job.plan.batch)
             self.progress = ProgressBar(state.max_steps, state.global_step, done, rollout)

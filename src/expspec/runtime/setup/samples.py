@@ -71,11 +71,8 @@ class SampleKeeper(TrainerCallback):
         scored, self._scored = self._scored, None
         if scored is None or not self.trainer.model.training:
             return
-        if episodes := rollout.get("episodes"):  # the prompt of a row lacks the goal and the first observation
-            pairs = zip(episodes, scored.prompts, strict=True)
-            scored = scored._replace(prompts=[e.turns[0].conversation if e.turns else own for e, own in pairs])
         step = self.trainer.state.global_step + 1
-        self._unwritten = (step, scored)
+        self._unwritten = (step, with_episode_prompts(scored, rollout))
         if self.file.is_due(step):
             self._write()
 
@@ -83,32 +80,10 @@ class SampleKeeper(TrainerCallback):
         if self._unwritten is None:
             return
         (step, scored), self._unwritten = self._unwritten, None
-        by_place = dict(gather_object(list(self._own_completions(scored))))
+        completions = ranked_ends(self.trainer, scored)
         if self.writer.is_main:
-            completions = [by_place[place] for place in sorted(by_place)]
             with self._without_ending_the_job():
                 self.file.add(RolloutSample(step=step, size=len(scored.rewards), completions=completions))
-
-    def _own_completions(self, scored: Scored) -> Iterator[tuple[int, Completion]]:
-        """The chosen completions that this rank generated, each with its place among the chosen."""
-        trainer, hidden = self.trainer, environment_secrets()
-        totals = weighted(scored.rewards, trainer.reward_weights).tolist()
-        chosen = choose_ends(totals, [index // trainer.num_generations for index in range(len(totals))])
-        first = trainer.accelerator.process_index * len(scored.ids)
-        for place, (index, end) in enumerate(chosen.items()):
-            if not 0 <= (own := index - first) < len(scored.ids):
-                continue
-            scores = zip(trainer.reward_func_names, scored.rewards[index].tolist(), strict=True)
-            completion = Completion(
-                end=end,
-                prompt=stored_text(scored.prompts[own], MAX_PROMPT_CHARACTERS, hidden),
-                completion=stored_text(scored.completions[own], MAX_COMPLETION_CHARACTERS, hidden),
-                reward=_score(totals[index]),
-                rewards={name: _score(score) for name, score in scores},
-                tokens=len(scored.ids[own]),
-                truncated=is_truncated(trainer, scored.ids[own]),
-            )
-            yield place, completion
 
     @contextlib.contextmanager
     def _without_ending_the_job(self) -> Iterator[None]:
@@ -120,6 +95,42 @@ class SampleKeeper(TrainerCallback):
             self._has_warned = True
 
 
-def _score(value: float) -> float | None:
+def with_episode_prompts(scored: Scored, rollout: Batch) -> Scored:
+    """With an environment, the prompt of a row lacks the goal and the first observation."""
+    if not (episodes := rollout.get("episodes")):
+        return scored
+    pairs = zip(episodes, scored.prompts, strict=True)
+    return scored._replace(prompts=[e.turns[0].conversation if e.turns else own for e, own in pairs])
+
+
+def ranked_ends(trainer: GrpoTrainer, scored: Scored) -> list[Completion]:
+    """The best and the worst completions of a rollout, best first. Every rank must call it."""
+    by_place = dict(gather_object(list(_own_completions(trainer, scored))))
+    return [by_place[place] for place in sorted(by_place)]
+
+
+def _own_completions(trainer: GrpoTrainer, scored: Scored) -> Iterator[tuple[int, Completion]]:
+    """The chosen completions that this rank generated, each with its place among the chosen."""
+    hidden = environment_secrets()
+    totals = weighted(scored.rewards, trainer.reward_weights).tolist()
+    chosen = choose_ends(totals, [index // trainer.num_generations for index in range(len(totals))])
+    first = trainer.accelerator.process_index * len(scored.ids)
+    for place, (index, end) in enumerate(chosen.items()):
+        if not 0 <= (own := index - first) < len(scored.ids):
+            continue
+        scores = zip(trainer.reward_func_names, scored.rewards[index].tolist(), strict=True)
+        completion = Completion(
+            end=end,
+            prompt=stored_text(scored.prompts[own], MAX_PROMPT_CHARACTERS, hidden),
+            completion=stored_text(scored.completions[own], MAX_COMPLETION_CHARACTERS, hidden),
+            reward=stored_score(totals[index]),
+            rewards={name: stored_score(score) for name, score in scores},
+            tokens=len(scored.ids[own]),
+            truncated=is_truncated(trainer, scored.ids[own]),
+        )
+        yield place, completion
+
+
+def stored_score(value: float) -> float | None:
     """A reward without the digits that fp32 adds to it. TRL stores None as NaN."""
     return None if math.isnan(value) else float(f"{value:.7g}")

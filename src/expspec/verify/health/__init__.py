@@ -1,10 +1,11 @@
 """The health rules: whether training went wrong while it updated.
 
-They read only a `Series`, so the job, `ExpspecCallback`, `verify` and `audit` all apply the same ones. Each module has
-one topic's rules, and the thresholds with their reasons.
+They read only a `Series`, so the job, `ExpspecCallback`, `verify`, `audit` and `probe` all apply the same ones. Each
+module has one topic's rules, and the thresholds with their reasons.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from expspec.core.findings import Finding
 from expspec.record.series import Series
@@ -33,8 +34,21 @@ HEALTH_CHECKS: tuple[Callable[[Curves], Iterator[Finding]], ...] = (
     optimizer.check_rate_restarts,
 )
 """In the order of their findings: causes come before their symptoms."""
+_OF_LEVELS = (
+    rewards.check_each_reward,
+    completions.check_truncation,
+    completions.check_one_answer,
+    completions.check_copies,
+    groups.check_tied_groups,
+)
 
 
 def check_health(series: Series) -> list[Finding]:
     curves = Curves(series)
     return [finding for check in HEALTH_CHECKS for finding in check(curves)]
+
+
+def check_sample(series: Series) -> list[Finding]:
+    """Apply the rules that need no training to a series whose entries are groups from the same weights."""
+    curves = Curves(series, is_sample=True)
+    return [replace(finding, steps=None) for check in _OF_LEVELS for finding in check(curves)]

@@ -41,7 +41,7 @@ def check_truncation(curves: Curves) -> Iterator[Finding]:
     if truncated.is_long:
         is_short = bool(length) and length.second_half.mean <= SHORT_COMPLETION
         limit = _NONE_END if is_short else _MOSTLY_TRUNCATED
-        if cut := truncated.still_above(limit, _last(truncated)):
+        if cut := curves.still_above(truncated, limit, _last(truncated)):
             message = f"{cut.mean:.0%} of the completions were truncated at the length limit, in {curves.during(cut)}."
             yield FINISH.warn(message, steps=cut.steps, expected=limit, observed=cut.mean)
     elif length.is_long and (tokens := length_limit(length.values)):
@@ -56,7 +56,7 @@ def check_truncation(curves: Curves) -> Iterator[Finding]:
 
 def check_copies(curves: Curves) -> Iterator[Finding]:
     copied = curves["copied_groups"]
-    if not copied.is_long or not (late := copied.still_above(MOST_GROUPS)):
+    if not copied.is_long or not (late := curves.still_above(copied, MOST_GROUPS)):
         return
     has_converged = copied.start.mean < MOST_GROUPS and task_solved(curves)
     if not has_converged:
@@ -67,7 +67,7 @@ def check_copies(curves: Curves) -> Iterator[Finding]:
 def check_one_answer(curves: Curves) -> Iterator[Finding]:
     if not curves["same_answer"].is_long:
         return
-    last = _last(curves["same_answer"])
+    last = curves["same_answer"] if curves.is_sample else _last(curves["same_answer"])
     shares: Counter[float | None] = Counter()
     for entry, share in zip(last.entries, last.values, strict=True):
         shares[entry.answer_id] += share  # type: ignore[assignment]

@@ -103,10 +103,15 @@ class Curve:
 
 
 class Curves:
-    """The curves of a series. `curves["kl"]` has the finite values of that field of `SeriesStep`."""
+    """The curves of a series. `curves["kl"]` has the finite values of that field of `SeriesStep`.
 
-    def __init__(self, series: Series) -> None:
-        self.series = series
+    With `is_sample`, each entry is one group from the same weights, as in a probe. Their order then means nothing, so
+    the rules judge levels, and no trend.
+    """
+
+    def __init__(self, series: Series, *, is_sample: bool = False) -> None:
+        self.series, self.is_sample = series, is_sample
+        self.entry_noun = "groups" if is_sample else "batches"
         self._by_field: dict[str, Curve] = {}
 
     def __getitem__(self, field: str) -> Curve:
@@ -114,8 +119,18 @@ class Curves:
             self._by_field[field] = finite_curve(self.series.steps, attrgetter(field))
         return self._by_field[field]
 
+    def still_above(self, curve: Curve, limit: float, *shorter: Curve) -> Curve | None:
+        if self.is_sample:
+            return curve if curve.mean >= limit else None
+        return curve.still_above(limit, *shorter)
+
+    def after_last(self, curve: Curve, events: Sequence[bool]) -> Curve | None:
+        return None if self.is_sample else curve.after_last(events)
+
     def during(self, curve: Curve) -> str:
         """The curve's steps in words, such as 'steps 21 to 40'."""
+        if self.is_sample:
+            return "the sample"
         first, last = curve.steps
         noun = "step" if self.series.numbered else "logged step"
         return f"{noun} {last:,}" if first == last else f"{noun}s {first:,} to {last:,}"

@@ -29,7 +29,7 @@ def check_tied_groups(curves: Curves) -> Iterator[Finding]:
         # An older log shows only the batches in which every group was tied.
         spread, words = curves["reward_std"], "At most"
         tied = Curve(spread.entries, [float(value == 0) for value in spread.values])
-    if not tied.is_long or not (late := tied.still_above(MOST_GROUPS)):
+    if not tied.is_long or not (late := curves.still_above(tied, MOST_GROUPS)):
         return
     # A run without any signal fails anyway. Teachers and step rewards give a signal that tied groups do not show.
     has_other_signal = any(entry.effective and entry.flat_groups == 1 for entry in tied.entries)

@@ -27,7 +27,7 @@ def task_solved(curves: Curves) -> bool:
     A log that has no spread gives no sign of the best score, so there the reward must have risen.
     """
     reward, spread = curves["reward"], curves["reward_std"]
-    if not reward.is_long:
+    if not reward.is_long or curves.is_sample:  # a task that is solved before training has nothing to teach
         return False
     tops = finite_curve(spread.entries, lambda entry: (entry.reward or 0) + (entry.reward_std or 0))
     if not _ends_near_best(reward, tops) or not (any(spread.values) or reward_rose(curves)):

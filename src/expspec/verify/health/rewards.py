@@ -54,7 +54,9 @@ def _infinite(curves: Curves, name: str, means: Curve) -> Finding | None:
     if not at:
         return None
     stretch = means[at[0] : at[-1] + 1]
-    message = f"`{name}` was not finite in {len(at):,} of {len(means):,} batches, in {curves.during(stretch)}."
+    message = (
+        f"`{name}` was not finite in {len(at):,} of {len(means):,} {curves.entry_noun}, in {curves.during(stretch)}."
+    )
     return FINITE.warn(message, reward=name, steps=stretch.steps, observed=len(at))
 
 
@@ -63,7 +65,7 @@ def _abstains(curves: Curves, name: str, means: Curve) -> Finding | None:
     if means.is_long and not any(scored):
         message = f"`{name}` always abstained: it returned None or NaN for every completion in {curves.during(means)}."
         return GIVES_SCORES.warn(message, reward=name, steps=means.steps)
-    if tail := means.after_last(scored):
+    if tail := curves.after_last(means, scored):
         message = f"`{name}` stopped giving scores: it abstained, with None or NaN, in {curves.during(tail)}."
         return GIVES_SCORES.warn(message, reward=name, steps=tail.steps)
     return None
@@ -81,21 +83,22 @@ def _dead(curves: Curves, name: str, means: Curve) -> Finding | None:
     tolerance = _ROUNDING * abs(worst)
     stats = (entry.rewards[name] for entry in entries)
     fired = [abs(each.mean - worst) > tolerance or (each.std or 0) > tolerance for each in stats]
-    if tail := scores.after_last(fired):
+    if tail := curves.after_last(scores, fired):
         best = max(scores.windows, key=lambda window: window.mean * weight)
         message = (
             f"`{name}` died: it averaged {best.mean:.3g} in {curves.during(best)}, and stayed at {worst:.3g} in "
             f"{curves.during(tail)}."
         )
         return KEEPS_FIRING.warn(message, reward=name, steps=tail.steps, expected=best.mean, observed=worst)
-    is_rare = sum(fired) <= _RARE_SHARE * len(fired) or not any(fired[len(scores.start) :])
-    is_waking_up = any(fired[-len(scores.end) :])
+    only_at_start = not curves.is_sample and not any(fired[len(scores.start) :])
+    is_rare = sum(fired) <= _RARE_SHARE * len(fired) or only_at_start
+    is_waking_up = not curves.is_sample and any(fired[-len(scores.end) :])
     if worst * weight > 0 or not is_rare or is_waking_up:
         return None
     message = f"`{name}` never fired: it was {worst:.3g} for every completion in {curves.during(scores)}."
     if any(fired):
         message = (
             f"`{name}` almost never fired: it was {worst:.3g} for every completion in all but {sum(fired):,} of "
-            f"{len(fired):,} batches, in {curves.during(scores)}."
+            f"{len(fired):,} {curves.entry_noun}, in {curves.during(scores)}."
         )
     return FIRES.warn(message, reward=name, steps=scores.steps, observed=worst)

@@ -1,0 +1,1 @@
+"""The job of `expspec probe`: the real trainer makes rollouts, and takes no step."""
