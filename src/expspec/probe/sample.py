@@ -12,6 +12,9 @@ from expspec.record.probe import Group, ProbeRollout, Scores
 from expspec.record.samples import Completion, choose_ends
 from expspec.record.series import RewardStats, Series, SeriesStep
 
+_OF_TEACHERS_ALONE = "no_reward"
+"""TRL requires a reward function, so a spec that has only teachers gets a placeholder."""
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -41,6 +44,8 @@ class Sample:
         """By the reward's name. Its scores are unweighted, and `seconds` is its time in one rollout."""
         statistics = {}
         for column, (name, weight) in enumerate(self.weights.items()):
+            if name == _OF_TEACHERS_ALONE:
+                continue
             scores = [row[column] for group in self.groups for row in group.scores]
             times = [rollout.reward_seconds[name] for rollout in self.rollouts if name in rollout.reward_seconds]
             statistics[name] = {

@@ -15,6 +15,7 @@ from expspec.core.findings import Finding
 from expspec.core.hashing import files_below
 from expspec.core.text import join_words
 from expspec.plan.served import SERVER_MATCHES
+from expspec.plan.trl_release import require_trl
 from expspec.sources.content import content_hash
 from expspec.sources.fetch import fetch, missing_pins
 from expspec.sources.model import model_facts
@@ -70,6 +71,8 @@ def without_weights(contract: Contract, scratch: Path, key_env: str | None, *, o
     if not (grpo.rewards or grpo.environment):
         message = "This spec's only signal comes from its teachers, which score the model's own log-probabilities."
         raise ExpspecError(message, fix="Probe without `--server`.")
+    if too_old := list(require_trl(spec, (1, 20), "grpo", "Sampling from a server")):
+        raise ExpspecError(too_old[0].message, fix=too_old[0].fix)
     secrets = tuple(dict.fromkeys([*spec.target.secrets, *filter(None, [key_env])]))
     train = {"precision": "fp32", "optimizer": "adamw_torch", "activation_checkpointing": False}
     changes = {

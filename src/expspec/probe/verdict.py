@@ -35,7 +35,7 @@ def report(context: RunContext) -> Report:
     findings, figures = list(_job_findings(context, segment)), None
     if rollouts and grpo:
         sample = Sample(rollouts)
-        shortcuts = Shortcuts(sample, end or ProbeEnd())
+        shortcuts = Shortcuts(sample, end or ProbeEnd(trials=[], errors=[]))
         health = check_sample(sample.series(context.record.path))
         findings += _environment_findings(grpo, segment)
         findings += check_signal(context, sample, is_complete=end is not None)
@@ -58,8 +58,8 @@ def _summary(context: RunContext, findings: list[Finding], figures: dict[str, An
         return problem.message.splitlines()[0]
     assert figures is not None, "a probe without rollouts has a finding that says why"
     return (
-        f"{context.spec.name}: {figures['groups_with_signal']:,} of {pluralize(figures['groups'], 'group')} had signal. "
-        f"Expect {percentages(figures['interval'])} at the start of the run.{warnings_sentence(findings)}"
+        f"{context.spec.name}: {figures['groups_with_signal']:,} of {pluralize(figures['groups'], 'group')} had "
+        f"signal. Expect {percentages(figures['interval'])} at the start of the run.{warnings_sentence(findings)}"
     )
 
 

@@ -34,7 +34,7 @@ class Group(Part):
 class ProbeRollout(Event, kind="probe_rollout"):
     """One rollout that was not trained on. `cause` says why its groups without signal have none.
 
-    `weights` and `reward_seconds` are by the name of the reward function. Only the best and worst `completions` are kept.
+    `weights` and `reward_seconds` are by the name of the reward function. `completions` are the best and the worst.
     """
 
     weights: dict[str, Finite]
@@ -42,7 +42,7 @@ class ProbeRollout(Event, kind="probe_rollout"):
     cause: str | None = None
     seconds: Finite
     reward_seconds: dict[str, Finite]
-    completions: list[Completion] = []
+    completions: list[Completion]
 
     @model_validator(mode="after")
     def _is_rectangular(self) -> Self:
@@ -70,6 +70,6 @@ class TrialError(Part):
 class ProbeEnd(Event, kind="probe_end"):
     """The probe is complete. `normalizes_each` is true if the trainer normalizes each reward before it sums them."""
 
-    trials: list[Trial] = []
-    errors: list[TrialError] = []
+    trials: list[Trial]
+    errors: list[TrialError]
     normalizes_each: Flag = False

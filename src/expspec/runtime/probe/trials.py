@@ -28,7 +28,7 @@ _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
 
 @dataclass(frozen=True)
 class _Batch:
-    """The first of a rank's rows in one rollout. `best` has the number of a group by the place of its best completion."""
+    """A rank's first rows of a rollout. `best` maps the place of a group's best completion to the group's number."""
 
     rows: list[Row]
     scored: Scored
