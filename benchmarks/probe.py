@@ -2,7 +2,7 @@
 
     python benchmarks/probe.py [--seeds 8]
 
-For rewards of five sparsities, each seed gives one `expspec probe` and one real GRPO run of a two-layer Llama, both with
+For rewards of five sparsities, each seed gives one `expspec probe` and one GRPO run of a two-layer Llama, both with
 4 rollouts of 16 groups. A third of the prompts never earn the reward. A probe and the run of its own seed share their
 prompts and their first rollout, so each probe is also set against the runs of all other seeds, which share nothing.
 Jobs are forked from one process that has imported the stack, as in the tests.

@@ -14,6 +14,7 @@ from support.project import REWARDS, prompts
 from support.record import read_record
 from support.runs import train
 from support.teachers import TEACHERS, with_teachers
+from support.vision import vision_project
 
 MORE = """
 import asyncio
@@ -39,6 +40,15 @@ def needs_text(completions, **kwargs):
 def broken(completions, **kwargs):
     raise KeyError("answer")
 """
+ZEROING = """
+from trl import GRPOTrainer
+
+
+class Zeroing(GRPOTrainer):
+    def _generate_and_score_completions(self, inputs):
+        rollout = super()._generate_and_score_completions(inputs)
+        return rollout | {"advantages": 0 * rollout["advantages"]}
+"""
 # The tiny model seldom ends a completion. With these stop tokens it nearly always does.
 STOPS = {"eos_token_id": [1, *range(48, 64)]}
 NO_OPTIMIZER_STEP = "import torch\ntorch.optim.AdamW.step = torch.Tensor.backward = None"
@@ -60,7 +70,7 @@ def test_the_first_rollout_is_the_runs_own_and_nothing_is_trained(lab):
     changes = rewards("sparse", "judge", "tagged") | {"grpo.temperature": 0.7, "grpo.prompts_per_rollout": 12}
     changes |= {"lora": {"rank": 2, "start_from": {"path": "first-run/model"}}, "grpo.rewards.0.weight": -2}
     spec = lab.spec("grpo", changes | {"target.devices_per_node": 2, "train.steps": 2, "train.batch_size": 48})
-    assert first.codes == [0]
+    first.verified()
     result = probe(spec, "--groups", 12, "--run-dir", lab / "probe", before=NO_OPTIMIZER_STEP)
     run = train(spec)
     figures, metrics = result.json["probe"], run.record.steps[0]["metrics"]
@@ -153,6 +163,24 @@ def test_dynamic_sampling_shows_the_groups_before_and_after_its_retries(project)
     changes = rewards("sparse") | {"grpo.prompts_per_rollout": 16, "grpo.dynamic_sampling": {"max_retries": 3}}
     figures = probe(project.spec("grpo", changes), "--groups", 16).json["probe"]
     assert figures["groups_before_retries"] < figures["groups_with_signal"]
+
+
+@pytest.mark.slow
+def test_images_a_reward_model_and_a_trainer_class(tmp_path, tiny_model):
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    project = vision_project(tmp_path / "project")
+    AutoModelForSequenceClassification.from_pretrained(tiny_model, num_labels=1).save_pretrained(project / "judge")
+    AutoTokenizer.from_pretrained(tiny_model).save_pretrained(project / "judge")
+    project.write("own.py", ZEROING)
+    changes = {"grpo.rewards": [{"function": "rewards.py:odd"}, {"model": {"path": "judge"}}]}
+    result = probe(project.spec("grpo", changes), "--groups", 2)
+    assert result.code == 0, result.text
+    figures = result.json["probe"]
+    assert figures["rewards"]["reward_model"]["std"] > 0 and "[image]" in figures["completions"][0]["prompt"]
+    assert list(figures["made_up_answers"]) == ["empty", "repeated", "overlong"]
+    result = probe(project.spec("grpo", {"trainer": {"function": "own.py:Zeroing"}}), "--groups", 2)
+    assert result.code == 1 and "the trainer class gave no group advantages" in result.json["summary"]
 
 
 def test_a_probe_that_is_asked_to_stop_has_no_verdict(project):

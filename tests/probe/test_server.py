@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 from PIL import Image
+from trl.chat_template_utils import qwen2_5_chat_template
 
 from expspec.runtime.processes import free_port
 from expspec.sources import server as client
@@ -18,9 +19,24 @@ from support.cli import ROOT, expspec
 from support.launching import Started, until
 from support.models import QWEN3_8B
 from support.probing import probe, random_words, serving
+from support.project import Project
 from support.teachers import TEACHERS, with_teachers
+from support.vision import TEXT_MODEL
 
 KEY = "letmein-please"
+AGENT = '''
+def square(n: int) -> int:
+    """Square a number.
+
+    Args:
+        n: The number.
+    """
+    return n * n
+
+
+def found(completions, **_):
+    return [float(any(m["role"] == "tool" and m["content"] == "4" for m in chat)) for chat in completions]
+'''
 
 
 def test_an_8b_spec_for_a_cluster_is_probed_without_its_weights(project, tmp_path, monkeypatch):
@@ -77,6 +93,39 @@ def test_screenshots_go_to_the_chat_endpoint():
     assert [message["role"] for message in messages] == ["system", "user", "assistant", "user"]
     data = messages[-1]["content"][-1]["image_url"]["url"].partition(",")[2]
     assert Image.open(io.BytesIO(base64.b64decode(data))).format == "PNG"
+
+
+@pytest.mark.slow
+def test_a_server_with_only_a_chat_endpoint(project):
+    with serving(lambda path, body: random_words(path, body) if "chat" in path else (404, {})) as server:
+        result = probe(project.spec("grpo"), "--groups", 2, "--server", server.url)
+    assert (result.code, result.json["probe"]["groups_with_signal"]) == (0, 2)
+    assert [message["role"] for message in server.requests[-1][1]["messages"]] == ["user"]
+
+
+def test_a_served_model_calls_tools_that_run_here(tmp_path):
+    project = Project.create(tmp_path / "project", TEXT_MODEL)
+    for name in ("base/tokenizer.json", "base/tokenizer_config.json"):
+        project.write(name, (project / name).read_text().replace("<|end|>", "<|im_end|>"))
+    project.write("base/chat_template.jinja", qwen2_5_chat_template)
+    project.write("agent.py", AGENT)
+
+    def calling(path, body):
+        if not isinstance(body["prompt"], str):
+            return 400, {"error": "The prompt must be text."}
+        call = json.dumps({"name": "square", "arguments": {"n": 2 + body["seed"] % 2}})
+        text = "Done." if "<tool_response>" in body["prompt"] else f"<tool_call>\n{call}\n</tool_call>"
+        return 200, {"choices": [{"text": text, "finish_reason": "stop"}]}
+
+    changes = {"grpo.tools": [{"function": "agent.py:square"}], "grpo.rewards": [{"function": "agent.py:found"}]}
+    with serving(calling) as server:
+        result = probe(
+            project.spec("grpo", changes | {"grpo.max_completion_tokens": 400}), "--groups", 2, "--server", server.url
+        )
+    figures = result.json["probe"]
+    assert (result.code, figures["groups_with_signal"], figures["tool_calls"]) == (0, 2, 16), result.text
+    assert figures["completions"][0]["completion"].endswith("[tool] 4\n[assistant] Done.")
+    assert figures["made_up_answers"]["empty"]["lost"] == 2 and not result.rules("warn")
 
 
 def test_a_server_that_fails_while_sampling_is_no_verdict_on_the_spec(project):

@@ -11,8 +11,8 @@ from typing import Any
 
 from expspec.bundle.environment import job_caches, require_prefetched
 from expspec.bundle.launchers import LAUNCHERS
-from expspec.bundle.run import started, write_for_later
-from expspec.core.errors import CAN_START, ExpspecError
+from expspec.bundle.run import JobCannotStart, started, write_for_later
+from expspec.core.errors import CAN_START, ExpspecError, RuleViolation, as_own_error
 from expspec.core.extras import require_extra
 from expspec.core.findings import Finding, Report
 from expspec.plan.allocation import has_own_python
@@ -23,6 +23,9 @@ from expspec.record.reader import read_record
 from expspec.spec.loader import Contract
 from expspec.verify.health.policy import warnings_sentence
 from expspec.verify.run import judge
+
+_KEEP = "keep"
+"""A file that stops the temporary folder from being deleted."""
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,19 @@ def probe(contract: Contract, options: Options, before_start: Callable[[Report],
         raise ExpspecError("A probe needs at least one group.", fix="Raise `groups`.")
     if options.server is None and (options.server_model or options.server_key_env):
         raise ExpspecError("No server is named.", fix="Add `--server URL`, or leave out the other server options.")
-    with job_caches(contract.spec):
-        if not method_of(contract.spec).samples_rollouts:
-            return _nothing_to_sample(contract, options.offline)
-        with _scratch() as scratch:
+    try:
+        with job_caches(contract.spec), _scratch() as scratch:
+            if not method_of(contract.spec).samples_rollouts:
+                return _nothing_to_sample(contract, options.offline)
             if options.server is None:
                 return _launch(contract, options, {}, scratch, before_start)
             return _from_server(contract, options, scratch, before_start)
+    except (BrokenPipeError, JobCannotStart):
+        raise
+    except RuleViolation as violation:
+        return Report(violation.findings, details={"probe": None})
+    except OSError as error:
+        raise as_own_error(error) from error
 
 
 def _nothing_to_sample(contract: Contract, offline: bool) -> Report:
@@ -117,9 +126,6 @@ def _launch(
 
 def _left_running(finding: Finding, run_dir: Path) -> Finding:
     return replace(finding, fix=f"Its result will be at the end of its log, in {run_dir}.")
-
-
-_KEEP = "keep"
 
 
 @contextlib.contextmanager

@@ -81,7 +81,7 @@ def without_weights(contract: Contract, scratch: Path, key_env: str | None, *, o
         "train": spec.train.model_copy(update=train),
         "target": Target.model_construct(device="cpu", env=spec.target.env, secrets=secrets),
         "trl": {key: value for key, value in spec.trl.items() if key not in _OF_THE_WEIGHTS and "vllm" not in key},
-        **{name: Spec.model_fields[name].get_default() for name in ("lora", "serve", "lineage")},
+        **dict.fromkeys(("lora", "serve", "policy")),
     }
     return replace(contract, spec=spec.model_copy(update=changes))
 

@@ -7,9 +7,6 @@ from pydantic import Field, model_validator
 from expspec.record.events import Event, Finite, Flag, Natural, Number, Part
 from expspec.record.samples import Completion
 
-PROBED = "probed"
-"""An empty folder that a probe makes when it is complete. Other nodes wait for it, as for a run's model."""
-
 TrialKind = Literal["empty", "repeated", "overlong"]
 Scores = list[Number | None]
 """One unweighted score for each reward function, or None where it abstained."""

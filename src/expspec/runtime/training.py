@@ -56,7 +56,7 @@ def main(run_dir: Path) -> int:
     return 0
 
 
-def _set_up(job: Job) -> tuple[Trainer, list[Feature[Any]]]:
+def _set_up(job: Job, request: StopRequest) -> tuple[Trainer, list[Feature[Any]]]:
     """The trainer with its recorder, and the features, which are not attached yet."""
     dump_stacks_on_request()
     datasets.disable_progress_bars()
@@ -65,6 +65,7 @@ def _set_up(job: Job) -> tuple[Trainer, list[Feature[Any]]]:
     with job.pinned.loading_models():
         trainer = build_trainer(job, features)
     job.recorder = Recorder(trainer, job.writer, job.spec.expect, job.record.steps)
+    job.checkpoints = Checkpoints(job, trainer, request)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer, features
 
@@ -74,8 +75,8 @@ def probe(job: Job) -> None:
     from expspec.runtime.probe.sampling import Sampling, SamplingDone
 
     request = StopRequest(job)
-    trainer, features = _set_up(job)
-    trainer.add_callback(_TrainBegin(job, trainer, features, job.recorder, Checkpoints(job, trainer, request)))
+    trainer, features = _set_up(job, request)
+    trainer.add_callback(_TrainBegin(job, trainer, features, job.recorder, job.checkpoints))
     for feature in features:
         feature.attach(trainer)
     trainer.add_callback(Sampling(job, cast(GrpoTrainer, trainer), request))
@@ -85,9 +86,8 @@ def probe(job: Job) -> None:
 
 def train(job: Job) -> None:
     request = StopRequest(job)
-    trainer, features = _set_up(job)
-    recorder = job.recorder
-    checkpoints = job.checkpoints = Checkpoints(job, trainer, request)
+    trainer, features = _set_up(job, request)
+    recorder, checkpoints = job.recorder, job.checkpoints
     train_begin = _TrainBegin(job, trainer, features, recorder, checkpoints)
     for callback in (train_begin, recorder, checkpoints):
         trainer.add_callback(callback)

@@ -11,7 +11,8 @@ from transformers import TrainerCallback
 
 from expspec.core.text import pluralize
 from expspec.plan.methods import method_of
-from expspec.record.probe import PROBED, ProbeEnd, ProbeRollout
+from expspec.record.names import PROBED
+from expspec.record.probe import ProbeEnd, ProbeRollout
 from expspec.runtime.checkpoints import StopRequest
 from expspec.runtime.compat.completions import Scored, on_scored
 from expspec.runtime.compat.grpo import on_rewards

@@ -1,5 +1,6 @@
 """Scoring made-up answers, which no reward should prefer: an empty one, a repeated one and an overlong one."""
 
+import contextlib
 import inspect
 import itertools
 import math
@@ -11,7 +12,7 @@ from accelerate.utils import gather_object
 
 from expspec.core.errors import ExpspecError
 from expspec.core.secrets import redact_error, redact_text
-from expspec.record.probe import Trial, TrialError, TrialKind
+from expspec.record.probe import Scores, Trial, TrialError, TrialKind
 from expspec.runtime.compat.completions import Scored, is_truncated
 from expspec.runtime.compat.probe import awaited
 from expspec.runtime.compat.trainer import tokenizer_of
@@ -71,28 +72,36 @@ class Trials:
         completions, ids = list(batch.scored.completions), list(batch.scored.ids)
         for place in batch.best:
             completions[place], ids[place] = self._made_up(kind, batch.scored, place)
-        given = {key: [row[key] for row in batch.rows] for key in batch.rows[0] if key not in _NOT_COLUMNS}
-        given |= {"prompts": list(batch.scored.prompts), "completions": completions, "completion_ids": ids}
-        functions = zip(self.trainer.reward_func_names, self.trainer.reward_funcs, strict=True)
-        columns = [self._scores(kind, name, reward, given) for name, reward in functions]
-        if any(column is None for column in columns):
-            return
-        for place, group in batch.best.items():
-            yield Trial(kind=kind, group=group, scores=[column[place] for column in columns if column])
+        columns = []
+        for name, reward in zip(self.trainer.reward_func_names, self.trainer.reward_funcs, strict=True):
+            try:
+                columns.append(self._scores(reward, batch, completions, ids))
+            except ExpspecError:
+                raise
+            except Exception as error:
+                self._note(error, kind, name, reward, batch)
+        if len(columns) == len(self.trainer.reward_funcs):
+            for place, group in batch.best.items():
+                yield Trial(kind=kind, group=group, scores=[column[place] for column in columns])
 
-    def _scores(self, kind: TrialKind, name: str, reward: Any, given: dict[str, Any]) -> list[float | None] | None:
+    def _scores(self, reward: Any, batch: _Batch, completions: Sequence[Any], ids: Sequence[Any]) -> Scores:
+        """Call a reward with the keywords that TRL gives it."""
+        given: dict[str, Any] = {
+            key: [row[key] for row in batch.rows] for key in batch.rows[0] if key not in _NOT_COLUMNS
+        }
+        given |= {"prompts": list(batch.scored.prompts), "completions": completions, "completion_ids": ids}
+        scores = reward(**given | {"trainer_state": self.trainer.state, "log_extra": _ignore, "log_metric": _ignore})
+        scores = awaited(self.trainer, scores) if inspect.iscoroutine(scores) else scores
+        return [None if score is None else stored_score(float(score)) for score in scores]
+
+    def _note(self, error: Exception, kind: TrialKind, name: str, reward: Any, batch: _Batch) -> None:
+        """Blame the answer only if the real ones can be scored here. A trainer class may call rewards in its own way."""
         if (kind, name) in self._errors:
-            return None
-        try:
-            scores = reward(**given, trainer_state=self.trainer.state, log_extra=_ignore, log_metric=_ignore)
-            scores = awaited(self.trainer, scores) if inspect.iscoroutine(scores) else scores
-            return [None if score is None else stored_score(float(score)) for score in scores]
-        except ExpspecError:
-            raise
-        except Exception as error:
+            return
+        with contextlib.suppress(Exception):
+            self._scores(reward, batch, batch.scored.completions, batch.scored.ids)
             message = str(error) if isinstance(error, UserCodeError) else f"`{name}` raised {redact_error(error)}"
             self._errors[kind, name] = TrialError(kind=kind, reward=name, message=redact_text(message))
-            return None
 
     def _made_up(self, kind: TrialKind, scored: Scored, place: int) -> tuple[Any, list[int]]:
         """A completion in the form that rewards get, and its token ids. Only a conversation's last message changes."""
