@@ -47,7 +47,7 @@ def measure(project: Project, chance: float, seed: int) -> tuple[list[float], fl
     spec = project.spec("grpo", SETTINGS | {"grpo.rewards": [reward], "seed": seed}, name=f"{chance}-{seed}.yaml")
     figures = probe(spec).json["probe"]
     with contextlib.redirect_stderr(io.StringIO()):
-        steps = [step["metrics"] for step in train(spec).record.steps]
+        steps = [step.metrics for step in train(spec).record.steps]
     assert figures["first_rollouts"] == len(steps)
     return figures["interval"], sum(s["groups_with_signal"] for s in steps) / sum(s["groups"] for s in steps)
 

@@ -9,6 +9,7 @@ import pytest
 
 from support.agents import agent_spec
 from support.cli import ROOT, expspec
+from support.engines import spec_under
 from support.probing import probe
 from support.project import REWARDS, prompts
 from support.record import read_record
@@ -73,7 +74,7 @@ def test_the_first_rollout_is_the_runs_own_and_nothing_is_trained(lab):
     first.verified()
     result = probe(spec, "--groups", 12, "--run-dir", lab / "probe", before=NO_OPTIMIZER_STEP)
     run = train(spec)
-    figures, metrics = result.json["probe"], run.record.steps[0]["metrics"]
+    figures, metrics = result.json["probe"], run.record.steps[0].metrics
     assert (result.code, result.json["purpose"]) == (0, "probe"), result.text
     assert (figures["groups"], figures["groups_with_signal"]) == (12, metrics["groups_with_signal"])
     assert figures["reward"]["mean"] == pytest.approx(metrics["reward"])
@@ -181,6 +182,16 @@ def test_images_a_reward_model_and_a_trainer_class(tmp_path, tiny_model):
     assert list(figures["made_up_answers"]) == ["empty", "repeated", "overlong"]
     result = probe(project.spec("grpo", {"trainer": {"function": "own.py:Zeroing"}}), "--groups", 2)
     assert result.code == 1 and "the trainer class gave no group advantages" in result.json["summary"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fsdp2", "zero3"])
+def test_a_sharded_model_with_a_group_that_spans_two_ranks(project, strategy):
+    spec = spec_under(project, strategy, "grpo", {"grpo.prompts_per_rollout": 3, "grpo.kl_beta": 0.1})
+    result = probe(spec, "--groups", 6)
+    assert result.code == 0, result.text
+    figures = result.json["probe"]
+    assert (figures["groups_with_signal"], figures["made_up_answers"]["empty"]["groups"]) == (6, 6)
 
 
 def test_a_probe_that_is_asked_to_stop_has_no_verdict(project):

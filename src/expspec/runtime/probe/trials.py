@@ -95,7 +95,7 @@ class Trials:
         return [None if score is None else stored_score(float(score)) for score in scores]
 
     def _note(self, error: Exception, kind: TrialKind, name: str, reward: Any, batch: _Batch) -> None:
-        """Blame the answer only if the real ones can be scored here. A trainer class may call rewards in its own way."""
+        """Blame the answer only if the real ones can be scored here. A trainer class may add its own keywords."""
         if (kind, name) in self._errors:
             return
         with contextlib.suppress(Exception):
