@@ -17,7 +17,7 @@ from expspec.runtime.checkpoints import StopRequest
 from expspec.runtime.compat.completions import Scored, on_scored
 from expspec.runtime.compat.grpo import on_rewards
 from expspec.runtime.compat.probe import make_rollout
-from expspec.runtime.compat.types import Arguments, Control, GrpoTrainer, State
+from expspec.runtime.compat.types import Control, GrpoArguments, GrpoTrainer, State
 from expspec.runtime.job import Job
 from expspec.runtime.probe.groups import cannot_follow, describe_groups
 from expspec.runtime.probe.timing import RewardTimer
@@ -37,10 +37,17 @@ class Sampling(TrainerCallback):
         self.job, self.trainer, self.request = job, trainer, request
         self._scored: Scored | None = None
         self._rows: list[Row] = []
-        on_scored(trainer, lambda scored: setattr(self, "_scored", scored))
-        on_rewards(trainer, lambda _, rows=(): setattr(self, "_rows", rows))
+        on_scored(trainer, self._on_scored)
+        on_rewards(trainer, self._on_rewards)
 
-    def on_train_begin(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
+    def _on_scored(self, scored: Scored) -> None:
+        self._scored = scored
+
+    def _on_rewards(self, rewards: Any, rows: list[Row] | None = None) -> None:
+        """Dynamic sampling scores other rows than the loader's. A trainer class may pass them by name."""
+        self._rows = rows or []
+
+    def on_train_begin(self, args: GrpoArguments, state: State, control: Control, **_: Any) -> None:
         job, trainer = self.job, self.trainer
         steps = method_of(job.spec).steps_per_rollout(job.plan.batch)
         wanted = math.ceil(job.plan.options["groups"] * trainer.num_generations / args.generation_batch_size)
