@@ -36,6 +36,7 @@ __all__ = [
     "diff",
     "load",
     "pin",
+    "probe",
     "run",
     "smoke",
     "validate",
@@ -167,6 +168,28 @@ def smoke(
         return Report(violation.findings)
     except OSError as error:
         raise as_own_error(error) from error
+
+
+def probe(
+    spec: PathLike | Contract,
+    *,
+    groups: int = 64,
+    server: str | None = None,
+    server_model: str | None = None,
+    server_key_env: str | None = None,
+    run_dir: PathLike | None = None,
+    offline: bool = False,
+    target: PathLike | None = None,
+    overrides: Overrides = (),
+) -> Report:
+    """Sample groups from the starting model and score them, without training. `details["probe"]` has the figures."""
+    from expspec.probe.command import Options, probe
+
+    options = Options(groups, server, server_model, server_key_env, _path(run_dir), offline)
+    try:
+        return probe(open_spec(spec, target, overrides, offline), options, before_start=_warn)
+    except SpecError as error:
+        return _malformed(spec, error)
 
 
 def diff(a: PathLike | Contract, b: PathLike | Contract, *, overrides: Overrides = ()) -> Diff:

@@ -14,7 +14,21 @@ from expspec.cli.output import print_error
 from expspec.core.errors import ExpspecError, as_own_error
 from expspec.core.version import __version__
 
-_FIRST = ("init", "import", "pin", "validate", "preview", "smoke", "compile", "run", "ls", "verify", "audit", "diff")
+_FIRST = (
+    "init",
+    "import",
+    "pin",
+    "validate",
+    "preview",
+    "smoke",
+    "probe",
+    "compile",
+    "run",
+    "ls",
+    "verify",
+    "audit",
+    "diff",
+)
 _HELP = """Describe a fine-tuning experiment in one YAML file, launch it with TRL, and verify that it trained.
 
 \b

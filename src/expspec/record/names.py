@@ -3,6 +3,8 @@
 RECORD = "record.jsonl"
 BUNDLE = "bundle"
 MODEL = "model"
+PROBED = "probed"
+"""An empty folder that a probe makes when it is complete. Other nodes wait for it, as for a run's model."""
 STOP_REQUEST = "stop-requested"
 STACKS = "stacks"
 UPLOAD = "upload.json"

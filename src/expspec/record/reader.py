@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from expspec.core.errors import ExpspecError
 from expspec.core.findings import Updates
+from expspec.record import probe  # noqa: F401  (it adds its events to KINDS)
 from expspec.record.events import FORMAT, KINDS, Begin, Event, Export, InputsFound, Start, Step
 from expspec.record.names import RECORD
 

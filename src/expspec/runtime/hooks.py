@@ -52,6 +52,11 @@ class StepHooks:
         stats, self.stats = self.stats, StepStats()
         return stats
 
+    def count(self, batch: Any) -> StepStats:
+        """What a step on only this batch would count. A probe takes no step."""
+        self._count(batch)
+        return self.take()
+
     def _on_pass(self, loss: torch.Tensor, model: Any, batch: Any, *_: Any) -> None:
         self.stats.loss += float(loss)
         content = hashlib.blake2b(self._content(batch), digest_size=8).digest()

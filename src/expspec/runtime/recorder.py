@@ -41,7 +41,7 @@ class Recorder(TrainerCallback):
         self.early_stopping = EarlyStopping(expect)
         self.listeners: list[Callable[[Step], Finding | None]] = []
         self.stopped: Finding | None = None
-        self._hooks = subclass_hooks(trainer, lambda finding: self.writer.report(finding)) or step_hooks(trainer)
+        self.hooks = subclass_hooks(trainer, lambda finding: self.writer.report(finding)) or step_hooks(trainer)
         self._rate = 0.0
         self._logged_by_rewards: set[str] = set()
         self._recorded: dict[str, tuple[list[float], int]] = {}
@@ -69,7 +69,7 @@ class Recorder(TrainerCallback):
 
     def on_step_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         own = (
-            self._hooks.take(),
+            self.hooks.take(),
             self.engine.applied(),
             self._probe.moved(),
             self._probe.finite,

@@ -8,7 +8,7 @@ from expspec.bundle.wheel import WHEEL
 from expspec.plan.allocation import allocation
 from expspec.plan.plan import Plan
 from expspec.plan.vllm import server_devices, server_options
-from expspec.record.names import ALREADY_FINISHED, BUNDLE, MODEL, STOP_REQUEST
+from expspec.record.names import ALREADY_FINISHED, BUNDLE, MODEL, PROBED, STOP_REQUEST
 from expspec.spec.slurm import Slurm
 
 VERIFYING = "Verifying the run."
@@ -59,6 +59,6 @@ def _shared_values(plan: Plan) -> dict[str, Any]:
         "finished_code": ALREADY_FINISHED,
         "stop_request": STOP_REQUEST,
         "kept_bundle": BUNDLE,
-        "model": MODEL,
+        "model": PROBED if plan.purpose == "probe" else MODEL,
         "verifying": VERIFYING,
     }

@@ -51,7 +51,7 @@ def episodes(context: RunContext) -> Iterator[Result]:
     errors = sum((Counter(event.errors) for event in events), Counter[str]())
     attempts = sum(event.attempts for event in events)
     if not (context.stop and context.stop.rule == ENVIRONMENT_WORKS.id):
-        yield _errors(errors, attempts, "episode" if stepped else "tool call")
+        yield judge_errors(errors, attempts, "episode" if stepped else "tool call")
     if completed:
         yield from _check_episodes(grpo.environment, completed, events, grpo.group_size)
     if completed and grpo.shaping:
@@ -68,12 +68,12 @@ def tool_calls(context: RunContext) -> Iterator[Result]:
     errors = sum((Counter(event.errors) for event in events), Counter[str]())
     attempts = sum(event.attempts for event in events)
     if events and not (context.stop and context.stop.rule == ENVIRONMENT_WORKS.id):
-        finding = _errors(errors, attempts, "tool call", TOOLS)
+        finding = judge_errors(errors, attempts, "tool call", TOOLS)
         yield replace(finding, fix=TOOL_FIX) if errors else finding
     yield {"tools": {"calls": attempts, "errors": errors.total()}}
 
 
-def _errors(errors: Counter[str], attempts: int, noun: str, field: str = FIELD) -> Finding:
+def judge_errors(errors: Counter[str], attempts: int, noun: str, field: str = FIELD) -> Finding:
     details = {"field": field, "observed": errors.total()}
     if not attempts:
         fix = "Tell the policy about the tools in the prompt, or start from a model that calls tools."
