@@ -178,5 +178,5 @@ def old_experts(architecture: Architecture) -> list[Module]:
         for module in architecture.modules
         if module.kind == "experts"
         for name, tensor in zip(names, ("gate_up_proj", "gate_up_proj", "down_proj"), strict=False)
-        if tensor in module.shapes
+        if len(module.shapes.get(tensor, ())) == 3
     ]

@@ -39,7 +39,8 @@ def refined_kind(name: str, kind: str, shapes: Shapes) -> str:
     if kind != "other":
         return kind
     leaf = name.rpartition(".")[2]
-    if "expert" in leaf and any(len(shape) == 3 for shape in shapes.values()):
+    stacked = [part for part, shape in shapes.items() if len(shape) == 3]
+    if "expert" in leaf and stacked and ("weight" in stacked or "weight" not in shapes):
         return "experts"
     return "router" if leaf in _ROUTERS and len(shapes.get("weight", ())) == 2 else "other"
 

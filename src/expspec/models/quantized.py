@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from expspec.models.architectures import quantization
 from expspec.models.layout import Architecture, Packed, Shape, UnknownArchitecture, section
+from expspec.models.names import is_buffer
 from expspec.models.sizes import language_config, number
 
 DEQUANTIZED_BY_TRL = {"fp8": 1, "mxfp4": 0.5}
 """TRL dequantizes these for training, and vLLM keeps them quantized, at this many bytes per weight."""
 
-_PACKED_NAMES = ("qweight", "weight_packed", "W_q", "codes")
 # What is saved beside a packed weight in order to unpack it.
 _BESIDE = re.compile(
     r"\w*scales?(_inv|_2)?|\w*zero(s|_point)?|(weight_)?g_idx|weight_(shape|format)|SCB|codebooks|weight\..+"
@@ -88,15 +88,24 @@ def _of_module(parts: Mapping[str, Saved], bits: int, hidden: int) -> dict[str, 
         if part.endswith("_blocks") and len(tensor.shape) == 4:  # MXFP4: (experts, outputs, blocks, 32 weights)
             experts, outputs, blocks, size = tensor.shape
             found[part.removesuffix("_blocks")] = Unpacked((experts, 2 * blocks * size, outputs), tensor.nbytes)
-        elif part in _PACKED_NAMES or (part == "weight" and (not _is_float(tensor) or "weight.absmax" in parts)):
+        elif _BESIDE.fullmatch(part) or is_buffer(part):
+            continue
+        elif tensor.dtype.startswith("F8") and part != "weight":
+            found[part] = Unpacked(tensor.shape, tensor.nbytes)
+        elif _is_packed(part, parts):
             nbytes = sum(other.nbytes for name, other in parts.items() if name != "bias")
             shape = _shape(part, parts, bits)
             found["weight"] = Unpacked(shape or _guessed_shape(tensor, bits, hidden), nbytes, is_guess=shape is None)
-        elif tensor.dtype.startswith("F8") and not _BESIDE.fullmatch(part):
-            found[part] = Unpacked(tensor.shape, tensor.nbytes)
     beside = {part for part in parts if _BESIDE.fullmatch(part)} if found else {"k_scale", "v_scale"}
     plain = {part: Unpacked(tensor.shape) for part, tensor in parts.items() if _is_float(tensor) and part not in beside}
     return plain | found
+
+
+def _is_packed(part: str, parts: Mapping[str, Saved]) -> bool:
+    """Whether a tensor stands in for its module's weight. bitsandbytes may store its bits under a float dtype."""
+    if "weight" in parts:
+        return part == "weight" and (not _is_float(parts[part]) or "weight.absmax" in parts)
+    return not _is_float(parts[part]) and len(parts[part].shape) > 1
 
 
 def _shape(part: str, parts: Mapping[str, Saved], bits: int) -> Shape | None:

@@ -58,7 +58,8 @@ def describe(model: Any) -> dict[str, Any]:
         shapes = {part: list(tensor.shape) for part, tensor in own.items() if part == "weight" or part not in shared}
         if shapes:
             kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), "other")
-            modules.append([name, "head" if module is head else kind, shapes, "weight" in shared])
+            kind = "other" if "weight" not in shapes else "head" if module is head else kind
+            modules.append([name, kind, shapes, "weight" in shared])
     return {"modules": modules, "config": json.loads(model.config.to_json_string(use_diff=False))}
 
 

@@ -73,7 +73,8 @@ def _from_transformers(config: Config, has_own_code: bool) -> Architecture:
 
 
 def _packed(config: Config, found: Architecture, saved: Architecture | None) -> Packed:
-    if saved is None or saved.packed is None:
+    if saved is None:
         return packed_by_config(config, found)
+    packed = saved.packed or Packed(0, 0)
     # The headers give the exact size of what is not quantized, even where they do not give the other shapes.
-    return Packed(max(1, found.elements - (saved.elements - saved.packed.elements)), saved.packed.nbytes)
+    return Packed(max(0, found.elements - (saved.elements - packed.elements)), packed.nbytes)

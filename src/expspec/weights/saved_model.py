@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from expspec.models.kinds import class_facts, guessed_kind, is_encoder, module_of, numberless
 from expspec.models.layout import Architecture, Module, Packed, Shape, text_config
@@ -99,12 +98,12 @@ def _modules(shapes: Mapping[str, Shape], facts: Config) -> dict[str, Module]:
         module, _, part = name.rpartition(".")
         grouped[module][part] = shape
 
-    def kind_of(name: str, parts: Mapping[str, Shape]) -> Any:
-        listed = facts.get("kinds", {}).get(numberless(name))
-        needs_matrix = listed in ("linear", "transposed", "embedding")
-        return (
-            listed if listed and not (needs_matrix and len(parts.get("weight", ())) != 2) else guessed_kind(name, parts)
-        )
+    def kind_of(name: str, parts: Mapping[str, Shape]) -> str:
+        """The table's kind, unless it has a config's other variant of the module, with another sort of weight."""
+        listed, guess = facts.get("kinds", {}).get(numberless(name)), guessed_kind(name, parts)
+        dimensions = len(parts.get("weight", ()))
+        fits = listed == "other" or (dimensions > 2 if listed == "convolution" else dimensions == 2)
+        return str(listed) if listed and fits else guess
 
     return {name: module_of(name, kind_of(name, parts), parts) for name, parts in sorted(grouped.items())}
 

@@ -10,8 +10,10 @@ from expspec.plan.arguments import load_dtype, lora_arguments
 from expspec.plan.batch import splits
 from expspec.plan.hardware import activations as terms
 from expspec.plan.hardware.gpus import GIB
+from expspec.plan.hardware.lengths import without_tokenizer
 from expspec.plan.hardware.memory import estimate
 from expspec.plan.hardware.workload import models_of, workload_of
+from expspec.plan.validation import validate
 from expspec.sources.headers import Checkpoint
 from expspec.sources.inputs import Inputs
 from expspec.sources.model import ModelFacts, read_config
@@ -97,6 +99,27 @@ def test_saved_activations_of_a_type_that_is_not_built_in(project, tmp_path, nam
     estimated = terms.saved_per_token(work) * work.micro * 128 * 2
     assert work.not_estimated is None
     assert estimated == pytest.approx(saved_bytes(spec, config, work.micro, 128), rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "multiple"),
+    [
+        ({}, 128),
+        ({"target.device": "A100"}, 1),
+        ({"target.attention": "eager"}, 1),
+        ({"trl.pad_to_multiple_of": 48}, 48),
+    ],
+    ids=str,
+)
+def test_counted_lengths_are_padded_as_trl_pads_them(project, changes, multiple):
+    spec = project.spec("grpo", {"target.device": "H100", "grpo.max_completion_tokens": 5} | changes)
+    context = validate(load(spec), offline=True)[0]
+    counted, for_sizing = (
+        workload_of(context.spec, inputs, models_of(inputs), context.batch)
+        for inputs in (context.inputs, without_tokenizer(context.inputs))
+    )
+    assert (counted.prompt_tokens % multiple, counted.completion_tokens) == (0, max(5, multiple))
+    assert for_sizing.completion_tokens == 5
 
 
 def test_tiles_are_those_of_trl():

@@ -5,10 +5,13 @@ import math
 import runpy
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from expspec.models.adapters import adapter_of, refused_by_peft
 from expspec.models.architectures import architecture_of, known_architecture
 from expspec.models.kinds import class_facts, expert_names
+from expspec.models.layout import UnknownArchitecture
 from expspec.models.quantized import Saved
 from expspec.plan.arguments import lora_arguments
 from expspec.runtime import skeleton
@@ -242,6 +245,32 @@ def test_a_checkpoint_that_bitsandbytes_saved(tmp_path):
     whole, by_config = ModelFacts(config, checkpoint=checkpoint).architecture, ModelFacts(config).architecture
     assert whole.exact and whole.linear_elements == by_config.linear_elements == 2 * (3 * 64 * 64 + 3 * 64 * 128)
     assert by_config.frozen_bytes(4) < whole.frozen_bytes(4) == sum(t.nbytes for t in checkpoint.tensors().values())
+
+
+MODULES = ["", "lm_head", "model.embed_tokens", "h.0.attn.c_attn", "visual.proj", "model.layers.0.self_attn.q_proj"]
+MODULES += [f"model.layers.1.mlp.{name}" for name in ("gate", "experts", "experts.0.up_proj", "experts.1.up_proj")]
+PARTS = ["weight", "bias", "down_proj", "qweight", "scales", "weight_packed", "weight.absmax", "down_proj_blocks"]
+HEADERS = st.dictionaries(
+    st.builds("{}.{}".format, st.sampled_from(MODULES), st.sampled_from(PARTS)),
+    st.builds(
+        lambda shape, dtype: plain(*shape, dtype=dtype),
+        st.lists(st.sampled_from([0, 1, 8]), max_size=4),
+        st.sampled_from(["BF16", "I32", "F8_E4M3"]),
+    ),
+    max_size=8,
+)
+
+
+@settings(max_examples=300)
+@given(HEADERS, st.sampled_from(["gpt2", "olmoe", "own"]), st.sampled_from([None, *FORMATS]))
+def test_any_header_is_counted_or_unknown(tensors, model_type, method):
+    config = SIZES | {"model_type": model_type, "quantization_config": method and FORMATS[method][0]}
+    try:
+        architecture = saved_architecture(config, tensors)
+    except UnknownArchitecture:
+        return
+    assert architecture.elements > 0 and architecture.decoder.layers > 0 and architecture.linear_elements >= 0
+    assert adapter_of(architecture, Lora(rank=4, dora=True)).elements >= 0
 
 
 def test_the_table_of_modules_is_that_of_the_installed_stack():

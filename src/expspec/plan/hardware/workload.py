@@ -13,6 +13,7 @@ from expspec.plan.batch import Batch, ranks
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.hardware.lengths import has_images, image_tokens, planned_tokens
 from expspec.plan.methods import method_of
+from expspec.plan.rendering.measuring import longest_tokens
 from expspec.plan.vllm import memory_share
 from expspec.sources.inputs import Inputs
 from expspec.sources.model import ModelFacts
@@ -173,7 +174,10 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
     arguments = trainer_arguments(spec, batch)
     compute = 4 if train.precision == "fp32" else 2
     for_images = image_tokens(spec, inputs, models.trained.tower)
-    prompt, completion = planned_tokens(spec, inputs, for_images)
+    attention = attention_kernel(spec, model.config if (model := inputs.models.get("model")) else None)
+    # Estimated lengths choose the micro-batch, which must not change, so only counted ones are padded.
+    multiple = _padding_multiple(spec, attention) if longest_tokens(spec, inputs) else 1
+    prompt, completion = (-(-tokens // multiple) * multiple for tokens in planned_tokens(spec, inputs, for_images))
     return Workload(
         models=models,
         adapter=adapter_of(models.trained, lora) if lora else None,
@@ -194,7 +198,7 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         tower_frozen=bool(spec.vision and spec.vision.tower == "frozen"),
         checkpointing=train.activation_checkpointing,
         offloading=bool(arguments.get("activation_offloading")),
-        attention=attention_kernel(spec, model.config if (model := inputs.models.get("model")) else None),
+        attention=attention,
         padded=batch.micro > 1 or method.samples_rollouts,
         lora_dropout=bool(lora and lora.dropout),
         full_logits=method.keeps_full_logits,
@@ -204,6 +208,14 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         sampler=_sampler(spec, inputs, arguments, models.trained),
         cpu_offload=target.cpu_offload,
     )
+
+
+def _padding_multiple(spec: Spec, attention: str) -> int:
+    """TRL pads rows, prompts and completions for cuDNN's attention, which keeps a graph for each shape."""
+    asked, gpu = spec.trl.get("pad_to_multiple_of", "auto"), gpu_of(spec)
+    if asked == "auto":
+        return 128 if attention == "sdpa" and gpu and gpu.capability[0] in (9, 10) else 1
+    return asked if isinstance(asked, int) and asked > 0 else 1
 
 
 def _linear_bytes(spec: Spec, model: Architecture) -> float | None:

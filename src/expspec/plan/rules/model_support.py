@@ -63,6 +63,8 @@ def quantized_model_trainable(context: ValidationContext) -> Iterator[Finding]:
     model, lora = context.inputs.models.get("model"), context.spec.lora
     if model is None or not (method := quantization(model.config)):
         return
+    if "quantization_config" in (context.spec.trl.get("model_init_kwargs") or {}):  # it may ask to dequantize
+        return
     if lora is None and method in _NEED_AN_ADAPTER:
         message = f"The checkpoint is quantized by {method}, so its weights cannot be fine-tuned in full."
         fix = "Add a `lora` section, or start from the unquantized checkpoint."
