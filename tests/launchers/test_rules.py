@@ -16,6 +16,8 @@ SLURM, SKYPILOT = GPUS | {"launcher": "slurm"}, GPUS | {"launcher": "skypilot"}
 COLOCATE, SERVER = GPUS | {"vllm": {}}, GPUS | {"vllm": {"mode": "server", "tensor_parallel": 2}}
 UNCORRECTED = {"trl.vllm_importance_sampling_correction": False}
 LAUNCHER, VLLM, SURVIVES = "launcher-settings-apply", "vllm-settings-apply", "run-survives-interruption"
+CONTAINER, TRACKER = "container-has-inputs", "tracker-has-credentials"
+IMAGE = SLURM | {"image": "/images/job.sif"}
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,43 @@ LAUNCHER, VLLM, SURVIVES = "launcher-settings-apply", "vllm-settings-apply", "ru
         (SLURM | {"slurm": {"options": {"nodes": 3}}}, {}, "fail", LAUNCHER, "target.slurm.options.nodes"),
         (SLURM | {"slurm": {"options": {"output": "x"}}}, {}, "fail", LAUNCHER, "target.slurm.options.output"),
         (SLURM | {"slurm": {"mounts": "/x"}}, {}, "fail", LAUNCHER, "target.slurm"),
+        *(
+            (SLURM | {"slurm": settings}, {}, "fail", LAUNCHER, f"target.slurm.{field}")
+            for settings, field in (
+                ({"options": {"gpus-per-node": 4}}, "options.gpus-per-node"),
+                ({"gpu_flag": "gpus-per-node", "options": {"gres": "gpu:4"}}, "options.gres"),
+                ({"gpu_flag": "gpus-per-node", "gres": "tmp:9G,gpu"}, "gres"),
+                ({"gpu_flag": "none", "gres": "gpu"}, "gres"),
+                ({"srun_options": {"ntasks": 8}}, "srun_options.ntasks"),
+                ({"srun_options": {"exclusive": None}}, "srun_options.exclusive"),
+            )
+        ),
+        (
+            SLURM | {"ram_gib": 9},
+            {"target.slurm.options.mem-per-gpu": "9G"},
+            "fail",
+            LAUNCHER,
+            "target.slurm.options.mem-per-gpu",
+        ),
+        (IMAGE | {"slurm": {"mounts": "/a:/b"}}, {}, "fail", LAUNCHER, "target.slurm.mounts"),
+        (IMAGE | {"offline": True, "image": "docker://org/image"}, {}, "warn", CONTAINER, "target.image"),
+        (
+            IMAGE | {"offline": True, "image": "org/image", "slurm": {"container": "pyxis"}},
+            {},
+            "warn",
+            CONTAINER,
+            "target.image",
+        ),
+        (
+            IMAGE | {"env": {"HF_HOME": "/scratch-2/hf"}, "slurm": {"mounts": "/scratch"}},
+            {},
+            "warn",
+            CONTAINER,
+            "target.env.HF_HOME",
+        ),
+        (SLURM | {"checkpoint_minutes": 0}, {}, "warn", SURVIVES, "target.checkpoint_minutes"),
+        (SLURM, {"trl.save_only_model": True}, "warn", SURVIVES, "trl.save_only_model"),
+        (SKYPILOT, {"logging.report_to": "wandb"}, "warn", TRACKER, "logging.report_to"),
         (GPUS | {"env": {"RANK": 0}}, {}, "fail", LAUNCHER, "target.env.RANK"),
         (GPUS | {"env": {"run_dir": "x"}}, {}, "fail", LAUNCHER, "target.env.run_dir"),
         (GPUS | {"env": {"HF_HOME": "$SCRATCH/hf"}}, {}, "warn", LAUNCHER, "target.env.HF_HOME"),
@@ -66,6 +105,13 @@ def test_a_rule_fires(project, target, changes, status, rule, field):
     ("target", "changes"),
     [
         (SLURM | {"slurm": {"time": "0:05:00", "options": {"exclusive": None}}, "env": {"https_proxy": "x:1"}}, {}),
+        (SLURM | {"slurm": {"gpu_flag": "none", "options": {"gpus": 4}, "srun_options": {"mpi": "none"}}}, {}),
+        (SLURM | {"slurm": {"gpu_flag": "gpus-per-node", "gres": "gpu", "options": {"gres": "lscratch:9"}}}, {}),
+        (IMAGE | {"offline": True, "env": {"HF_HOME": "/scratch/hf"}, "slurm": {"mounts": "/scratch/"}}, {}),
+        (SLURM | {"checkpoint_minutes": 0}, {"train.save_every": 2}),
+        (SLURM, {"train.keep_checkpoints": 2, "logging.report_to": "wandb"}),
+        (SKYPILOT | {"secrets": "WANDB_API_KEY"}, {"logging.report_to": "wandb"}),
+        (SKYPILOT | {"env": {"WANDB_MODE": "offline"}}, {"logging.report_to": "wandb"}),
         (SKYPILOT | {"nodes": 2, "skypilot": {"use_spot": True, "volume": "runs"}}, {"train.save_every": 2}),
         (COLOCATE, {"target.vllm.tensor_parallel": 2, "trl.vllm_enable_sleep_mode": True, "stack.torch": "2.14.0"}),
         (SERVER, UNCORRECTED | {"target.vllm.max_logprob_gap": None}),
@@ -74,7 +120,14 @@ def test_a_rule_fires(project, target, changes, status, rule, field):
 )
 def test_a_healthy_target_passes_in_silence(project, target, changes):
     result = project.validate("grpo", {"target": target, **changes})
-    assert result.code == 0 and not result.rules("warn") & {LAUNCHER, VLLM, SURVIVES}, result.text
+    assert result.code == 0 and not result.rules("warn") & {
+        LAUNCHER,
+        VLLM,
+        SURVIVES,
+        CONTAINER,
+        TRACKER,
+        "settings-agree",
+    }, result.text
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from expspec import api
 from expspec.bundle.launchers.slurm import sbatch_lines
 from support import slurm
-from support.launching import EXPSPEC, HOSTILE, Started, compiled, finished, held_spec, noted, program, stand_ins, until
+from support.launching import EXPSPEC, HOSTILE, Started, compiled, finished, held_spec, noted, program, stand_ins
 from support.project import Project
 from support.record import read_record
 
@@ -25,11 +25,6 @@ def _job_of(run):
     return (run / "slurm.job").read_text().strip()
 
 
-def _await_requeue(cluster, job):
-    """Slurm then holds the job until its old credential has expired. A start that is forced earlier fails."""
-    until(lambda: cluster.job(job)["Restarts"] == "1" and cluster.job(job)["JobState"] != "COMPLETING", "the requeue")
-
-
 def test_a_job_on_two_nodes_trains_is_requeued_resumes_and_verifies(cluster, tmp_path, tiny_model):
     project = Project.create(tmp_path / HOSTILE / "project", tiny_model)
     spec, run = held_spec(project, {"name": HOSTILE}), tmp_path / HOSTILE / "run"
@@ -38,7 +33,7 @@ def test_a_job_on_two_nodes_trains_is_requeued_resumes_and_verifies(cluster, tmp
     with Started(*command, env={"HOLD_AFTER": 1}, cwd=tmp_path) as follower:
         follower.reaches(run / "held-1")
         cluster.call("scancel", "--batch", "--signal=USR1", _job_of(run))
-        _await_requeue(cluster, _job_of(run))
+        cluster.requeued(_job_of(run))
         result = follower.result()
     assert result.code == 0, result.text
     assert result.json["updates"] == {"steps": 4, "applied": 4, "effective": 4}
@@ -58,7 +53,7 @@ def test_the_time_limit_requeues_and_scancel_saves(cluster, project):
     spec, run = held_spec(project, TWO_NODES | limit), project / "run"
     with Started(*cluster.inside, "bash", compiled(spec) / "launch.sh", run, env={"HOLD_AFTER": "0 1"}) as follower:
         follower.reaches(run / "slurm.job")
-        _await_requeue(cluster, _job_of(run))
+        cluster.requeued(_job_of(run))
         follower.reaches(run / "held-1")
         cluster.call("scancel", _job_of(run))
         result = follower.result()

@@ -37,7 +37,8 @@ def held(completion_ids, trainer_state, **kwargs):
     return odd(completion_ids)
 """
 
-# In place of the ranks: notes what it was given and, if STAND_IN says so, waits or hangs. It writes no record.
+# In place of the ranks: notes what it was given and, if STAND_IN says so, waits to be stopped or hangs.
+# It writes no record.
 _TRAINER = """
 import json, os, pathlib, sys, time
 run, rank = pathlib.Path(sys.argv[-1]), os.environ.get("EXPSPEC_NODE_RANK") or os.environ["SLURM_PROCID"]
@@ -46,6 +47,8 @@ note = {"arguments": sys.argv[1:], "environment": dict(os.environ), "pid": os.ge
 (run / f".node-{rank}").rename(run / f"node-{rank}.json")
 while os.environ.get("STAND_IN") == "waits" and not (run / "stop-requested").exists():
     time.sleep(0.05)
+if os.environ.get("STAND_IN") == "waits":
+    (run / "stop-requested").write_text("saved step 0")
 while os.environ.get("STAND_IN") == "hangs":
     time.sleep(1)
 """
@@ -100,6 +103,20 @@ def stand_ins(folder):
     script = f'[[ $1 != */train.py && ${{3:-}} != accelerate.* ]] || exec {python} {trainer} "$@"\nexec {python} "$@"'
     paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     return {"EXPSPEC_PYTHON": str(program(folder / "python", script)), "PYTHONPATH": paths}
+
+
+def gated(folder, variables):
+    """Variables under which a step of the job waits, as it starts, while `folder`/NAME.closed exists.
+
+    It first creates NAME.reached. NAME is `prepare`, `node`, `verify`, or the third argument of another call.
+    """
+    script = f"""name=${{3:-}} && name=${{name##*.}} && [[ $name != expspec ]] || name=${{4:-}}
+gate={shlex.quote(str(folder))}/$name
+if [[ -e $gate.closed ]]; then touch "$gate.reached"; fi
+while [[ -e $gate.closed ]]; do sleep 0.1; done
+exec {shlex.quote(variables["EXPSPEC_PYTHON"])} "$@"
+"""
+    return variables | {"EXPSPEC_PYTHON": str(program(folder / "python", script))}
 
 
 def noted(run_dir, rank=0):

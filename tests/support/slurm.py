@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from support.launching import finished, until
+
 _PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter")
 
 
@@ -42,6 +44,31 @@ class Cluster:
     def job(self, number):
         """What `scontrol show job` says, by key."""
         return dict(re.findall(r"(\S+?)=(\S*)", self.call("scontrol", "show", "job", number)))
+
+    def sbatch(self, *arguments, env=None, cwd=None):
+        """Queue a script with plain sbatch, and return the job's id."""
+        result = finished(*self.inside, "sbatch", "--parsable", *arguments, env=env, cwd=cwd)
+        assert result.code == 0, result.text
+        return result.out.strip()
+
+    def queue(self):
+        return self.call("squeue", "--noheader", "--array", "--format=%i").split()
+
+    def ended(self, number):
+        """Wait for a job to leave the queue, and describe it."""
+        until(lambda: str(number) not in self.queue(), "the end of the job")
+        return self.job(number)
+
+    def requeued(self, number, times=1):
+        """Wait for a job to be requeued. Slurm then holds it until its old credential has expired."""
+        until(lambda: int(self.job(number)["Restarts"]) >= times or str(number) not in self.queue(), "the requeue")
+        assert int(self.job(number)["Restarts"]) >= times, self.job(number)
+        until(lambda: self.job(number)["JobState"] != "COMPLETING", "the end of the launch")
+
+    def clear(self):
+        if jobs := self.queue():
+            self.call("scancel", *jobs)
+            until(lambda: not self.queue(), "an empty queue")
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from expspec.record.names import BUNDLE
 
 def _launch(bundle: Path, run_dir: Path, resume: bool) -> int:
     plan = read_plan(bundle)
-    if isinstance(job := active_job(run_dir, resume), SlurmJob):
+    if isinstance(job := active_job(run_dir, resume, plan.spec), SlurmJob):
         job.skip_earlier_output()
     else:
         require_intact(bundle)

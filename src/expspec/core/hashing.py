@@ -24,8 +24,9 @@ def cache_dir() -> Path:
 def sha256_file(path: Path) -> str:
     """The SHA-256 of a file, cached if the file is large.
 
-    A cache entry is keyed by inode, size, mtime and ctime; a program cannot reset the ctime. A file that changed in the
-    last few seconds is not cached, since a second write could get the same timestamp.
+    A cache entry is keyed by path, inode, size, mtime and ctime; a program cannot reset the ctime. The device is left
+    out, since each NFS client numbers it differently. A file that changed in the last few seconds is not cached, since
+    a second write could get the same timestamp.
     """
     before = path.stat()
     if before.st_size < CACHED_FROM_BYTES:
@@ -85,7 +86,7 @@ def _read_and_hash(path: Path) -> str:
 
 
 def _cache_key(path: Path, stat: os.stat_result) -> str:
-    facts = (str(path.resolve()), stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    facts = (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 

@@ -9,6 +9,7 @@ from expspec.spec.slurm import Slurm
 
 CPUS_PER_GPU = 4
 SAVE_SECONDS = 600
+CHECKPOINT_MINUTES = 30
 PREFETCH = "The target is `offline`. Run `expspec prefetch` on a machine that shares the job's caches."
 
 
@@ -34,6 +35,17 @@ def save_seconds(slurm: Slurm) -> int:
     """How many seconds before its time limit a job is told to save a checkpoint."""
     limit = seconds_of(slurm.time) if slurm.time else 0
     return slurm.save_seconds or min(SAVE_SECONDS, limit // 5) or SAVE_SECONDS
+
+
+def checkpoint_minutes(spec: Spec, *, in_slurm_job: bool = False) -> float:
+    """The minutes between the checkpoints that are saved by time, or 0 if there are none.
+
+    `in_slurm_job` puts a spec with `launcher: local` under a scheduler too, as a study's job array does.
+    """
+    if spec.target.checkpoint_minutes is not None:
+        return spec.target.checkpoint_minutes
+    is_scheduled = in_slurm_job or spec.target.launcher != "local"
+    return CHECKPOINT_MINUTES if is_scheduled and not (spec.train.save_every or spec.trl.get("save_only_model")) else 0
 
 
 def has_own_python(spec: Spec) -> bool:

@@ -12,6 +12,13 @@ from expspec.record.names import RECORD
 _FREE_TEXT = ("message", "finding")
 
 
+def line_of(event: Event) -> bytes:
+    """An event as it is stored. Secrets are masked only in free text, because the other values are read back."""
+    values = event.model_dump(exclude_unset=True)
+    values |= {key: redact(values[key]) for key in _FREE_TEXT if key in values}
+    return (dumps({"event": event.kind, **values}) + "\n").encode()
+
+
 class RecordWriter:
     """Writes events without buffering, so that each one survives a SIGKILL."""
 
@@ -23,11 +30,7 @@ class RecordWriter:
             os.write(self._fd, b"\n")
 
     def write(self, event: Event) -> None:
-        """Append an event. Secrets are masked only in free text, because the other values are read back."""
-        values = event.model_dump(exclude_unset=True)
-        values |= {key: redact(values[key]) for key in _FREE_TEXT if key in values}
-        line = (dumps({"event": event.kind, **values}) + "\n").encode()
-        size = os.fstat(self._fd).st_size
+        line, size = line_of(event), os.fstat(self._fd).st_size
         try:
             while line:
                 line = line[os.write(self._fd, line) :]

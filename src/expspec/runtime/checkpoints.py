@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from expspec.bundle.run_spec import label_checkpoint
 from expspec.core.errors import RuleViolation
 from expspec.core.staging import make_readable
 from expspec.core.text import display_path, join_words
+from expspec.plan.allocation import checkpoint_minutes
 from expspec.plan.expectations import RESUMABLE
 from expspec.plan.methods import method_of
 from expspec.record.events import Checkpoint, Pause
@@ -27,7 +29,9 @@ from expspec.record.names import STOP_REQUEST, checkpoint_name
 from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.job import Job
 from expspec.runtime.processes import STOP_SIGNALS, SUPERVISOR
+from expspec.spec.model import Spec
 from expspec.spec.pins import ModelSource
+from expspec.verify.weights.checkpoints import checkpoints_in
 from expspec.weights.folder import ADAPTER_CONFIG
 
 _PR_SET_PDEATHSIG = 1
@@ -86,10 +90,18 @@ def epoch_steps(trainer: Trainer) -> int:
     return max(1, -(-len(trainer.callback_handler.train_dataloader) // trainer.args.gradient_accumulation_steps))
 
 
+def minutes_in_job(spec: Spec) -> float:
+    """The minutes between this job's checkpoints by time, or 0."""
+    return checkpoint_minutes(spec, in_slurm_job="SLURM_JOB_ID" in os.environ)
+
+
 class Checkpoints(TrainerCallback):
     """Records each checkpoint once it is complete, and only then deletes older ones.
 
     `best` is the step to export in place of the last one. Its checkpoint is never deleted.
+
+    A job that saves by time marks as temporary each checkpoint that only the clock or a stop request asked for, unless
+    `train.keep_checkpoints` can mean no others.
     """
 
     def __init__(self, job: Job, trainer: Trainer, request: StopRequest) -> None:
@@ -99,31 +111,50 @@ class Checkpoints(TrainerCallback):
         self.saved = {event.step: event for event in job.record.events(Checkpoint) if event.step <= job.resume_from}
         self.best: int | None = None
         self.paused = False
-        self._saving_best = False
+        self._marks: dict[str, bool] = {}
         self._rollout = method_of(job.spec).steps_per_rollout(job.plan.batch)
+        self._saves_by_time = minutes_in_job(job.spec) > 0
+        are_kept = not self._saves_by_time or (self.keep and not job.spec.train.save_every)
+        self._unasked = {} if are_kept else {"temporary": True}
+
+    def ends_rollout(self, step: int) -> bool:
+        """Whether a resume from this step is exact. Checkpoints do not contain rollouts."""
+        return step % self._rollout == 0
+
+    def on_train_begin(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
+        """Remove what a killed launch saved in part. This launch saves at other steps, so it would not replace them."""
+        if not (self._saves_by_time and self.job.writer.is_main):
+            return
+        segments = self.job.record.segments
+        trained = {step.step for segment in segments for step in segment.steps}
+        lasting = {event.step for segment in segments for event in segment.events(Checkpoint) if not event.temporary}
+        for step, folder in checkpoints_in(self.job.run_dir).items():
+            if step > state.global_step and step in trained - lasting:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def on_step_end(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
-        """Stop if asked to, but only at the end of a rollout, since checkpoints do not contain rollouts."""
-        step = state.global_step
-        if self.request.made() and not control.should_training_stop and step % self._rollout == 0:
-            self.paused = control.should_save = control.should_training_stop = True
+        """Stop if asked to, but only at the end of a rollout."""
+        step, self._marks = state.global_step, {}
         # The trainer's own `epoch` strategy also saves wherever it stops, even weights that are not finite.
         if self.each_epoch and not self.job.recorder.stopped:
             control.should_save |= step % epoch_steps(self.trainer) == 0 or control.should_training_stop
+        if self.request.made() and not control.should_training_stop and self.ends_rollout(step):
+            self._marks = {} if control.should_save else self._unasked
+            self.paused = control.should_save = control.should_training_stop = True
         if control.should_save:
             self._clear(step)
 
     def on_save(self, args: Arguments, state: State, control: Control, **_: Any) -> None:
         self.trainer.accelerator.wait_for_everyone()
         writer, step = self.job.writer, state.global_step
-        as_best, self._saving_best = self._saving_best, False
+        marks, self._marks = self._marks, {}
         if not writer.is_main:
             return
         folder = self._folder(step)
         name_the_base(folder, self.job.spec.model)
         label_checkpoint(folder, self.job.plan.contract, step)
         make_readable(folder)
-        self.saved[step] = Checkpoint(step=step, files=manifest(folder), **({"as_best": True} if as_best else {}))
+        self.saved[step] = Checkpoint(step=step, files=manifest(folder), **marks)
         writer.write(self.saved[step])
         self._delete_old()
         if self.paused:
@@ -133,8 +164,17 @@ class Checkpoints(TrainerCallback):
     def save_as_best(self, step: int, control: Control) -> None:
         """Have the trainer save the step that is ending. The earlier best is deleted once that is done."""
         self.best = step
-        self._saving_best = control.should_save = True
+        self._marks, control.should_save = {"as_best": True}, True
         self._clear(step)
+
+    def save_by_time(self, step: int, control: Control) -> None:
+        """Have the trainer save the step that is ending, which nothing else has asked for."""
+        self._marks, control.should_save = self._unasked, True
+        self._clear(step)
+
+    def delete_temporary(self) -> None:
+        """On rank 0, once the final model is recorded: delete what was saved only for a resume."""
+        self._delete([step for step, event in self.saved.items() if event.temporary and step != self.best])
 
     def keep_as_best(self, step: int) -> None:
         """Keep a step that is already saved, or that is the last and will be exported from memory."""
@@ -170,9 +210,14 @@ class Checkpoints(TrainerCallback):
         return list(files)
 
     def _delete_old(self) -> None:
-        regular = [step for step, event in self.saved.items() if not event.as_best]
+        regular = [step for step, event in self.saved.items() if not (event.as_best or event.temporary)]
         kept = {self.best, *(regular[-self.keep :] if self.keep else regular)}
-        for step in self.saved.keys() - kept:
+        if self.saved[newest := max(self.saved)].temporary:
+            kept.add(newest)
+        self._delete(self.saved.keys() - kept)
+
+    def _delete(self, steps: Collection[int]) -> None:
+        for step in steps:
             shutil.rmtree(self._folder(step), ignore_errors=True)
             del self.saved[step]
 

@@ -17,16 +17,18 @@ from typing import Any
 
 from expspec.bundle.resume import LIFELINE, launching
 from expspec.core.errors import ExpspecError, RuleViolation
+from expspec.core.shared_folders import refresh
 from expspec.core.text import display_path, pluralize
 from expspec.plan.allocation import allocation
 from expspec.plan.expectations import JOB_RUNS
 from expspec.plan.plan import read_plan
 from expspec.plan.vllm import SERVER_RUNS, SERVER_URL, server_devices, server_has_own_node
-from expspec.record.events import Event, Pause, Stop
+from expspec.record.events import Pause, Stop
+from expspec.record.handover import collect, hand_over, has_failed
 from expspec.record.names import BUNDLE, STOP_REQUEST
 from expspec.record.reader import Record, read_record
-from expspec.record.writer import RecordWriter
-from expspec.runtime import rendezvous
+from expspec.record.writer import RecordWriter, line_of
+from expspec.runtime import node_files, rendezvous
 from expspec.runtime.prepare import say
 from expspec.runtime.processes import STOP_SIGNALS, Child
 from expspec.runtime.server import Server, split_devices
@@ -53,32 +55,34 @@ class Node:
         self.run_dir, self.rank = run_dir, rank
         self.links: dict[int, rendezvous.Link] = {}
         self.server: Server | None = None
-        self._begun = rank == 0
+        self._begun = False
         self._stopping = self._quitting = False
         self._parent, self._since = os.getppid(), time.monotonic()
         self._lifeline = [int(os.environ.pop(LIFELINE))] if LIFELINE in os.environ else []
         self._cleanup = contextlib.ExitStack()
+        self._failures: list[Stop] = []
         for number in (*STOP_SIGNALS, signal.SIGQUIT):
             signal.signal(number, self._on_signal)
 
     def run(self, command: list[str]) -> int:
         with self._cleanup:
             try:
-                return self._work(command)
+                code = self._work(command)
             except _Leave as leave:
                 return leave.code
             except ExpspecError as error:
-                if self.rank or not self._begun:  # node 0's log ends with the verdict, which gives the cause
-                    say(*error.findings)
-                if self._begun:
-                    self._record(Stop.of(error.findings[0]))
-                return 1
+                code = 1
+                self._report(error)
+        if code and self.rank and self.links:  # srun kills node 0 when this node exits, and it has yet to record why
+            self.links[0].leave(2 * LAST_WORDS_SECONDS)
+        return code
 
     def _work(self, command: list[str]) -> int:
         if self.rank:
             print(f"Node {self.rank} is waiting for node 0 at {os.environ['EXPSPEC_MAIN_HOST']}.", file=sys.stderr)
             self.links = {0: rendezvous.join(self.rank, self._await_first)}
             self._begun = True
+            node_files.await_same(self.run_dir, self.rank, (self.links[0].said or {}).get("files"), self._tick)
         spec = read_plan(self.run_dir / BUNDLE).spec
         if self.rank == 0:
             try:
@@ -86,9 +90,11 @@ class Node:
             except ExpspecError as error:  # the record belongs to another launch
                 say(*error.findings)
                 return 2
+            self._cleanup.callback(self._record_failures)
+            self._begun = True
             if (nodes := allocation(spec).nodes) > 1:
                 print(f"Waiting for {pluralize(nodes - 1, 'more node')}.", file=sys.stderr)
-                self.links = rendezvous.gather(nodes, self._await_others)
+                self.links = rendezvous.gather(nodes, self._await_others, files=node_files.fingerprint(self.run_dir))
         environment = self._sampler(spec) if spec.target.vllm else {}
         code = 0
         if self.rank < spec.target.nodes:
@@ -145,7 +151,7 @@ class Node:
 
     def _train(self, command: list[str], environment: dict[str, str], step_limit: float | None) -> int:
         dumps = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="expspec-stacks-"))
-        stalls = StallWatch(self.run_dir, Path(dumps), step_limit)
+        stalls = StallWatch(self.run_dir, Path(dumps), step_limit, is_scheduled="SLURM_JOB_ID" in os.environ)
         ranks = self.ranks_class(command, environment | {DUMPS_VARIABLE: dumps}, block_signals=True)
         self._cleanup.callback(ranks.end)
         while ranks.code is None:
@@ -169,6 +175,7 @@ class Node:
         self._tick()
         if self._stopping:
             raise _Leave(3)
+        refresh(self.run_dir)
         if (record := read_record(self.run_dir)) and record.finished:
             digest = (record.segments[-1].start.plan or {}).get("digest")
             if os.environ.get("EXPSPEC_DIGEST", digest) == digest:  # otherwise node 0 is about to extend the run
@@ -186,14 +193,18 @@ class Node:
         self._pause_if_asked()
         if self._all_linked():
             return
-        if self.rank or self._read().segments[-1].last(Stop):
+        if self.rank or has_failed(self.run_dir):
             raise _Leave(0 if self.rank else 1)
         raise RuleViolation(SERVER_RUNS.fail("A node was lost while the vLLM server was starting."))
 
     def _pause_if_asked(self) -> None:
         """Pause if asked to. Before the ranks have started, there is nothing to save."""
         if self.rank == 0 and (self.run_dir / STOP_REQUEST).exists():
-            self._record(Pause(step=self._read().segments[-1].start.resume_from))
+            step = self._read().segments[-1].start.resume_from
+            with contextlib.suppress(OSError), contextlib.closing(RecordWriter(self.run_dir)) as writer:
+                writer.write(Pause(step=step))
+                # A Slurm job requeues itself only if the file is not empty.
+                (self.run_dir / STOP_REQUEST).write_text(f"stopped before step {step + 1}\n")
             raise _Leave(3)  # srun then ends the nodes that are still waiting
 
     def _require_time(self) -> None:
@@ -213,9 +224,29 @@ class Node:
         assert record is not None, "the run is prepared"
         return record
 
-    def _record(self, event: Event) -> None:
+    def _report(self, error: ExpspecError) -> None:
+        """Pass on this node's failure. It is not appended to the record here, since rank 0 may still be writing."""
+        if self.rank or not self._begun:  # node 0's log ends with the verdict, which gives the cause
+            say(*error.findings)
+        if not self._begun:
+            return
+        self._failures.append(stop := Stop.of(error.findings[0]))
+        with contextlib.suppress(OSError):  # the file also tells the ranks why their peers are gone
+            hand_over(self.run_dir, f"node-{self.rank}", [stop])
+        if self.rank:
+            self.links[0].say(stop=line_of(stop).decode())
+
+    def _record_failures(self) -> None:
+        """On node 0, once its ranks have ended: append what the ranks and the nodes have handed over."""
+        for link in self.links.values():
+            link.is_open()
+            with contextlib.suppress(KeyError, ValueError):
+                self._failures.append(Stop.model_validate_json((link.said or {})["stop"]))
         with contextlib.suppress(OSError), contextlib.closing(RecordWriter(self.run_dir)) as writer:
-            writer.write(event)
+            deadline = time.monotonic() + LAST_WORDS_SECONDS
+            while not writer.claim() and time.monotonic() < deadline:  # a killed rank 0 takes a moment to let go
+                time.sleep(TICK_SECONDS)
+            collect(writer, self._failures)
 
     def _on_signal(self, number: int, _: Any) -> None:
         self._stopping = True

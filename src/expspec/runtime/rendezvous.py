@@ -9,6 +9,7 @@ import json
 import os
 import select
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ Patience = Callable[[], None]
 
 @dataclass
 class Link:
-    """A connection between node 0 and another node. `said` is the last message received."""
+    """A connection between node 0 and another node. `said` has the values of all messages received."""
 
     connection: socket.socket
     said: dict[str, Any] | None = None
@@ -35,6 +36,14 @@ class Link:
         with contextlib.suppress(OSError):
             self.connection.sendall(json.dumps(values).encode() + b"\n")
 
+    def leave(self, seconds: float) -> None:
+        """Tell the other end that this one is done, and wait for it to end too."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_WR)
+        while self.is_open() and time.monotonic() < deadline:
+            select.select([self.connection], [], [], 1)
+
     def is_open(self) -> bool:
         """Whether the connection is alive.
 
@@ -44,15 +53,16 @@ class Link:
             while select.select([self.connection], [], [], 0)[0]:
                 if not (received := self.connection.recv(4096)):
                     return False
-                *lines, self._partial = (self._partial + received)[-8192:].split(b"\n")
-                self.said = dict(json.loads(lines[-1])) if lines else self.said
+                *lines, self._partial = (self._partial + received)[-65536:].split(b"\n")
+                for line in lines:
+                    self.said = (self.said or {}) | dict(json.loads(line))
         except (OSError, ValueError, TypeError):
             return False
         return True
 
 
-def gather(nodes: int, patience: Patience) -> dict[int, Link]:
-    """On node 0: wait for the other nodes, and return a link to each, by rank."""
+def gather(nodes: int, patience: Patience, **greeting: Any) -> dict[int, Link]:
+    """On node 0: wait for the other nodes, greet them, and return a link to each, by rank."""
     links: dict[int, Link] = {}
     strangers: list[Link] = []
     both = socket.has_dualstack_ipv6()
@@ -73,7 +83,7 @@ def gather(nodes: int, patience: Patience) -> dict[int, Link]:
                 link.said["rank"]: link for link in strangers if link.said and link.said.get("rank") in range(1, nodes)
             }
     for link in links.values():
-        link.say(begin=True)
+        link.say(begin=True, **greeting)
     return links
 
 

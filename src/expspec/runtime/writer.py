@@ -7,7 +7,8 @@ from pathlib import Path
 from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.text import display_path
-from expspec.record.events import Event, Noted, StoredFinding
+from expspec.record.events import Event, Noted, Stop, StoredFinding
+from expspec.record.handover import collect, hand_over
 from expspec.record.writer import RecordWriter
 
 
@@ -35,6 +36,15 @@ class RankWriter:
             self.write(Noted(finding=StoredFinding.of(finding)))
             if finding.status == "warn":
                 self.say(f"warning  {finding.rule}: {finding.message}")
+
+    def fail(self, *findings: Finding) -> None:
+        """Record why this rank failed. Rank 0 or its node's supervisor appends it. Raises OSError on a full disk."""
+        rank = int(os.environ.get("RANK", 0))
+        stops = [Stop.of(finding, rank=rank) for finding in findings]
+        if self._writer:
+            collect(self._writer, stops)
+        elif stops:
+            hand_over(self.run_dir, f"rank-{rank}", stops)
 
     def say(self, text: str) -> None:
         if self.is_main:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from expspec.spec.base import Count, Many, Section, setting
 from expspec.spec.site import Duration, Folder, Line, matching
 
-Option = Annotated[str, matching(r"[a-z][a-z-]+", "a long option of sbatch, without its dashes")]
+Option = Annotated[str, matching(r"[a-z][a-z-]+", "a long option, without its dashes")]
 
 
 class Slurm(Section):
@@ -22,8 +22,14 @@ class Slurm(Section):
         doc="Save a checkpoint this many seconds before the limit. Default: 600, or a fifth of a short `time`.",
         le=65535,
     )
+    gpu_flag: Literal["gres", "gpus-per-node", "none"] = setting(
+        "gres", doc="The sbatch option that requests the GPUs. Use `none` where a partition gives whole nodes."
+    )
     gres: Line | None = setting(None, doc="The GPU resource without its count, such as `gpu`. Default: `gpu:TYPE`.")
     modules: Many[Line] = setting((), doc="Environment modules to load.")
-    container: Literal["apptainer", "pyxis"] = setting("apptainer", doc="The container runtime for `target.image`.")
+    container: Literal["apptainer", "singularity", "pyxis"] = setting(
+        "apptainer", doc="The container runtime for `target.image`. Each of the first two falls back to the other."
+    )
     mounts: Many[Folder] = setting((), doc="Folders to mount in the container, besides the bundle and the run folder.")
     options: dict[Option, Line | None] = setting({}, doc="Other sbatch options. Use `null` for a flag without a value.")
+    srun_options: dict[Option, Line | None] = setting({}, doc="Options for each `srun` of the job, in the same form.")

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from expspec.bundle.compiler import bundle_files, differences
-from expspec.bundle.launchers.slurm import sbatch_lines
+from expspec.bundle.launchers.slurm import SCRIPT_VALUES, sbatch_lines
+from expspec.bundle.launchers.slurm_queue import STUDY_MANIFEST
 from expspec.bundle.storage import require_replaceable, write_bundle
 from expspec.bundle.templating import render, slug
 from expspec.core.errors import ExpspecError
@@ -16,17 +17,15 @@ from expspec.core.jsonio import canonical, dumps, write_atomic
 from expspec.core.rules import Rule
 from expspec.core.text import display_path, join_words, pluralize
 from expspec.core.version import __version__
-from expspec.plan.allocation import save_seconds
 from expspec.plan.context import ValidationContext
 from expspec.plan.validation import validate
 from expspec.sources import pinning
 from expspec.sources.pin_report import pin_report
 from expspec.spec.loader import Contract
-from expspec.spec.slurm import Slurm
 from expspec.spec.study import Cell, Study, load_study, place
 from expspec.study.confounds import LABELLER, UNCONFOUNDED, Side, confounds, covers, varied_values
 
-MANIFEST = "study.json"
+MANIFEST = STUDY_MANIFEST
 ARMS_DIFFER = Rule(
     "arms-differ",
     reason="Two arms that agree in every varied field and in the seed would train the same model twice.",
@@ -86,8 +85,10 @@ def compile_study(
         c.name: bundle_files(context, folder / c.name, wheel=wheel, check=check)
         for c, context in zip(study.cells, contexts, strict=True)
     }
-    files = _scripts(study)
+    arrays = _arrays(study)
+    files = _scripts(study, arrays)
     manifest = {"expspec": __version__, "study": study.file.study, "vary": study.file.vary, **report.details}
+    manifest["arrays"] = {script: [cell.name for cell in cells] for script, cells in arrays.items()}
     files[MANIFEST] = (dumps(manifest | {"files": sorted([MANIFEST, *files])}, indent=2) + "\n").encode()
     findings: list[Finding] = []
     if check:
@@ -126,23 +127,25 @@ def _check_arms(study: Study) -> Iterator[Finding]:
             yield ARMS_DIFFER.fail(message, **place(cell.entry))
 
 
-def _scripts(study: Study) -> dict[str, bytes]:
-    """The scripts that launch all runs. A Slurm array has one job size, so each size gets its own array."""
-    values = {"version": __version__, "study": slug(study.file.study)}
+def _arrays(study: Study) -> dict[str, list[Cell]]:
+    """The runs of each job array, by the name of its script. An array has one job size, so each size gets its own."""
     arrays: dict[tuple[object, ...], list[Cell]] = {}
     for cell in study.cells:
         target = cell.contract.spec.target
         if target.launcher == "slurm" or (target.launcher == "local" and target.nodes == 1):
             arrays.setdefault((target.launcher, *sbatch_lines(cell.contract.spec, {"job-name": ""})), []).append(cell)
+    return {"array.sbatch" if n == 1 else f"array-{n}.sbatch": cells for n, cells in enumerate(arrays.values(), 1)}
+
+
+def _scripts(study: Study, arrays: dict[str, list[Cell]]) -> dict[str, bytes]:
+    """The scripts that launch all runs."""
+    values = {"version": __version__, "study": slug(study.file.study)}
     files = {"launch.sh": render("study.sh", **values, names=[cell.name for cell in study.cells])}
-    for number, cells in enumerate(arrays.values(), 1):
+    for name, cells in arrays.items():
         spec = cells[0].contract.spec
-        on_slurm = spec.target.launcher == "slurm"
-        more = {"job-name": values["study"], "array": f"0-{len(cells) - 1}"}
-        more |= {} if on_slurm else {"signal": f"B:TERM@{save_seconds(Slurm())}"}
-        name = "array.sbatch" if number == 1 else f"array-{number}.sbatch"
-        own = {"lines": sbatch_lines(spec, more), "names": [cell.name for cell in cells], "on_slurm": on_slurm}
-        files[name] = render("array.sbatch", **values, **own, script=name)
+        lines = sbatch_lines(spec, {"job-name": values["study"], "array": f"0-{len(cells) - 1}"})
+        own = {"lines": lines, "names": [cell.name for cell in cells], "on_slurm": spec.target.launcher == "slurm"}
+        files[name] = render("array.sbatch", **values, **own, **SCRIPT_VALUES, script=name)
     return files
 
 

@@ -8,7 +8,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from expspec.bundle.compiler import bundle_files
+from expspec.bundle.detached import require_detachable
 from expspec.bundle.environment import job_caches, require_prefetched
+from expspec.bundle.launchers.slurm_queue import one_listing
 from expspec.bundle.resume import check_resume
 from expspec.bundle.run import RUNS, Launch, active_job, require_launchable, started
 from expspec.bundle.templating import slug
@@ -36,12 +38,15 @@ def run_study(
     offline: bool,
     progress: bool,
     before_start: Callable[[Report], None],
+    detach: bool = False,
 ) -> Report:
     """Run each spec in `folder`/NAME. A run that fails does not stop the others, and one that is interrupted does."""
     folder = folder or RUNS / slug(study.file.study)
     for cell in study.cells:
         require_launchable(cell.contract.spec)
-    with job_caches(study.cells[0].contract.spec):
+        if detach:
+            require_detachable(cell.contract.spec)
+    with job_caches(study.cells[0].contract.spec), one_listing():
         contexts, checked = validate_study(study, offline=offline, resume=resume)
         if checked.verdict == "fail":
             return checked
@@ -49,7 +54,10 @@ def run_study(
         for run_dir, context in runs.items():
             _require_startable(run_dir, context, resume)
         before_start(checked)
-        reports = _wait_for_each(_launches(runs, resume, offline), progress)
+        launches = _launches(runs, resume, offline, detach)
+        if detach:
+            return _submitted(study, folder, {launch.run_dir: launch.job and launch.job.id for launch in launches})
+        reports = _wait_for_each(launches, progress)
     return _report(study, folder, reports)
 
 
@@ -69,23 +77,38 @@ def _require_startable(run_dir: Path, context: ValidationContext, resume: bool) 
     """Make the checks of a launch, so that a study is refused before its first run and not hours later."""
     assert context.batch is not None, "a batch that does not split fails a rule"
     require_prefetched(context.contract)
-    if active_job(run_dir, resume) is None:
+    if active_job(run_dir, resume, context.spec) is None:
         check_resume(run_dir, resume, context.contract, context.batch)
 
 
-def _launches(runs: Mapping[Path, ValidationContext], resume: bool, offline: bool) -> Generator[Launch, None, None]:
+def _launches(
+    runs: Mapping[Path, ValidationContext], resume: bool, offline: bool, detach: bool
+) -> Generator[Launch, None, None]:
     """Start each run, and yield it to be waited for. A scheduler's jobs are all queued before any is yielded."""
     # Every bundle is built first, so that code that is edited while the study runs does not reach its later runs.
     bundles = {run_dir: bundle_files(context, run_dir / BUNDLE) for run_dir, context in runs.items()}
     queued = []
     for number, (run_dir, context) in enumerate(runs.items(), 1):
         print(f"Run {number} of {len(runs)}: {run_dir.name}", file=sys.stderr)
-        with started(context, run_dir, resume=resume, offline=offline, files=bundles[run_dir]) as launch:
+        with started(context, run_dir, resume=resume, offline=offline, files=bundles[run_dir], detach=detach) as launch:
             if launch.job and launch.job.is_detached:
                 queued.append(launch)
             else:
                 yield launch
     yield from queued
+
+
+def _submitted(study: Study, folder: Path, jobs: Mapping[Path, str | None]) -> Report:
+    """The report of a study whose jobs are left to the scheduler. A run that had finished has no job."""
+    runs = [
+        {"name": cell.name, "path": str(folder / cell.name), "job": jobs[folder / cell.name]} for cell in study.cells
+    ]
+    summary = (
+        f"Submitted, and not yet verified: {study.file.study} has {pluralize(sum(map(bool, jobs.values())), 'job')} for "
+        f"{display_path(folder)}. `expspec ls` shows their progress, and `expspec run` with `--resume` follows them."
+    )
+    table = Table("Runs", ("name", "job"), [(run["name"], run["job"] or "finished") for run in runs])
+    return Report([], summary, tables=[table], details={"run_dir": str(folder), "runs": runs})
 
 
 def _report(study: Study, folder: Path, reports: Mapping[Path, Report]) -> Report:

@@ -26,6 +26,8 @@ class JobExit:
 class Job(Protocol):
     """A job that a launcher has started or queued."""
 
+    id: str | None
+    """The scheduler's id, if it has one."""
     name: str
     is_detached: bool
     """Whether a scheduler owns it, so that it outlives this process."""
@@ -52,6 +54,6 @@ class Launcher(Protocol):
         """Start the bundle in `run_dir` with these extra environment variables."""
         raise ExpspecError(f"`expspec run` cannot submit to {spec.target.launcher}.", fix=self.how_to_start(spec))
 
-    def active_job(self, run_dir: Path) -> Job | None:
-        """The detached job that an earlier `submit` left in `run_dir`, if it is still queued or running."""
+    def active_job(self, run_dir: Path, spec: Spec | None = None) -> Job | None:
+        """The detached job of `run_dir`, if it is queued or running. With `spec`, its scheduler's queue is searched."""
         return None

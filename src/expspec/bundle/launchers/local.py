@@ -38,6 +38,7 @@ class LocalLauncher(Launcher):
 class LocalJob:
     """launch.sh as a child process. With `dies_with_parent`, a pipe tells it when this process is killed."""
 
+    id: str | None = None
     name = "launch.sh"
     is_detached = False
 

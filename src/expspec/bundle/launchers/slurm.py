@@ -1,5 +1,6 @@
 """`launcher: slurm`: job.sbatch, and a launch.sh that submits it."""
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -9,34 +10,56 @@ from expspec.bundle.launchers.base import Job, Launcher
 from expspec.bundle.launchers.local import LocalJob
 from expspec.bundle.launchers.scripts import render_script
 from expspec.bundle.launchers.slurm_client import SlurmJob
+from expspec.bundle.launchers.slurm_commands import SUBMIT_VARIABLE
+from expspec.bundle.resume import SLURM_CLUSTER, SLURM_JOB, SLURM_REQUEUES
 from expspec.bundle.templating import slug
 from expspec.plan.allocation import allocation, save_seconds
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.plan import Plan
+from expspec.record.names import RECORD
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 from expspec.spec.slurm import Slurm
+
+SCRIPT_VALUES = {
+    "job_file": SLURM_JOB,
+    "cluster_file": SLURM_CLUSTER,
+    "requeues_file": SLURM_REQUEUES,
+    "record": RECORD,
+    "idle_launches": 3,
+    "submit_variable": SUBMIT_VARIABLE,
+}
+"""What the templates of batch scripts share. A job gives up after `idle_launches` that saved nothing."""
 
 
 class SlurmLauncher(Launcher):
     editable_files = ("job.sbatch",)
 
     def files(self, plan: Plan, common: Mapping[str, bytes], inputs: Inputs, folder: Path) -> dict[str, bytes]:
+        target = plan.spec.target
+        options = (target.slurm or Slurm()).srun_options
+        values = {
+            "sbatch": sbatch_lines(plan.spec),
+            "srun": [f"--{name}" + ("" if value is None else f"={value}") for name, value in options.items()],
+            "image_hash": hashlib.sha256((target.image or "").encode()).hexdigest()[:8],
+        }
         return {
-            "launch.sh": render_script("submit.sh", plan),
-            "job.sbatch": render_script("job.sbatch", plan, sbatch=sbatch_lines(plan.spec)),
+            "launch.sh": render_script("submit.sh", plan, **SCRIPT_VALUES),
+            "job.sbatch": render_script("job.sbatch", plan, **SCRIPT_VALUES, **values),
         }
 
     def how_to_start(self, spec: Spec) -> None:
         return None
 
     def submit(self, spec: Spec, run_dir: Path, resume: bool, variables: Mapping[str, str]) -> Job:
-        if "SLURM_JOB_ID" in os.environ:  # inside an allocation, launch.sh runs the job there
+        environment = {**os.environ, **variables}
+        if environment.get("SLURM_JOB_ID") and environment.get(SUBMIT_VARIABLE) != "1":  # launch.sh runs the job here
             return LocalJob(spec, run_dir, resume, variables, dies_with_parent=False)
         return SlurmJob.submit(spec, run_dir, resume, variables)
 
-    def active_job(self, run_dir: Path) -> Job | None:
-        return SlurmJob.active_in(run_dir)
+    def active_job(self, run_dir: Path, spec: Spec | None = None) -> Job | None:
+        job = SlurmJob.active_in(run_dir)
+        return SlurmJob.queued_for(run_dir, spec) if job is None and spec and spec.target.launcher == "slurm" else job
 
 
 def sbatch_lines(spec: Spec, more: Mapping[str, object] | None = None) -> list[str]:
@@ -45,7 +68,8 @@ def sbatch_lines(spec: Spec, more: Mapping[str, object] | None = None) -> list[s
     A script with these lines can run any bundle of that size: `exec bash BUNDLE/job.sbatch RUN_DIR`.
     """
     slurm, size, gpu = spec.target.slurm or Slurm(), allocation(spec), gpu_of(spec)
-    gres = slurm.gres or (f"gpu:{gpu.slurm}" if gpu else "gpu")
+    gpus = f"{slurm.gres or (f'gpu:{gpu.slurm}' if gpu else 'gpu')}:{size.gpus}"
+    gpu_requests = {"gres": {"gres": gpus}, "gpus-per-node": {"gpus-per-node": gpus.removeprefix("gpu:")}, "none": {}}
     requested: dict[str, object] = {
         "job-name": slug(spec.name),
         "partition": slurm.partition,
@@ -55,7 +79,7 @@ def sbatch_lines(spec: Spec, more: Mapping[str, object] | None = None) -> list[s
         "nodes": size.nodes,
         "ntasks-per-node": 1,
         "cpus-per-task": size.cpus,
-        "gres": f"{gres}:{size.gpus}" if size.gpus else None,
+        **(gpu_requests[slurm.gpu_flag] if size.gpus else {}),
         "mem": f"{size.ram_gib}G" if size.ram_gib else None,
         "signal": f"B:USR1@{save_seconds(slurm)}",
         "open-mode": "append",

@@ -1,10 +1,8 @@
 """Submitting a run's bundle with sbatch, and following the job's state and log."""
 
-import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Mapping
@@ -16,8 +14,11 @@ from expspec.bundle.environment import require_secrets
 from expspec.bundle.launchers.base import JobExit
 from expspec.bundle.launchers.scripts import VERIFYING
 from expspec.bundle.launchers.signals import handling
-from expspec.bundle.resume import SLURM_JOB, SLURM_LOG
+from expspec.bundle.launchers.slurm_commands import SUBMIT_VARIABLE, call, cluster_options, outside_allocation
+from expspec.bundle.launchers.slurm_queue import queued_job
+from expspec.bundle.resume import SLURM_CLUSTER, SLURM_JOB, SLURM_LOG
 from expspec.core.errors import ExpspecError
+from expspec.core.shared_folders import refresh
 from expspec.core.text import display_path
 from expspec.plan.allocation import has_own_python
 from expspec.record.names import BUNDLE
@@ -37,6 +38,7 @@ class JobState:
     name: str
     reason: str = ""
     exit_code: int | None = None
+    log: str = ""
 
     @property
     def ended(self) -> bool:
@@ -48,20 +50,34 @@ class SlurmJob:
 
     is_detached = True
 
-    def __init__(self, job_id: str, run_dir: Path, log_position: int = 0) -> None:
-        self.id, self.name = job_id, f"Slurm job {job_id}"
+    def __init__(self, job_id: str, cluster: str | None, run_dir: Path, log_position: int = 0) -> None:
+        self.id: str | None = job_id
+        self._options, self._run_dir = cluster_options(cluster), run_dir
+        self.name = f"Slurm job {job_id}" + (f" on {cluster}" if self._options else "")
         self._log, self._log_position, self._muted = run_dir / SLURM_LOG, log_position, False
 
     @classmethod
     def active_in(cls, run_dir: Path) -> Self | None:
-        file = run_dir / SLURM_JOB
-        job = cls(file.read_text().strip() if file.is_file() and shutil.which("scontrol") else "", run_dir)
-        return job if job.id.isdecimal() and not job.state().ended else None
+        """The job that the folder names, unless it has ended."""
+        job_id = _word_in(run_dir / SLURM_JOB, r"[0-9]+(_[0-9]+)?")
+        if not job_id or not shutil.which("scontrol"):
+            return None
+        job = cls(job_id, _word_in(run_dir / SLURM_CLUSTER, r"[\w.-]+"), run_dir)
+        return None if job.state().ended else job
+
+    @classmethod
+    def queued_for(cls, run_dir: Path, spec: Spec) -> Self | None:
+        """A job that was submitted for the folder with plain `sbatch`, and has not ended."""
+        job = cls(*found, run_dir) if (found := queued_job(run_dir, spec)) else None
+        return job if job and not job.state().ended else None
 
     @classmethod
     def submit(cls, spec: Spec, run_dir: Path, resume: bool, variables: Mapping[str, str]) -> Self:
         """Queue the bundle in `run_dir`, which must be an absolute path."""
-        environment = {**os.environ, **variables, "EXPSPEC_BUNDLE": str(run_dir / BUNDLE), "EXPSPEC_VERIFY": "1"}
+        environment = outside_allocation() | {
+            name: value for name, value in variables.items() if name != SUBMIT_VARIABLE
+        }
+        environment |= {"EXPSPEC_BUNDLE": str(run_dir / BUNDLE), "EXPSPEC_VERIFY": "1"}
         if not has_own_python(spec):
             require_secrets(spec)
             environment["EXPSPEC_PYTHON"] = sys.executable
@@ -69,25 +85,33 @@ class SlurmJob:
         log, log_position = str(run_dir / SLURM_LOG), _size(run_dir / SLURM_LOG)
         log = log.replace("\\", "\\\\") if "\\" in log else log.replace("%", "%%")
         script = [str(run_dir / BUNDLE / "job.sbatch"), str(run_dir), *(["--resume"] if resume else [])]
-        result = _call("sbatch", "--parsable", "--export=ALL", f"--output={log}", *script, environment=environment)
-        found = re.search(r"^(\d+)(;\S+)?$", result.stdout, re.MULTILINE)
+        result = call("sbatch", "--parsable", "--export=ALL", f"--output={log}", *script, environment=environment)
+        found = re.search(r"^(\d+)(?:;(\S+))?$", result.stdout, re.MULTILINE)
         if result.returncode or not found:
             cause = "\n".join(line.removeprefix("sbatch: error: ") for line in result.stderr.strip().splitlines())
             fix = "Check `target.slurm`, and the nodes, GPUs, `cpus_per_node` and `ram_gib` that the target asks for."
+            if re.search(r"gres|gpu", cause, re.IGNORECASE):
+                fix += " `slurm.gpu_flag` and `slurm.gres` say how GPUs are requested."
             raise ExpspecError(f"Slurm rejected the job: {cause}", fix=fix)
+        if found[2]:
+            (run_dir / SLURM_CLUSTER).write_text(f"{found[2]}\n")
+        elif _word_in(run_dir / SLURM_JOB, r".+") != found[1]:  # unless the job has already started, and written it
+            (run_dir / SLURM_CLUSTER).unlink(missing_ok=True)
         (run_dir / SLURM_JOB).write_text(f"{found[1]}\n")
-        return cls(found[1], run_dir, log_position)
+        return cls(found[1], found[2], run_dir, log_position)
 
     def state(self) -> JobState:
         """Ask scontrol. If the controller does not answer, the state is UNKNOWN, which does not count as ended."""
-        result = _call("scontrol", "show", "job", self.id)
+        result = call("scontrol", *self._options, "show", "job", str(self.id))
         if result.returncode:
             return JobState("FORGOTTEN" if "Invalid job id" in result.stderr else "UNKNOWN")
         state = re.search(r"^\s*JobState=(\S+) Reason=(\S+)", result.stdout, re.MULTILINE)
         exited = re.search(r"^\s*Requeue=.* ExitCode=(\d+):0\b", result.stdout, re.MULTILINE)
         if state is None:
             return JobState("UNKNOWN")
-        return JobState(state[1], state[2], int(exited[1]) if exited and state[1] in ("COMPLETED", "FAILED") else None)
+        code = int(exited[1]) if exited and state[1] in ("COMPLETED", "FAILED") else None
+        log = re.search(r"^\s*StdOut=(.+)", result.stdout, re.MULTILINE)
+        return JobState(state[1], state[2], code, log[1] if log else "")
 
     def skip_earlier_output(self) -> None:
         self._log_position = _size(self._log)
@@ -104,7 +128,8 @@ class SlurmJob:
 
         Ctrl-C or SIGTERM leaves the job running, and returns None.
         """
-        print(f"Following {self.name}. Ctrl-C leaves it running; `scancel {self.id}` stops it.", file=sys.stderr)
+        cancel = " ".join(["scancel", *self._options, str(self.id)])
+        print(f"Following {self.name}. Ctrl-C leaves it running; `{cancel}` stops it.", file=sys.stderr)
         shown_state, interval, next_poll = "", 0.5, 0.0
         try:
             with handling(signal.SIGTERM, signal.default_int_handler):
@@ -113,6 +138,8 @@ class SlurmJob:
                         interval, next_poll = 0.5, 0.0
                     if time.monotonic() >= next_poll:
                         state = self.state()
+                        refresh(self._run_dir)
+                        self._find_log(state)
                         if state.ended:
                             self._print_new_lines(show_verdict)
                             return state
@@ -125,6 +152,12 @@ class SlurmJob:
                     time.sleep(0.25)
         except KeyboardInterrupt:
             return None
+
+    def _find_log(self, state: JobState) -> None:
+        """Follow the output of a job that plain `sbatch` queued, which is wherever its user sent it."""
+        log = Path(state.log)
+        if log.name != SLURM_LOG and log != self._log and log.is_file():
+            self._log, self._log_position = log, 0
 
     def _print_new_lines(self, show_verdict: bool) -> list[str]:
         if _size(self._log) <= self._log_position:
@@ -142,14 +175,10 @@ class SlurmJob:
         return lines
 
 
+def _word_in(file: Path, pattern: str) -> str | None:
+    word = file.read_text(errors="replace").strip() if file.is_file() else ""
+    return word if re.fullmatch(pattern, word) else None
+
+
 def _size(file: Path) -> int:
     return file.stat().st_size if file.is_file() else 0
-
-
-def _call(*command: str, environment: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
-    if shutil.which(command[0]) is None:
-        fix = "Launch from a login node of the cluster, or compile here and submit the bundle's job.sbatch there."
-        raise ExpspecError(f"This machine has no `{command[0]}`.", fix=fix)
-    return subprocess.run(
-        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )

@@ -12,6 +12,7 @@ from expspec.runtime.compat.releases import remaining_differences
 from expspec.runtime.compat.trainer import use_current_intervals
 from expspec.runtime.compat.types import Control, GrpoTrainer, SftTrainer, Trainer
 from expspec.runtime.job import Build, Declared, Feature
+from expspec.runtime.setup.trackers import continue_runs, note_runs
 
 
 class OptimizerSettings(Feature[Trainer]):
@@ -115,9 +116,13 @@ class Trackers(Feature[Trainer]):
             os.environ.setdefault("MLFLOW_TRACKING_URI", f"sqlite:///{run_dir / 'mlflow.db'}")
             os.environ.setdefault("MLFLOW_TAGS", dumps({"expspec.digest": self.job.plan.contract.digest}))
             os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        if self.job.writer.is_main:
+            continue_runs(run_dir, logging.report_to)
 
     def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         live = _trackers(trainer)
+        if self.job.writer.is_main:
+            note_runs(self.job.run_dir, live)
         return {"logging.report_to": [name for name in self.spec.logging.report_to if name in live]}
 
 
