@@ -103,8 +103,9 @@ def _submitted(study: Study, folder: Path, jobs: Mapping[Path, str | None]) -> R
     runs = [
         {"name": cell.name, "path": str(folder / cell.name), "job": jobs[folder / cell.name]} for cell in study.cells
     ]
+    count = pluralize(sum(map(bool, jobs.values())), "job")
     summary = (
-        f"Submitted, and not yet verified: {study.file.study} has {pluralize(sum(map(bool, jobs.values())), 'job')} for "
+        f"Submitted, and not yet verified: {study.file.study} has {count} for "
         f"{display_path(folder)}. `expspec ls` shows their progress, and `expspec run` with `--resume` follows them."
     )
     table = Table("Runs", ("name", "job"), [(run["name"], run["job"] or "finished") for run in runs])

@@ -25,7 +25,7 @@ MEMORY_REQUESTED = Rule(
 )
 CONTAINER_HAS_INPUTS = Rule(
     "container-has-inputs",
-    reason="A container sees only the folders that are mounted in it, and a node without internet cannot pull an image.",
+    reason="A container sees only the folders mounted in it, and a node without internet cannot pull an image.",
     fix="Add the folder to `target.slurm.mounts`.",
 )
 
