@@ -118,12 +118,13 @@ def run(
     progress: bool = False,
     overrides: Overrides = (),
     repin: bool = False,
+    detach: bool = False,
 ) -> Report:
     """Compile a spec or a study, train in child processes or Slurm jobs, and verify. Blocks until the jobs end.
 
     `details["run_dir"]` of the report names the run folder, unless the launch was refused. The job's output goes to
     standard error. While the main thread waits here, Ctrl-C and SIGTERM act as they do on `expspec run`. With `repin`,
-    the pins of local code are first updated in the spec's files.
+    the pins of local code are first updated in the spec's files. With `detach` it returns once Slurm has the jobs.
     """
     from expspec.bundle.run import JobCannotStart
 
@@ -137,8 +138,10 @@ def run(
             from expspec.study.running import run_study
 
             folder = _path(run_dir)
-            return run_study(study, folder, resume=resume, offline=offline, progress=progress, before_start=_warn)
-        return _run(open_spec(spec, target, overrides, offline), _path(run_dir), resume, offline, progress)
+            return run_study(
+                study, folder, resume=resume, offline=offline, progress=progress, before_start=_warn, detach=detach
+            )
+        return _run(open_spec(spec, target, overrides, offline), _path(run_dir), resume, offline, progress, detach)
     except (BrokenPipeError, JobCannotStart):
         raise
     except RuleViolation as violation:
@@ -227,18 +230,23 @@ def audit(
     return audit(Path(path), base_name, adapter=_path(adapter), log_only=log_only, progress=progress)
 
 
-def _run(contract: Contract, run_dir: Path | None, resume: bool, offline: bool, progress: bool) -> Report:
+def _run(contract: Contract, run_dir: Path | None, resume: bool, offline: bool, progress: bool, detach: bool) -> Report:
+    from expspec.bundle.detached import require_detachable, submitted
     from expspec.bundle.environment import job_caches, require_prefetched
     from expspec.bundle.run import require_launchable, started
 
     require_launchable(contract.spec)
+    if detach:
+        require_detachable(contract.spec)
     with job_caches(contract.spec):
         context, checked = validation.validate(contract, offline=offline, resume=resume)
         if checked.verdict == "fail" or context.batch is None:
             return checked
         require_prefetched(contract)
-        with started(context, run_dir, resume=resume, offline=offline, before_start=lambda: _warn(checked)) as launch:
-            report = launch.wait()
+        with started(
+            context, run_dir, resume=resume, offline=offline, before_start=lambda: _warn(checked), detach=detach
+        ) as launch:
+            report = submitted(launch) if detach else launch.wait()
         report = report or verify(contract, launch.run_dir, progress=progress)
     return replace(report, details={"run_dir": str(launch.run_dir), **report.details})
 

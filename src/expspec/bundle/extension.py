@@ -57,7 +57,7 @@ def obstacle(record: Record, spec: Spec, shorter: int, longer: int, checkpoint: 
         return EXTENSION.fail(message, fix=f"{ways_out} A run that may be extended needs {remedy}.", field=field)
     if not checkpoint:
         cause, remedy = "it saved no checkpoint", "`train.save_every`"
-        if record.events(Checkpoint):
+        if any(not event.temporary for event in record.events(Checkpoint)):
             cause = "none of its checkpoints is left intact" + (" at the end of a rollout" if spec.grpo else "")
             remedy = "its last checkpoint" + (", and steps that fill whole rollouts" if spec.grpo else "")
         message = f"The run cannot be extended: {cause}, so the optimizer's state is lost."

@@ -35,9 +35,10 @@ from expspec.spec.loader import Contract
 
 HASHED_UP_TO = 1 << 30
 SLURM_LOG, SLURM_JOB = "slurm.log", "slurm.job"
+SLURM_CLUSTER, SLURM_REQUEUES = "slurm.cluster", "slurm.requeues"
 # `expspec run` gives the job a file for failed start-up checks, and a pipe that closes if the command is killed.
 REFUSAL_VARIABLE, LIFELINE = "EXPSPEC_REFUSAL", "EXPSPEC_LIFELINE"
-_BEFORE_THE_RECORD = (BUNDLE, CLAIM, SLURM_LOG, SLURM_JOB, REFUSAL)
+_BEFORE_THE_RECORD = (BUNDLE, CLAIM, SLURM_LOG, SLURM_JOB, SLURM_CLUSTER, SLURM_REQUEUES, REFUSAL)
 
 
 @dataclass(frozen=True)

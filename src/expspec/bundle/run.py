@@ -13,6 +13,7 @@ from expspec.bundle.claim import CLAIM, CLAIM_VARIABLE, FolderTaken, claimed
 from expspec.bundle.compiler import bundle_files
 from expspec.bundle.launchers import LAUNCHERS
 from expspec.bundle.launchers.base import Job
+from expspec.bundle.launchers.slurm_commands import SUBMIT_VARIABLE
 from expspec.bundle.resume import REFUSAL_VARIABLE, SLURM_JOB, check_resume, earlier_launches, holds_no_run
 from expspec.bundle.run_spec import run_of
 from expspec.bundle.storage import write_bundle
@@ -82,6 +83,7 @@ def started(
     offline: bool,
     files: dict[str, bytes] | None = None,
     before_start: Callable[[], None] = lambda: None,
+    detach: bool = False,
 ) -> Iterator[Launch]:
     """Claim a run folder, write the bundle into it, and submit the job. `files` is the bundle, if it is built already.
 
@@ -98,7 +100,7 @@ def started(
             run_dir, token = _default_folder(parent, slug(contract.spec.name), resume, claim)
         require_same_purpose(read_record(run_dir), context.purpose)
         launches = 0
-        if (job := active_job(run_dir, resume)) is None:
+        if (job := active_job(run_dir, resume, contract.spec)) is None:
             if check_resume(run_dir, resume, contract, context.batch).finished:
                 print(f"The run in {display_path(run_dir)} is finished; there is nothing to resume.", file=sys.stderr)
                 yield Launch(contract, run_dir)
@@ -110,7 +112,7 @@ def started(
             what = "" if context.purpose == "run" else f" {NOUNS[context.purpose]}"
             print(f"Launching{what} in {display_path(run_dir)}: {describe(context)}.", file=sys.stderr)
             launches = _count_launches(run_dir)
-            job = _submit(contract.spec, run_dir.resolve(), resume, offline, token)
+            job = _submit(contract.spec, run_dir.resolve(), resume, offline, token, detach)
         if job.is_detached:
             claim.close()  # the job's id in the folder keeps other launches out
         yield Launch(contract, run_dir, job, launches)
@@ -135,9 +137,9 @@ def write_for_later(context: ValidationContext, out: Path | None = None) -> Repo
     return Report([JOB_RUNS.unverified(message, fix=fix)], message, details=details)
 
 
-def active_job(run_dir: Path, resume: bool) -> Job | None:
+def active_job(run_dir: Path, resume: bool, spec: Spec | None = None) -> Job | None:
     """The folder's queued or running job, of any launcher. Without `resume`, finding one raises ExpspecError."""
-    job = next(filter(None, (launcher.active_job(run_dir) for launcher in LAUNCHERS.values())), None)
+    job = next(filter(None, (launcher.active_job(run_dir, spec) for launcher in LAUNCHERS.values())), None)
     if job and not resume:
         message = f"{display_path(run_dir)} belongs to {job.name}, which has not ended."
         raise ExpspecError(message, fix="Choose a new run folder, or pass `--resume` to follow that job.")
@@ -169,9 +171,11 @@ def _default_folder(parent: Path, name: str, resume: bool, claim: contextlib.Exi
     return latest, None
 
 
-def _submit(spec: Spec, run_dir: Path, resume: bool, offline: bool, token: str) -> Job:
+def _submit(spec: Spec, run_dir: Path, resume: bool, offline: bool, token: str, detach: bool) -> Job:
     (run_dir / REFUSAL).unlink(missing_ok=True)
     variables = {REFUSAL_VARIABLE: str(run_dir / REFUSAL), CLAIM_VARIABLE: token}
+    if detach:
+        variables[SUBMIT_VARIABLE] = "1"
     if offline:
         variables["HF_HUB_OFFLINE"] = "1"
     return LAUNCHERS[spec.target.launcher].submit(spec, run_dir, resume, variables)

@@ -246,6 +246,8 @@ class Checkpoint(StepEvent, kind="checkpoint"):
     files: dict[PathText, SavedFile]
     as_best: Flag = False
     """It was saved only for its held-out score, and is deleted once another step scores better."""
+    temporary: Flag = False
+    """It was saved only so that the job can resume, and is deleted once there is a later one or a final model."""
 
 
 class WeightState(StepEvent, kind="weights"):

@@ -57,6 +57,7 @@ FEATURE_ORDER = (
     "runtime.smoke.feature:Smoke",  # adds a reward; stops a launch before the held-out rows are scored
     "features.evaluation.runtime.feature:HeldOut",
     "features.own_code.runtime:Callbacks",
+    "runtime.setup.timed_checkpoints:TimedCheckpoints",  # the last callback
     "features.own_code.runtime:TrainerArguments",  # once the other arguments and mixins are known
     "runtime.setup.target:Distribution",  # OneDeviceMixin; last, so that the engine's values are the observed ones
 )

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import re
 import shutil
 import sys
@@ -15,10 +14,10 @@ from expspec.core.findings import Finding
 from expspec.core.secrets import redact_error, redact_text
 from expspec.core.text import display_path
 from expspec.plan.expectations import JOB_RUNS
-from expspec.record.events import Checkpoint, Stop
+from expspec.record.events import Checkpoint
+from expspec.record.handover import has_failed
 from expspec.record.names import MODEL, checkpoint_name
 from expspec.record.reader import read_record
-from expspec.record.writer import RecordWriter
 from expspec.runtime.job import Job
 from expspec.runtime.out_of_memory import out_of_memory
 from expspec.runtime.prepare import say
@@ -46,15 +45,14 @@ def record_failure(job: Job, error: BaseException) -> None:
 
     The verdict reports the cause later, so it is printed here only if it cannot be written.
     """
-    record = read_record(job.run_dir)
-    if record and record.segments[-1].last(Stop) and _LOST_PEER.search(str(error)):
-        return  # another rank failed first, and has recorded why
+    if _LOST_PEER.search(str(error)) and has_failed(job.run_dir):
+        with contextlib.suppress(OSError):
+            job.writer.fail()  # another rank failed first, and has said why
+        return
     violation = next((cause for cause in _chain(error) if isinstance(cause, ExpspecError)), None)
     findings = violation.findings if violation else [_crash(job, error)]
     try:
-        with contextlib.closing(RecordWriter(job.run_dir)) as writer:
-            for finding in findings:
-                writer.write(Stop.of(finding, rank=int(os.environ.get("RANK", 0))))
+        job.writer.fail(*findings)
     except OSError:
         say(*findings)
     sys.stderr.flush()

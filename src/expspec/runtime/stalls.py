@@ -43,8 +43,10 @@ def dump_stacks_on_request() -> None:
 class StallWatch:
     """Watches for progress, which is any new line in the record. `limit` is `expect.max_step_seconds`."""
 
-    def __init__(self, run_dir: Path, dumps: Path, limit: float | None) -> None:
+    def __init__(self, run_dir: Path, dumps: Path, limit: float | None, is_scheduled: bool = False) -> None:
         self.run_dir, self.dumps, self.limit = run_dir, dumps, limit
+        # A time limit asks a healthy job to stop too, perhaps in a first step whose usual length is not yet known.
+        self._patience = SETUP_SECONDS if is_scheduled else 0
         self._size, self._progressed, self._next_look = 0, time.monotonic(), 0.0
         self._has_begun, self._is_stepping, self._longest = False, False, 0.0
         self._told_after = 0.0
@@ -66,7 +68,7 @@ class StallWatch:
             raise RuleViolation(
                 STEP_ENDS.fail(self._describe(waited)[0], field="expect.max_step_seconds", fix=self._fix())
             )
-        if since_stop > GIVE_UP_AFTER_STOP_SECONDS and waited > usual and self._is_stepping:
+        if since_stop > GIVE_UP_AFTER_STOP_SECONDS and waited > max(usual, self._patience) and self._is_stepping:
             message, in_user_code = self._describe(waited)
             if in_user_code:  # anywhere else, it may be writing the checkpoint
                 raise RuleViolation(

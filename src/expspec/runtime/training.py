@@ -178,3 +178,4 @@ def _export(job: Job, trainer: Trainer) -> None:
         shutil.rmtree(final, ignore_errors=True)
         partial.rename(final)
         job.writer.write(Export(step=step, files=files))
+        job.checkpoints.delete_temporary()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from expspec.spec.base import Count, Many, Section, setting
+from expspec.spec.base import Count, Many, NonNegative, Section, setting
 from expspec.spec.gpu import GpuFacts
 from expspec.spec.kubernetes import Kubernetes
 from expspec.spec.site import Folder, Line, Text, Variable
@@ -57,6 +57,11 @@ class Target(Section):
         None, doc="CPU cores to request per node. Default: 4 per GPU, or 1 per CPU rank."
     )
     ram_gib: Count | None = setting(None, doc="RAM to request per node, in GiB.")
+    checkpoint_minutes: NonNegative | None = setting(
+        None,
+        doc="Save a checkpoint whenever none was saved for this many minutes, and keep only the newest such one. 0 "
+        "turns it off. Default: 30 under a scheduler, unless `train.save_every` is set.",
+    )
     image: Line | None = setting(None, doc="The container image that a scheduler runs the job in.")
     install: Line | None = setting(None, doc="Where install.sh gets expspec: a wheel, a clone, or `git+URL@COMMIT`.")
     storage: Folder | None = setting(None, doc="With Kubernetes and SkyPilot, the shared folder for runs and caches.")

@@ -13,6 +13,7 @@ def command(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last intact checkpoint.")] = False,
     repin: Annotated[bool, typer.Option("--repin", help="First update the pins of local code in the spec.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Queue the Slurm job, and do not follow it.")] = False,
     offline: Offline = False,
     target: TargetFile = None,
     overrides: Set = None,
@@ -43,6 +44,7 @@ def command(
         target=target,
         progress=True,
         repin=repin,
+        detach=detach,
         overrides=overrides or (),
     )
     finish(report, as_json, verbose)

@@ -8,6 +8,7 @@ from expspec.core.findings import Finding
 from expspec.core.rules import Rule
 from expspec.core.text import join_words
 from expspec.models.adapters import backtracks, lora_targets
+from expspec.plan.allocation import checkpoint_minutes
 from expspec.plan.context import ValidationContext, check
 from expspec.plan.stack import NEWEST, SUPPORTED
 from expspec.spec.train import Train
@@ -86,7 +87,7 @@ def settings_agree(context: ValidationContext) -> Iterator[Finding]:
     spec, trl = context.spec, context.spec.trl
     if spec.sft and spec.sft.packing and spec.sft.max_tokens is None:
         yield SETTINGS_AGREE.fail("Packing needs `max_tokens`, the length to pack to.", field="sft.packing")
-    if spec.train.keep_checkpoints and not spec.train.save_every:
+    if spec.train.keep_checkpoints and not (spec.train.save_every or checkpoint_minutes(spec)):
         yield SETTINGS_AGREE.warn(
             "`keep_checkpoints` does nothing without `save_every`.", field="train.keep_checkpoints"
         )
@@ -94,7 +95,7 @@ def settings_agree(context: ValidationContext) -> Iterator[Finding]:
         yield SETTINGS_AGREE.fail("`sync_ref_model` needs `kl_beta` above 0, and no LoRA.", field="trl.sync_ref_model")
     if trl.get("eval_strategy", "no") != "no" and spec.data.eval is None and spec.data.holdout is None:
         yield SETTINGS_AGREE.fail("`eval_strategy` needs `data.eval`.", field="trl.eval_strategy")
-    if trl.get("save_only_model") and spec.train.save_every:
+    if trl.get("save_only_model") and (spec.train.save_every or checkpoint_minutes(spec)):
         yield SETTINGS_AGREE.warn("With `save_only_model` the run cannot be resumed.", field="trl.save_only_model")
     if spec.lora and spec.lora.double_quantize and not spec.lora.quantize:
         yield SETTINGS_AGREE.fail("`double_quantize` needs `quantize: nf4`.", field="lora.double_quantize")
