@@ -14,10 +14,17 @@ from accelerate import ParallelismConfig
 from accelerate.utils import DeepSpeedSequenceParallelConfig
 from torch.nn.functional import pad
 
+from expspec.core.errors import RuleViolation
+from expspec.plan.layer_types import LINEAR, family
+from expspec.plan.rules.sequence_parallel import FIELD, SEQUENCE_PARALLEL, unsplittable_layers
 from expspec.runtime.compat.types import Arguments, Trainer
+from expspec.runtime.compat.ulysses import allow_recurrent_layers
+from expspec.runtime.engine.linear_attention import ROW_BOUNDS, ROW_INDEX, split_layers
 from expspec.runtime.wrapping import overridden
 
 IGNORED = -100
+# Their attention gets no positions unless the model is given those of the text before the three rotary axes.
+_NEEDS_TEXT_POSITIONS = ("qwen2_vl", "qwen2_5_vl")
 
 
 def parallelism(size: int, replicas: int, attention: str) -> ParallelismConfig:
@@ -25,14 +32,36 @@ def parallelism(size: int, replicas: int, attention: str) -> ParallelismConfig:
     return ParallelismConfig(sp_backend="deepspeed", sp_size=size, dp_shard_size=replicas, sp_handler=handler)
 
 
+def adapt_model(model: Any) -> bool:
+    """Do what DeepSpeed's attention leaves undone. Returns whether the model has linear-attention layers."""
+    model_family = family({"model_type": model.config.model_type})
+    layers = getattr(model.config.get_text_config(), "layer_types", None) or []
+    for message, fix in unsplittable_layers(model_family, layers):
+        raise RuleViolation(SEQUENCE_PARALLEL.fail(message, fix=fix, field=FIELD))
+    if model_family in _NEEDS_TEXT_POSITIONS:
+        model.get_decoder().register_forward_pre_hook(_with_text_positions, with_kwargs=True)
+    return LINEAR in layers and split_layers(model) >= layers.count(LINEAR)
+
+
+def _with_text_positions(decoder: torch.nn.Module, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Without images, a token has the same position on every axis."""
+    if not decoder.training:
+        return None
+    return arguments, keywords | {"position_ids": keywords["position_ids"].expand(4, -1, -1)}
+
+
 @dataclass
 class PartOfEachRow:
-    """A collator that pads a batch to `rows` rows and to a length divisible by `parts`, and keeps one slice of it."""
+    """A collator that pads a batch to `rows` rows and to a length divisible by `parts`, and keeps one slice of it.
+
+    With `keeps_bounds`, a packed batch also says where its rows start. Attention finds that from the positions.
+    """
 
     collate: Callable[[list[Any]], dict[str, torch.Tensor]]
     rows: int
     part: int
     parts: int
+    keeps_bounds: bool = False
 
     def __call__(self, examples: list[Any]) -> dict[str, torch.Tensor]:
         batch = self.collate(examples)
@@ -45,16 +74,28 @@ class PartOfEachRow:
             # Shifted before the cut, since the last token of a part predicts the first of the next.
             "shift_labels": pad(pad(batch["labels"][:, 1:], (0, 1), value=IGNORED), padding, value=IGNORED),
         }
-        return {name: tensor.chunk(self.parts, dim=1)[self.part].contiguous() for name, tensor in whole.items()}
+        own = {name: tensor.chunk(self.parts, dim=1)[self.part].contiguous() for name, tensor in whole.items()}
+        if self.keeps_bounds and "seq_idx" in batch:  # the padding joins the last row
+            index, bounds, added = batch["seq_idx"], batch["cu_seq_lens_q"], padding[1]
+            own[ROW_INDEX] = pad(index, (0, added), value=int(index[0, -1]))
+            own[ROW_BOUNDS] = bounds.masked_fill(bounds == length, length + added)
+        return own
 
 
 class UlyssesMixin(Trainer):
     """Splits each row across the ranks of a sequence-parallel group, and weights each pass by its tokens."""
 
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._has_linear_attention = adapt_model(self.model)
+        if self._has_linear_attention:
+            allow_recurrent_layers(self.accelerator)
+
     def get_train_dataloader(self) -> Any:
         accelerator, size = self.accelerator, self.get_sp_size()
         replica, part = divmod(accelerator.process_index, size)
-        collator = PartOfEachRow(self.data_collator, self.args.per_device_train_batch_size, part, size)
+        rows = self.args.per_device_train_batch_size
+        collator = PartOfEachRow(self.data_collator, rows, part, size, keeps_bounds=self._has_linear_attention)
         accelerator.deepspeed_ulysses_dl_adapter = lambda loader, _: loader
         as_replica = {"num_processes": accelerator.num_processes // size, "process_index": replica}
         with overridden(self, data_collator=collator), overridden(accelerator.state, **as_replica):
