@@ -1,7 +1,7 @@
 # A published ablation: adapters that write games, whose arms may differ only in their corpus. See study.yaml.
 # No revision or hash was published. Put the corpora in corpora/ and run `expspec pin` on each arm.
-# The authors trained with ms-swift 4.5.2. TRL cannot apply Ulysses to linear attention, so this target does not
-# validate. specs/mini/evogame.yaml is a twin that runs on a CPU.
+# The authors trained with ms-swift 4.5.2. specs/mini/evogame.yaml is a twin that runs on a CPU, and
+# specs/mini/evogame-ulysses.yaml one with linear attention and this target's Ulysses.
 expspec: 1
 name: evogame
 description: QLoRA on trajectories of game generation, planning and repair.
@@ -41,3 +41,4 @@ target:
   strategy: zero2  # assumed
   sequence_parallel: 4
   cudnn_attention: false  # it crashed on particular rows, again on every resume
+stack: {flash-linear-attention: 0.6.0}  # assumed; the kernels for the 48 linear-attention layers

@@ -10,14 +10,11 @@ from expspec import api
 from expspec.spec.study import load_study
 from expspec.weights import read_headers
 from support.cli import expspec
+from support.engines import require
 from support.twins import SPECS, twin_run, validated
 
 ARMS = {"s1-split": 3125, "s1-baseline": 1294, "s2-gen-plan": 1602, "s3-gen-plan-repair": 2111}
-EVOGAME_FAILURES = {
-    ("source-pinned", "model"),
-    ("source-pinned", "data.train"),
-    ("sequence-parallel-supported", "target.sequence_parallel"),
-}
+EVOGAME_FAILURES = {("source-pinned", "model"), ("source-pinned", "data.train")}
 
 
 def test_screenshot_diff_lacks_only_the_pins_of_its_data():
@@ -27,10 +24,12 @@ def test_screenshot_diff_lacks_only_the_pins_of_its_data():
 
 
 @pytest.mark.parametrize(("arm", "steps"), ARMS.items())
-def test_an_evogame_arm_lacks_only_its_pins_and_cannot_have_ulysses(arm, steps):
+def test_an_evogame_arm_lacks_only_its_pins(arm, steps):
     result, failures = validated(f"evogame/{arm}.yaml")
     assert (failures, result.json["steps"]) == (EVOGAME_FAILURES, steps)
-    assert "48 of the model's 64 layers" in result.findings("fail", "sequence-parallel-supported")[0]["message"]
+    assert "In 48 linear-attention layers" in result.findings("pass", "sequence-parallel-supported")[0]["message"]
+    assert {"memory-fits", "heads-split-evenly", "linear-attention-kernels"} <= set(result.rules("pass"))
+    assert result.findings("warn") == []
 
 
 @pytest.mark.parametrize(("study", "arms"), [("study", 4), ("first-round", 6)])
@@ -92,11 +91,17 @@ def test_the_evogame_twin_verifies(ranks, tmp_path):
     assert [part["sequences"] for part in report["mixture"]] == [24, 6, 8]
 
 
+def test_the_evogame_twin_with_ulysses_validates():
+    result, failures = validated("mini/evogame-ulysses.yaml")
+    assert (result.code, failures) == (0, set())
+    assert "In 1 linear-attention layer," in result.findings("pass", "sequence-parallel-supported")[0]["message"]
+
+
 @pytest.mark.slow
 def test_the_evogame_twin_verifies_at_batch_1_under_ulysses(tmp_path):
     pytest.importorskip("bitsandbytes")
-    pytest.importorskip("deepspeed")
-    ulysses = {"devices_per_node": 2, "strategy": "zero2", "sequence_parallel": 2}
-    changes = {"train": {"batch_size": 1}, "eval": {"scorer": {"builtin": "outside"}, "category": None}}
-    _, report = twin_run("evogame", tmp_path, changes, **ulysses)
+    require("deepspeed")
+    run, report = twin_run("evogame-ulysses", tmp_path, devices_per_node=2)
     assert report["updates"] == {"steps": 38, "applied": 38, "effective": 38}
+    losses = [step.loss for step in run.record.steps]
+    assert sum(losses[-5:]) < 0.8 * sum(losses[:5])

@@ -11,8 +11,8 @@ from expspec.plan.requirements import installed, needed
 
 LINEAR_ATTENTION_KERNELS = Rule(
     "linear-attention-kernels",
-    reason="Without flash-linear-attention, transformers computes Gated DeltaNet layers in plain PyTorch, with a Python "
-    "loop over every 64 tokens. That is correct but much slower, and it cannot keep packed rows apart.",
+    reason="Without flash-linear-attention, transformers computes Gated DeltaNet layers in plain PyTorch, with a "
+    "Python loop over every 64 tokens. That is correct but much slower, and it cannot keep packed rows apart.",
     fix=f"Add `stack: {{{FLA}: {FLA_VERSION}}}`, so that the bundle installs it.",
 )
 

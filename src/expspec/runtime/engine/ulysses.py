@@ -2,7 +2,7 @@
 
 DeepSpeed's own data adapter cannot be resumed or reshuffled, and fails on a short last batch. With it, the loss is the
 mean of the micro-batch means, not the mean over the update's tokens. So here the ranks of a group load the same rows,
-each keeps its slice of the sequence, and each micro-batch is weighted by its tokens.
+each keeps its slice of the sequence, and each micro-batch is weighted as in an unsplit run.
 """
 
 from collections.abc import Callable
@@ -50,6 +50,11 @@ def _with_text_positions(decoder: torch.nn.Module, arguments: Any, keywords: dic
     return arguments, keywords | {"position_ids": keywords["position_ids"].expand(4, -1, -1)}
 
 
+def _weighs_passes_equally(model: Any) -> bool:
+    """Whether an unsplit run's loss is the mean of its passes' means, as for most vision-language models."""
+    return hasattr(model.config, "vision_config") and not getattr(model, "accepts_loss_kwargs", True)
+
+
 @dataclass
 class PartOfEachRow:
     """A collator that pads a batch to `rows` rows and to a length divisible by `parts`, and keeps one slice of it.
@@ -83,7 +88,7 @@ class PartOfEachRow:
 
 
 class UlyssesMixin(Trainer):
-    """Splits each row across the ranks of a sequence-parallel group, and weights each pass by its tokens."""
+    """Splits each row across the ranks of a sequence-parallel group, and weights each pass as DDP would."""
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
@@ -109,7 +114,9 @@ class UlyssesMixin(Trainer):
 
     def get_batch_samples(self, *arguments: Any) -> Any:
         batches, items = super().get_batch_samples(*arguments)
-        if batches:
+        if _weighs_passes_equally(self.model):
+            self._pass_weights = [1.0] * len(batches)
+        elif batches:
             own = torch.stack([(batch["shift_labels"] != IGNORED).sum() for batch in batches])
             size = self.get_sp_size()
             tokens = self.accelerator.gather(own.to(self.args.device)).view(-1, size, len(batches)).sum(dim=1)
