@@ -44,10 +44,9 @@ def hybrid(tmp_path_factory):
 def run_of(hybrid):
     runs = {}
 
-    def run(strategy, case):
-        name, changes, ranks = f"{strategy}-{case}", CASES[case], 1
-        if strategy != "ddp":
-            changes, ranks = changes | SPLIT, 2
+    def run(strategy, case, *, split):
+        name, changes = f"{strategy}-{case}-{split}", CASES[case] | (SPLIT if split else {})
+        ranks = 1 if strategy == "ddp" else 2
         if name not in runs:
             runs[name] = train(spec_under(hybrid, strategy, "sft", changes, ranks=ranks, name=name))
             runs[name].verified()
@@ -68,7 +67,9 @@ def second_update(run):
     [("zero2", "qlora"), slow("zero3", "qlora"), slow("zero3", "lora"), slow("zero2", "full"), slow("zero3", "full")],
 )
 def test_a_hybrid_model_has_the_loss_and_gradients_of_an_unsplit_run(run_of, strategy, case):
-    run, unsplit = run_of(strategy, case), run_of("ddp", case)
+    # ZeRO-3 draws random numbers as it builds an unquantized model, so an adapter starts elsewhere than under DDP.
+    reference = "zero3" if (strategy, case) == ("zero3", "lora") else "ddp"
+    run, unsplit = run_of(strategy, case, split=True), run_of(reference, case, split=False)
     assert observed(run)["target.sequence_parallel"] == 2
     assert_same_training(run, unsplit, rel=1e-5, weights=1e-6)
     found, expected = second_update(run), second_update(unsplit)
@@ -113,7 +114,7 @@ def test_the_job_stops_if_a_layer_does_not_take_part_in_the_exchange(hybrid):
     replaced = """
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 plain = qwen.causal_conv1d_fn
-qwen.causal_conv1d_forward = lambda conv, states, *_, activation, **__: plain(states, conv.weight[:, 0], None, activation)
+qwen.causal_conv1d_forward = lambda conv, x, *_, activation, **__: plain(x, conv.weight[:, 0], None, activation)
 """
     run = train(spec_under(hybrid, "zero2", "sft", CASES["lora"] | SPLIT, name="replaced"), before=replaced)
     [finding] = run.verify().findings("fail")

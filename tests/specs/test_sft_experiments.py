@@ -38,6 +38,12 @@ def test_evogames_studies_fail_for_nothing_else(study, arms):
     assert len(load_study(SPECS / "evogame" / f"{study}.yaml").cells) == arms
 
 
+def test_the_memory_benchmark_estimates_each_evogame_arm_at_its_published_length():
+    arms = list(runpy.run_path(str(SPECS.parent / "benchmarks" / "memory_evogame.py"))["arms"]())
+    assert [(arm.name, arm.tokens) for arm in arms] == list(zip(ARMS, [33_792, *[57_344] * 3], strict=True))
+    assert all(arm.certain < min(arm.published, arm.fused_head) and arm.fused_head < arm.full_logits for arm in arms)
+
+
 def test_evogames_adapter_has_the_published_size():
     """What the tensors leave of the file's 467,062,560 bytes is a header of about 150 bytes for each."""
     result, _ = validated("evogame/base.yaml")

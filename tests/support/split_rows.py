@@ -62,7 +62,7 @@ def tiny(model_type):
 
 
 def save_tiny(model_type, folder):
-    """A model with a vision tower gets Idefics3's processor, which needs no torchvision. Text only uses its tokenizer."""
+    """With a vision tower it gets Idefics3's processor, which needs no torchvision. Text uses only the tokenizer."""
     source = VISION_MODEL if MODELS[model_type][1] else TEXT_MODEL
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("config.json", "generation*", "*.safetensors"))
     tiny(model_type).save_pretrained(folder)
