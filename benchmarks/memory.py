@@ -9,6 +9,7 @@ workload is then told one fact that a spec cannot state: whether the point's fra
 
 import argparse
 import json
+import runpy
 import statistics
 import tempfile
 from dataclasses import dataclass, replace
@@ -139,6 +140,8 @@ def main():
     print(f"\n{len(found)} of {len(json.loads(path.read_text()))} points modelled")
     print(f"median error {statistics.median(errors):.1%}, largest {max(errors):.1%}")
     print(f"refused: {sum(result.status == 'fail' for result in found)}")
+    print()
+    runpy.run_path(str(Path(__file__).with_name("memory_evogame.py")), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from expspec.core.errors import RuleViolation
 from expspec.plan.layer_types import GATED_DELTANET
 from expspec.plan.rules.sequence_parallel import VISION_LANGUAGE_MODELS
 from support.engines import require
+from support.models import build
 from support.runs import in_ranks
 from support.split_rows import MODELS
 
@@ -61,3 +63,13 @@ def test_packed_rows_stay_apart(tmp_path):
 def test_the_comparison_fails_without_either_exchange(tmp_path, fault):
     before = f"from expspec.runtime.engine.linear_attention import Split; {fault}"
     assert errors_of(tmp_path, 2, ["qwen3_5_text"], [[151, 40]], before=before)["qwen3_5_text"] > 0.05
+
+
+def test_the_job_refuses_layers_that_only_the_loaded_config_shows():
+    """MiniMax's config.json need not list its lightning-attention layers."""
+    from expspec.runtime.engine.ulysses import adapt_model
+
+    sizes = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64}
+    with pytest.raises(RuleViolation, match=r"In 1 of the model's 2 layers \(`linear_attention`\)"):
+        adapt_model(build({"model_type": "minimax", **sizes}))
+    assert adapt_model(build({"model_type": "llama", "num_attention_heads": 2, **sizes})) is False

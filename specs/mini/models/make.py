@@ -1,8 +1,9 @@
-"""Make the two tiny seeded models that the twins start from: `python specs/mini/models/make.py [FOLDER]`.
+"""Make the tiny seeded models that the twins start from: `python specs/mini/models/make.py [FOLDER]`.
 
 `text` is a Llama. `vision` has SmolVLM's architecture (Idefics3), whose processor needs no torchvision. It scales an
 image to 64 pixels on its longer side and cuts it into tiles of 32, of 4 tokens each; `vision.max_pixels: 1024` leaves
-one tile. Both have one byte-level tokenizer and one chat template. Neither has been trained.
+one tile. `hybrid` is a Qwen3.5 without its vision tower, whose processor would need torchvision. All have one
+byte-level tokenizer and one chat template. None has been trained.
 """
 
 import sys
@@ -18,6 +19,8 @@ from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
+    Qwen3_5ForCausalLM,
+    Qwen3_5TextConfig,
 )
 
 TURN_TOKENS = [f"<|{name}|>" for name in ("pad", "end", "system", "user", "assistant", "tool")]
@@ -101,7 +104,26 @@ def make_vision(folder, seed=0):
     Idefics3ForConditionalGeneration(config).to(torch.bfloat16).save_pretrained(folder)
 
 
+def make_hybrid(folder, seed=0):
+    tokenizer = make_tokenizer()
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    config = Qwen3_5TextConfig(
+        **sizes,
+        **heads,
+        **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16),
+        layer_types=["linear_attention", "full_attention"],
+        initializer_range=0.08,
+        pad_token_id=tokenizer.pad_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    torch.manual_seed(seed)
+    Qwen3_5ForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+
+
 if __name__ == "__main__":
     top = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
     make_text(top / "text")
     make_vision(top / "vision")
+    make_hybrid(top / "hybrid")

@@ -102,6 +102,7 @@ RULE_MODULES = (
     "plan.rules.memory",
     "plan.rules.model_support",
     "plan.rules.requirements",
+    "plan.rules.linear_attention",
     "plan.rules.rewards",
     "features.own_code.rules",
     "features.mixture.rules",

@@ -12,6 +12,7 @@ from typing import Any
 from expspec.core.secrets import redact_text
 from expspec.models.support import needs_torchvision
 from expspec.plan.engine import BITSANDBYTES, engine_requirements
+from expspec.plan.linear_attention import FLA, FLA_VERSION, needs_kernels
 from expspec.plan.methods import method_of
 from expspec.plan.stack import KERNELS, NEWEST, SUPPORTED, VLLM_ACCEPTS, WITH_VLLM, torchvision_for, undeclared_by
 from expspec.sources.imports import STACK_MODULES, Need
@@ -51,6 +52,8 @@ def needed(spec: Spec, inputs: Inputs) -> Versions:
         packages["liger-kernel"] = None
     if (spec.trl.get("model_init_kwargs") or {}).get("use_kernels"):
         packages["kernels"] = KERNELS
+    if needs_kernels(spec, inputs):
+        packages[FLA] = FLA_VERSION
     for name, model in inputs.models.items():
         quantization = model.config.get("quantization_config")
         if isinstance(quantization, dict) and quantization.get("quant_method") == "bitsandbytes":

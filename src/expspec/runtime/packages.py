@@ -12,6 +12,7 @@ from expspec.core.findings import Finding
 from expspec.core.text import join_words
 from expspec.core.version import __version__
 from expspec.models.architectures import dimension
+from expspec.plan.linear_attention import BUILD_CAUSAL_CONV, needs_kernels
 from expspec.plan.plan import Plan
 from expspec.plan.requirements import canonical_name, installed, missing_modules, needed
 from expspec.plan.rules.requirements import untested_trl
@@ -78,6 +79,9 @@ def _require_present(plan: Plan, inputs: Inputs, lacking: list[str]) -> None:
     if modules := [module for module, (_, need) in missing_modules(inputs).items() if need == Need.ALWAYS]:
         message = f"The pinned code imports {join_words(modules, 'and')}, which {sys.executable} cannot find."
         raise ExpspecError(message, fix="Install its package. If it is a module of your own, run `expspec pin`.")
+    if needs_kernels(plan.spec, inputs) and importlib.util.find_spec("causal_conv1d") is None:
+        message = f"Packed rows in linear-attention layers need the module causal_conv1d, which {sys.executable} lacks."
+        raise ExpspecError(message, fix=BUILD_CAUSAL_CONV)
     module, how = ATTENTION_BUILDS.get(plan.spec.target.attention, ("", ""))
     if module and importlib.util.find_spec(module) is None:
         raise ExpspecError(f"`target.attention` needs the module {module}, which {sys.executable} lacks.", fix=how)

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 
 from expspec.runtime.compat.engines import layer_class_names, offload_policies, uncompiled
+from expspec.runtime.compat.tensor_names import keep_base_names
 from expspec.runtime.compat.trainer import save_state_dict
 from expspec.runtime.compat.types import Accelerator, Trainer
 from expspec.runtime.engine.base import Engine
@@ -41,6 +42,7 @@ class Sharded(Engine):
                 gathered[id(tensor)] = whole.to("cpu", copy=True) if saves else torch.empty(0)
             state[name] = gathered[id(tensor)]
         if saves:
+            keep_base_names(model)
             save_state_dict(self.trainer, folder, state)
             if not is_adapter and self.dtypes() == {torch.float32}:
                 _declare_fp32(folder / "config.json")
