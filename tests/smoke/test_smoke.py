@@ -70,7 +70,7 @@ def test_a_clusters_spec_runs_without_weights_gpus_or_signal(kept):
     assert (result.json["purpose"], "digest" in result.json) == ("smoke", False)
     assert result.json["smoke"]["tried"] == {
         "data": "16 training rows read and checked",
-        "training": "2 steps of 16 sequences",
+        "training": "2 steps of 8 sequences",
         "checkpoint": "saved at step 1, and resumed in a new process",
         "evaluation": "at steps 0 and 2",
         "export": "saved, and merged into the base",

@@ -18,7 +18,8 @@ from expspec.spec.target import Target
 
 S = TypeVar("S", bound=Section)
 
-COMPLETION_TOKENS = 16
+COMPLETION_TOKENS = 8
+COMPLETIONS = 8
 TURNS = 3
 TIME_LIMIT = "01:00:00"
 _PUBLISHING_KEYS = ("push_to_hub", "hub_", "log_completions_hub_repo", "report_to", "trackio_")
@@ -95,7 +96,8 @@ def _batch(spec: Spec, real: Batch, on_target: bool) -> Batch:
         return Batch(ranks * micro * accumulation, ranks, micro, accumulation)
     micro = max(size for size in range(1, 9) if real.micro % size == 0)
     most = spec.grpo.prompts_per_rollout or 1
-    sizes = (prompts * spec.grpo.group_size for prompts in range(min(2, most), most + 1))
+    fewest = min(most, 2 if on_target or spec.grpo.group_size < COMPLETIONS else 1)
+    sizes = (prompts * spec.grpo.group_size for prompts in range(fewest, most + 1))
     size = next(size for size in sizes if size % (ranks * micro) == 0)
     return Batch(size, ranks, micro, size // (ranks * micro), size)
 

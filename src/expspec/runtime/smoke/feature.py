@@ -8,11 +8,12 @@ from transformers import TrainerCallback
 
 from expspec.plan.smoke import HELD_OUT_ROWS
 from expspec.record.names import STOP_REQUEST
+from expspec.runtime.compat.cpu_scoring import score_only_labelled_tokens
 from expspec.runtime.compat.types import Arguments, Control, State, Trainer
 from expspec.runtime.job import Build, Feature, Job
 from expspec.sources.rows import Row
 
-_LONG_ROW_TOKENS = 512
+_LONG_ROW_TOKENS = 128
 _ROWS_LOOKED_AT = 2000
 
 
@@ -33,6 +34,8 @@ class Smoke(Feature[Trainer]):
         return self.job.plan.purpose == "smoke"
 
     def configure(self, build: Build) -> None:
+        if self.spec.target.device == "cpu":
+            score_only_labelled_tokens()
         if self.spec.grpo:
             build.keywords["reward_funcs"] = [*build.keywords["reward_funcs"], smoke_noise]
             build.arguments["reward_weights"] = [*build.arguments["reward_weights"], 1.0]
