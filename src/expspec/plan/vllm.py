@@ -1,4 +1,4 @@
-"""Generating rollouts with vLLM: the trainer's and the server's arguments, and the log-probability mismatch."""
+"""Generating rollouts with vLLM: the trainer's and the server's arguments, and the signs of a stale sampler."""
 
 import json
 from collections.abc import Sequence
@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
+from expspec.core.text import join_words
 from expspec.plan.methods import method_of
 from expspec.spec.model import Spec
 from expspec.spec.vllm import Vllm
 
 if TYPE_CHECKING:  # the event models are slow to import, and `validate` does not need them
-    from expspec.record.events import Step
+    from expspec.record.events import Step, WeightSync
 
 SAMPLER_AGREES = Rule(
     "sampler-matches-trainer",
@@ -21,6 +22,13 @@ SAMPLER_AGREES = Rule(
     "stops, the rollouts are off-policy while the log still looks healthy.",
     fix="Look in vLLM's log for weights that were not loaded. If the gap is only numerical, as it can be with "
     "mixtures of experts, raise `target.vllm.max_logprob_gap` and resume.",
+)
+SAMPLER_UPDATED = Rule(
+    "sampler-gets-updates",
+    reason="If the trainer's weights do not reach vLLM, it keeps sampling from an old policy. At usual learning rates "
+    "neither the rewards nor the log-probabilities show that.",
+    fix="Look in vLLM's log for weights that were not loaded, and in your own trainer for code that replaces TRL's "
+    "weight synchronization. Then resume.",
 )
 SERVER_RUNS = Rule(
     "vllm-server-runs",
@@ -30,6 +38,8 @@ SERVER_RUNS = Rule(
 
 GAP = "sampling/sampling_logp_difference/mean"
 GAP_WINDOW = 5
+CLEAR_UPDATE = 8
+"""So many sampled weights cannot differ only because expspec and TRL round a merged adapter differently."""
 SERVER_URL = "EXPSPEC_VLLM_URL"
 _SHARES = {"colocate": 0.3, "server": 0.9}
 
@@ -56,6 +66,20 @@ def measures_gap(spec: Spec) -> bool:
     return bool(spec.trl.get("vllm_importance_sampling_correction", True))
 
 
+def sampling_filters(spec: Spec) -> list[str]:
+    """The fields that restrict which tokens can be sampled, as TRL counts them."""
+    assert spec.grpo is not None
+    trl = spec.trl
+    used = {
+        "grpo.top_k": spec.grpo.top_k,
+        "grpo.top_p": spec.grpo.top_p < 1,
+        "trl.min_p": trl.get("min_p"),
+        "trl.vllm_structured_outputs_regex": trl.get("vllm_structured_outputs_regex") is not None,
+        "trl.generation_kwargs.structured_outputs": "structured_outputs" in (trl.get("generation_kwargs") or {}),
+    }
+    return [field for field, is_set in used.items() if is_set]
+
+
 def vllm_arguments(spec: Spec) -> dict[str, Any]:
     """The trainer's vLLM arguments, except the server's address, which only the job knows."""
     vllm = spec.target.vllm
@@ -72,8 +96,8 @@ def vllm_arguments(spec: Spec) -> dict[str, Any]:
 
 def server_options(spec: Spec) -> dict[str, Any]:
     """The options of `vllm serve`, except the model and the address. None marks a flag without a value."""
-    vllm, grpo, trl = spec.target.vllm, spec.grpo, spec.trl
-    assert vllm and grpo
+    vllm, trl = spec.target.vllm, spec.trl
+    assert vllm
     options: dict[str, Any] = {
         "tensor-parallel-size": vllm.tensor_parallel,
         "gpu-memory-utilization": memory_share(vllm),
@@ -84,6 +108,7 @@ def server_options(spec: Spec) -> dict[str, Any]:
         "generation-config": "vllm",
         "logprobs-mode": "processed_logprobs",
         "weight-transfer-config": json.dumps({"backend": "nccl"}),
+        "worker-extension-cls": "expspec.runtime.sampler.worker.WorkerExtension",
         "enable-scale-out": None,
         "uvicorn-log-level": "warning",
     }
@@ -91,10 +116,7 @@ def server_options(spec: Spec) -> dict[str, Any]:
         options["max-model-len"] = length
     if trl.get("trust_remote_code"):
         options["trust-remote-code"] = None
-    structured = trl.get("vllm_structured_outputs_regex") or "structured_outputs" in (
-        trl.get("generation_kwargs") or {}
-    )
-    if measures_gap(spec) and (grpo.top_p < 1 or grpo.top_k or trl.get("min_p") or structured):
+    if measures_gap(spec) and sampling_filters(spec):
         options["return-sampling-mask"] = None
     return options
 
@@ -115,3 +137,15 @@ def too_far_apart(window: Sequence[tuple[int, float]], bound: float) -> Finding 
         f"{typical:.3g} apart per token, and the bound is {bound:g}."
     )
     return SAMPLER_AGREES.fail(message, field="target.vllm.max_logprob_gap", expected=bound, observed=typical)
+
+
+def missed_update(sync: "WeightSync") -> Finding | None:
+    """A failure if the policy's weights had changed, as vLLM would hold them, and vLLM's had not."""
+    missed = sum(sync.missed.values())
+    if missed < CLEAR_UPDATE:
+        return None
+    message = (
+        f"vLLM sampled the rollout of step {sync.step:,} from old weights: its copy of {join_words(sync.missed, 'and')} "
+        f"had not changed, while {missed:,} sampled weights had in the trainer, even after rounding to vLLM's dtype."
+    )
+    return SAMPLER_UPDATED.fail(message, field="target.vllm", observed=missed, steps=(sync.step, sync.step))

@@ -29,3 +29,7 @@ class Vllm(Section):
         doc="The run stops and fails if the trainer's and vLLM's log-probabilities keep differing by more than this, "
         "in nats per token. `null` disables the check.",
     )
+    check_sync: bool = setting(
+        True,
+        doc="The run stops and fails if the trainer's weights change and vLLM's do not. `false` disables the check.",
+    )

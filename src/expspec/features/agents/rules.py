@@ -11,6 +11,7 @@ from expspec.plan.context import ValidationContext, check
 from expspec.plan.rules.settings import SETTINGS_AGREE
 from expspec.plan.steps import source_rows
 from expspec.plan.trl_release import GENERATION_HOOKS, require_trl
+from expspec.plan.vllm import sampling_filters
 from expspec.sources.datasets import training_fields
 from expspec.spec.environment import Environment
 from expspec.spec.grpo import Grpo
@@ -154,10 +155,8 @@ def _step_conflicts(context: ValidationContext, grpo: Grpo) -> dict[str, str]:
     if trl.get("eval_strategy", "no") != "no":
         conflicts["trl.eval_strategy"] = "Held-out episodes are run by `eval`, not by TRL's own evaluation."
     if context.spec.target.vllm:
-        filters = {"grpo.top_p": grpo.top_p < 1, "grpo.top_k": grpo.top_k, "trl.min_p": trl.get("min_p")}
-        filters["trl.vllm_structured_outputs_regex"] = trl.get("vllm_structured_outputs_regex")
         message = "With vLLM and an environment, sampling cannot be filtered: the loss would not apply the filter."
-        conflicts |= {field: message for field, is_set in filters.items() if is_set}
+        conflicts |= dict.fromkeys(sampling_filters(context.spec), message)
     if grpo.shaping and grpo.shaping.credit == "step":
         whole = {
             "grpo.loss_type": grpo.loss_type == "vespo",

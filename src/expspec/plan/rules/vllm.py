@@ -16,7 +16,7 @@ from expspec.spec.model import Spec
 VLLM_APPLIES = Rule(
     "vllm-settings-apply",
     reason="vLLM generates GRPO's rollouts on GPUs. Some of its settings apply only in colocate or server mode, or "
-    "conflict with others.",
+    "conflict with others, and TRL or vLLM would refuse them only once the model is loaded.",
     fix="Change or remove the setting that the message names.",
 )
 
@@ -65,6 +65,11 @@ def stack_resolves_with_vllm(context: ValidationContext) -> Iterator[Finding]:
                 message = f"vLLM needs {package}{accepted}, not {version}."
                 fix = f"Remove the entry, to get {WITH_VLLM[package]}."
                 yield STACK_SUPPORTED.fail(message, fix=fix, field=f"stack.{package}", observed=version)
+
+
+def samples_with_vllm(spec: Spec) -> bool:
+    """Whether the spec asks for vLLM where it can be used. Otherwise its other settings are not worth a finding."""
+    return spec.target.vllm is not None and _obstacle(spec) is None
 
 
 def _obstacle(spec: Spec) -> str | None:

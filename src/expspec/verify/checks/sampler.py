@@ -1,13 +1,64 @@
 """Checks that vLLM, which has its own copy of the weights, sampled from the policy being trained."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 
 from expspec.core.text import pluralize
-from expspec.plan.vllm import GAP_WINDOW, SAMPLER_AGREES, gaps, too_far_apart
+from expspec.plan.methods import method_of
+from expspec.plan.vllm import (
+    CLEAR_UPDATE,
+    GAP_WINDOW,
+    SAMPLER_AGREES,
+    SAMPLER_UPDATED,
+    gaps,
+    missed_update,
+    too_far_apart,
+)
+from expspec.record.events import SamplerWatched, WeightSync
 from expspec.verify.context import Result, RunContext, check
 
 _FIELD = "target.vllm.max_logprob_gap"
+
+
+@check(order=17)
+def sampler_gets_updates(context: RunContext) -> Iterator[Result]:
+    """Judge the recorded comparisons of vLLM's weights with the trainer's. Earlier releases recorded none."""
+    vllm, watched = context.spec.target.vllm or context.launched.spec.target.vllm, context.record.last(SamplerWatched)
+    if vllm is None or watched is None or not context.steps:
+        return
+    syncs = context.record.events(WeightSync)
+    stale = [sync for sync in syncs if missed_update(sync)]
+    arrived = [sync for sync in syncs if sync.changed >= CLEAR_UPDATE and not missed_update(sync)]
+    yield {"weight_sync": {"checked": len(syncs), "arrived": len(arrived), "missed": len(stale)}}
+    if not vllm.check_sync or (context.stop and context.stop.rule == SAMPLER_UPDATED.id):
+        return
+    if failure := stale and missed_update(stale[-1]):
+        if arrived and arrived[-1].step > stale[-1].step:
+            message = f"{failure.message} Later updates arrived."
+            yield replace(
+                failure, status="warn", message=message, fix="To train without that rollout, start a new run."
+            )
+        else:
+            yield failure
+    elif _has_unchecked_launch(context):
+        message = (
+            "A launch sampled several rollouts, and the record does not compare vLLM's weights with the trainer's."
+        )
+        fix = "Sample through the trainer's `vllm_generation.generate`, or set `target.vllm.check_sync: false`."
+        yield SAMPLER_UPDATED.unverified(message, fix=fix, field="target.vllm")
+    elif arrived:
+        message = f"vLLM's weights changed with the trainer's before {pluralize(len(arrived), 'rollout')}."
+        yield SAMPLER_UPDATED.ok(message, field="target.vllm", observed=len(arrived))
+    elif syncs:
+        message = f"No update between rollouts was large enough to show in vLLM's {watched.dtype} weights."
+        yield SAMPLER_UPDATED.ok(message, field="target.vllm", observed=0)
+
+
+def _has_unchecked_launch(context: RunContext) -> bool:
+    rollout = method_of(context.launched.spec).steps_per_rollout(context.launched.batch)
+    launches = (segment for segment in context.record.segments if segment.last(SamplerWatched))
+    return any(len(launch.steps) > rollout and not launch.last(WeightSync) for launch in launches)
 
 
 @check(order=18)
