@@ -51,7 +51,7 @@ def widen(folder):
     config = json.loads((folder / "config.json").read_text())
     text = config.get("text_config", config)
     text |= {"head_dim": 32, "hidden_size": 64, "max_position_embeddings": 256}
-    if "mrope_section" in text["rope_parameters"]:
+    if "mrope_section" in text.get("rope_parameters", {}):
         text["rope_parameters"]["mrope_section"] = [6, 5, 5]
     if vision := config.get("vision_config"):
         vision |= {"hidden_size": 64} | ({"out_hidden_size": 64} if "out_hidden_size" in vision else {})
@@ -197,13 +197,20 @@ VLLMGeneration.generate = generate
 
 
 @pytest.mark.parametrize(
-    ("mode", "model_type"), [("colocate", "qwen3_vl"), ("server", "qwen3_vl"), ("colocate", "idefics3")]
+    ("mode", "model_type"),
+    [("colocate", "qwen3_vl"), ("server", "qwen3_vl"), ("colocate", "idefics3"), ("colocate", "gemma3")],
 )
 def test_images(tmp_path, mode, model_type):
     project = vision_project(tmp_path / "project")
     shutil.rmtree(project / "base")
     architectures.make(model_type, project / "base")
     widen(project / "base")
+    if model_type == "gemma3":  # vLLM looks these up by name
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(project / "base")
+        tokenizer.add_tokens(["\n" * length for length in range(1, 5)])
+        tokenizer.save_pretrained(project / "base")
     limits = {"vision.max_pixels": 64 * 64} if model_type == "qwen3_vl" else {}
     run = train(project.spec("grpo", settings(mode, limits, {"vision.tower": "trained"})), before=SAME_PROMPT_IDS)
     assert assert_in_sync(run, 2).findings("pass", "vision-parts-as-asked")

@@ -80,6 +80,7 @@ def test_updates_that_bf16_rounds_away_are_no_fault(sampled):
     assert "bfloat16" in result.findings("pass", RULE)[0]["message"]
 
 
+@pytest.mark.slow
 def test_a_step_without_an_update_is_no_fault(sampled):
     run = sampled(LORA | {"train.warmup_steps": 1})
     assert [bool(event["changed"]) for event in run.record.events("sync")] == [False, True]

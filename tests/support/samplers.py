@@ -11,7 +11,7 @@ class LLM:
         from safetensors.torch import load_file
         from torch.func import functional_call
 
-        dtype = getattr(torch, os.environ.get("SAMPLER_DTYPE", "bfloat16"))
+        dtype = torch.bfloat16
         self.weights = {name: w.to(dtype) for name, w in load_file(f"{model}/model.safetensors").items()}
         self.weights["lm_head.weight"] = self.weights["model.embed_tokens.weight"]
         network = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(model))
@@ -21,7 +21,8 @@ class LLM:
             parallel_config=Space(tensor_parallel_size=tensor_parallel_size),
             cache_config=Space(gpu_memory_utilization=gpu_memory_utilization),
         )
-        self.llm_engine = Space(vllm_config=config, model_executor=Space(driver_worker=Space(model_runner=Space(model=self))))
+        worker = Space(model_runner=Space(model=self))
+        self.llm_engine = Space(vllm_config=config, model_executor=Space(driver_worker=worker))
         transformers.set_seed(seed)
 
     def load_weights(self, weights):

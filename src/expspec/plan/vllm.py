@@ -145,7 +145,8 @@ def missed_update(sync: "WeightSync") -> Finding | None:
     if missed < CLEAR_UPDATE:
         return None
     message = (
-        f"vLLM sampled the rollout of step {sync.step:,} from old weights: its copy of {join_words(sync.missed, 'and')} "
-        f"had not changed, while {missed:,} sampled weights had in the trainer, even after rounding to vLLM's dtype."
+        f"vLLM generated the rollout of step {sync.step:,} with old weights: its copy of "
+        f"{join_words(sync.missed, 'and')} had not changed. In the trainer at least {missed:,} of those weights had, "
+        "even after rounding to vLLM's dtype."
     )
     return SAMPLER_UPDATED.fail(message, field="target.vllm", observed=missed, steps=(sync.step, sync.step))

@@ -11,10 +11,12 @@ from accelerate.utils import broadcast_object_list
 from expspec.core.findings import Finding
 from expspec.plan.vllm import GAP_WINDOW, SAMPLER_UPDATED, SERVER_URL, gaps, missed_update, too_far_apart
 from expspec.record.events import SamplerWatched, Step
+from expspec.runtime.compat.trainer import sees_images
 from expspec.runtime.compat.types import GrpoTrainer
 from expspec.runtime.job import Build, Feature
 from expspec.runtime.processes import free_port
 from expspec.runtime.sampler.engines import Colocated, Served
+from expspec.runtime.sampler.image_prompts import send_placeholders
 from expspec.runtime.sampler.policy_weights import sample_weights
 from expspec.runtime.sampler.sync import SyncWatch
 
@@ -40,6 +42,9 @@ class VllmSampler(Feature[GrpoTrainer]):
         self.job.recorder.listeners.append(self._watch)
         self._engine = Served(trainer) if trainer.vllm_generation.mode == "server" else Colocated(trainer)
         self._engine.seed(self.job.resume_from)
+        if isinstance(self._engine, Colocated) and sees_images(trainer):
+            llm, image_id = trainer.vllm_generation.llm, trainer.model.config.image_token_id
+            send_placeholders(llm, trainer.processing_class, image_id, self.job.writer.report)
         if not self._engine.settings.has_extension:
             message = "This bundle's vllm.sh is from an earlier release, so the server's weights cannot be read."
             self.job.writer.report(SAMPLER_UPDATED.warn(message, fix="Compile the spec again.", field="target.vllm"))
