@@ -113,6 +113,8 @@ RULE_MODULES = (
     "plan.rules.updates",
     "features.vision.rules",
     "plan.rules.vllm",
+    "plan.rules.vllm_sampling",
+    "plan.rules.vllm_model",
 )
 """Every module with `@check` functions, in the order in which their findings are reported."""
 

@@ -268,6 +268,22 @@ class WeightState(StepEvent, kind="weights"):
     scheduler_step: Natural | None = None
 
 
+class SamplerWatched(Event, kind="sampler"):
+    """This launch compares vLLM's weights, which are in `dtype`, with the trainer's before each rollout."""
+
+    dtype: str
+
+
+class WeightSync(StepEvent, kind="sync"):
+    """Before a rollout: how many sampled weights have `changed` in vLLM's dtype, and how many of them vLLM `missed`.
+
+    `missed` is by part of the model, such as a layer, and counts those in a part where vLLM's weights are as before.
+    """
+
+    changed: Natural
+    missed: dict[str, Natural] = {}
+
+
 class Pause(StepEvent, kind="pause"):
     """The job was asked to stop, and saved this step."""
 

@@ -16,7 +16,8 @@ def store_verdict(context: RunContext, verdict: str) -> None:
 
 def _verdict_fields(contract: Contract) -> dict[str, Any]:
     """The fields that affect a verdict. A site's target file changes none of them."""
-    decisive = ("expect.", "policy", "eval.", "stack.", "train.save_every", "target.vllm.max_logprob_gap")
+    decisive: tuple[str, ...] = ("expect.", "policy", "eval.", "stack.", "train.save_every")
+    decisive += ("target.vllm.max_logprob_gap", "target.vllm.check_sync")
     return {
         path: entry.value
         for path, entry in contract.entries.items()
