@@ -40,8 +40,9 @@ def _job_name(bundle):
         return next(yaml.safe_load_all(file))["metadata"]["name"]
 
 
-def _outcome(cluster, name):
-    """The Job's status, once it is `Complete` or `Failed`."""
+def _outcome(cluster, name, launches):
+    """The Job's status, once its first pod has ended that many times, and it is `Complete` or `Failed`."""
+    cluster.reaches(name, lambda: len(cluster.exit_codes(name, 0)) >= launches)
 
     def ended():
         status = cluster.get("-n", NAMESPACE, "job", name)["status"]
@@ -62,15 +63,14 @@ def test_two_pods_install_train_are_evicted_resume_and_verify(cluster, project):
     run = cluster.claim("expspec") / "runs" / name
 
     cluster.call("apply", "-f", bundle / "kubernetes.yaml")
-    cluster.reaches((run / "held-1").exists, "the second step")
+    cluster.reaches(name, (run / "held-1").exists)
     [second] = cluster.pods(f"{name}-1")
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": second.name}}
     cluster.call(
         "create", "--raw", f"/api/v1/namespaces/{NAMESPACE}/pods/{second.name}/eviction", "-f-", stdin=eviction
     )
-    cluster.reaches(lambda: len(cluster.exit_codes(name, 0)) > 1, "the resumed run")
 
-    status = _outcome(cluster, name)
+    status = _outcome(cluster, name, 2)
     assert [cluster.exit_codes(name, index) for index in (0, 1)] == [[76, 0], [76, 0]], cluster.logs()
     assert "Complete" in status and (status["succeeded"], status.get("failed", 0)) == (2, 0)
     assert [segment.start["resume_from"] for segment in read_record(run).segments] == [0, 2]
@@ -96,7 +96,7 @@ def test_a_network_error_restarts_the_pod_and_a_changed_bundle_replaces_the_old_
     name = _job_name(compiled(spec, offline=True))
 
     cluster.call("apply", "-f", project / "bundle/kubernetes.yaml")
-    assert _outcome(cluster, name)["Failed"]["reason"] == "BackoffLimitExceeded", cluster.logs()
+    assert _outcome(cluster, name, 2)["Failed"]["reason"] == "BackoffLimitExceeded", cluster.logs()
     assert cluster.exit_codes(name, 0) == [75, 75]
     log = (cluster.pods(name)[0] / "log").read_text()
     assert "Retrying in 0 s" in log and "no verdict" in log
@@ -104,7 +104,7 @@ def test_a_network_error_restarts_the_pod_and_a_changed_bundle_replaces_the_old_
     compiled(spec, offline=True, overrides=["target.setup=false"])
     cluster.call("-n", NAMESPACE, "delete", "job", name)
     cluster.call("apply", "-f", project / "bundle/kubernetes.yaml")
-    assert _outcome(cluster, name)["Failed"]["reason"] == "PodFailurePolicy", cluster.logs()
+    assert _outcome(cluster, name, 3)["Failed"]["reason"] == "PodFailurePolicy", cluster.logs()
     assert cluster.exit_codes(name, 0) == [75, 75, 2]
     assert "target.setup failed" in (cluster.pods(name)[-1] / "log").read_text()
 

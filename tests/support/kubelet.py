@@ -50,11 +50,15 @@ class Kubelet:
         """The API server's answer, or None for an object that does not exist."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
-        self.connection.request(method, f"/api/v1/{path}", body and json.dumps(body), headers)
-        response = self.connection.getresponse()
-        answer = json.load(response)
-        assert response.status < 300 or response.status == 404, answer
-        return None if response.status == 404 else answer
+        while True:
+            self.connection.request(method, f"/api/v1/{path}", body and json.dumps(body), headers)
+            response = self.connection.getresponse()
+            answer = response.read()
+            if response.status != 429 and response.status < 500:  # on a loaded machine, a request may time out
+                break
+            time.sleep(1)
+        assert response.status < 300 or response.status in (404, 409), answer  # 409: the first try did arrive
+        return json.loads(answer) if response.status < 300 else None
 
     def look(self):
         for pod in self.call("GET", "pods")["items"]:

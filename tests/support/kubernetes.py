@@ -65,13 +65,13 @@ class Cluster:
     def exit_codes(self, job, index):
         return [int(code) for pod in self.pods(f"{job}-{index}") if (code := _text(pod / "code"))]
 
-    def reaches(self, condition, what):
-        """Wait for a condition. Fails at once if the kubelet has crashed, or a pod has refused its job."""
+    def reaches(self, job, condition):
+        """Wait for a condition. Fails at once if the kubelet has crashed, or a pod of the Job has failed for good."""
 
         def is_broken():
-            return _text(self.folder / "kubelet.log") or {"1", "2"} & set(map(_text, self.folder.glob("pods/*/code")))
+            return _text(self.folder / "kubelet.log") or {"1", "2", "3"} & {_text(p / "code") for p in self.pods(job)}
 
-        until(lambda: condition() or is_broken(), what)
+        until(lambda: condition() or is_broken(), job)
         assert condition(), self.logs()
 
     def logs(self):

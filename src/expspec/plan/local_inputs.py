@@ -61,7 +61,7 @@ def _intact_parts(path: Path, needed: Collection[Path]) -> Iterator[Path]:
     if not needed or not path.is_dir() or _arrives_whole(path, needed):
         yield path
         return
-    below = defaultdict(list)
+    below: dict[str, list[Path]] = defaultdict(list)
     for file in needed:
         below[file.parts[0]] += [Path(*file.parts[1:])] if file.parts[1:] else []
     for name in sorted(below):

@@ -7,13 +7,12 @@ from typing import Any
 from expspec.bundle.launchers.base import Launcher
 from expspec.bundle.launchers.config_maps import PART, ConfigMap, config_maps
 from expspec.bundle.launchers.manifests import job_name, job_variables, launch_script, manifest, without_empty
+from expspec.bundle.launchers.scripts import render_script
 from expspec.bundle.storage import with_plan
-from expspec.bundle.templating import render
 from expspec.plan.allocation import SAVE_SECONDS, Allocation, allocation
 from expspec.plan.overlay import CONTAINER, STORAGE, overlaid
 from expspec.plan.plan import Plan
 from expspec.plan.retries import NETWORK_ERROR
-from expspec.record.names import MODEL, STOP_REQUEST
 from expspec.sources.inputs import Inputs
 from expspec.spec.kubernetes import Kubernetes
 from expspec.spec.model import Spec
@@ -76,8 +75,7 @@ def _manifest(plan: Plan, files: Mapping[str, bytes]) -> bytes:
 def _pod(plan: Plan, site: Kubernetes, maps: Sequence[ConfigMap], variables: Mapping[str, str]) -> dict[str, Any]:
     target, name, size = plan.spec.target, job_name(plan), allocation(plan.spec)
     storage = target.storage or STORAGE
-    codes = {"paused": PAUSED, "retry": NETWORK_ERROR}
-    script = render("kubernetes_pod.sh", name=name, part=PART, model=MODEL, stop_request=STOP_REQUEST, **codes)
+    script = render_script("kubernetes_pod.sh", plan, name=name, part=PART, paused=PAUSED, retry=NETWORK_ERROR)
     values = {
         "EXPSPEC_ROOT": storage,
         "EXPSPEC_CACHE": f"{storage}/cache/expspec",
