@@ -31,6 +31,7 @@ while [[ $1 != -- ]]; do
   mount --bind -o "$3" "$1" "$root$2"
   shift 3
 done
+mount -t tmpfs none "$root$TMPDIR"
 mkdir "$root/.old"
 cd "$root"
 pivot_root . .old
