@@ -38,6 +38,7 @@ def _task(project, target, changes=None, **keywords):
         ({"infra": "k8s/context", "when_done": "stop"}, {}, "fail", CLOUD, "when_done"),
         ({"use_spot": True, "when_done": "keep"}, NFS, "fail", "launcher-settings-apply", "when_done"),
         ({"infra": "aws", "when_done": "down"}, {}, "fail", SURVIVES, "when_done"),
+        ({"bucket": BUCKET}, NFS | {"setup": "mount /mnt/nfs"}, "fail", SURVIVES, "bucket"),
         ({"infra": "gcp", "use_spot": True}, {}, "warn", SURVIVES, "use_spot"),
         ({"infra": "aws", "use_spot": True}, {}, "warn", STOP, "use_spot"),
         ({"infra": "lambda"}, NFS, "warn", STOP, "infra"),

@@ -38,6 +38,12 @@ def skypilot_can_run_the_job(context: ValidationContext) -> Iterator[Finding]:
     if failures := list(_missing_features(machines, nodes)):
         yield from failures
         return
+    target = context.spec.target
+    if machines.site.bucket and target.storage and target.setup and not machines.volume:
+        message = "The run is restored from the bucket before `target.setup` runs, which may mount `target.storage`."
+        yield SURVIVES.fail(
+            message, fix="Remove `bucket` or `target.storage`. Either keeps the run.", field=f"{_SITE}.bucket"
+        )
     yield from _run_is_kept(machines)
     yield from _machines_stop(machines)
     yield from _uploads_work(context)
