@@ -16,5 +16,6 @@ slurm:
   partition: gpu
   account: my-project
   time: "24:00:00"
+  gpu_flag: gres  # or gpus-per-node, or none
   modules: [cuda/13.0]
   options: {exclusive: null}

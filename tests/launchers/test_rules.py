@@ -10,6 +10,7 @@ from expspec.plan.requirements import needed
 from expspec.sources.inputs import Inputs
 from support.hub import serving
 from support.launching import EXPSPEC, compiled, finished, stand_ins
+from support.models import QWEN3_8B, planned
 
 GPUS = {"device": "H100", "devices_per_node": 4}
 SLURM, SKYPILOT = GPUS | {"launcher": "slurm"}, GPUS | {"launcher": "skypilot"}
@@ -159,6 +160,20 @@ def test_a_server_adds_to_the_allocation(project, target, expected):
     spec = api.load(project.spec("grpo", {"target": target})).spec
     assert allocation(spec) == expected
     assert ("vllm" in needed(spec, Inputs())) == ("vllm" in target)
+
+
+@pytest.mark.parametrize(
+    ("changes", "warns"),
+    [
+        ({}, True),
+        ({"target.ram_gib": 64}, False),
+        ({"target.slurm.options.mem-per-gpu": "64G"}, False),
+        ({"target.cpus_per_node": 16}, False),
+    ],
+)
+def test_a_large_model_must_ask_slurm_for_memory(project, changes, warns):
+    result = planned(project, QWEN3_8B, {"lora": {}, "target.launcher": "slurm"} | changes)
+    assert ("slurm-memory-requested" in result.rules("warn")) == warns, result.text
 
 
 def test_after_prefetch_a_job_starts_without_the_hub(project, tmp_path):

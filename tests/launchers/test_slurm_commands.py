@@ -48,8 +48,15 @@ def test_a_job_on_another_cluster_is_found_there_and_submitted_once(project, spe
     assert len((commands / "submitted").read_text().splitlines()) == 2
 
 
-def test_plain_sbatch_to_another_cluster_is_found_too(project, spec, commands):
-    (commands / "queue").write_text(f"6\t/\t/other.sh a\n7\t{project.folder}\t/b/job.sbatch runs/a --resume\n")
+@pytest.mark.parametrize("shown_by", ["squeue", "scontrol", "sacct"])
+def test_plain_sbatch_to_another_cluster_is_found_too(project, spec, commands, shown_by):
+    """Which command shows a job's arguments depends on Slurm's release."""
+    line = "sbatch -p long ../b/job.sbatch runs/a --resume"
+    arguments = " runs/a --resume" if shown_by == "squeue" else ""
+    (commands / "queue").write_text(f"6\t/\t/other.sh a\n7\t{project.folder}\t/b/job.sbatch{arguments}\n")
+    program(commands / "sacct", f"echo {line}" if shown_by == "sacct" else "exit 1")
+    if shown_by == "scontrol":
+        program(commands / "scontrol", f"{SCONTROL}echo '   SubmitLine={line}'")
     result = expspec("run", spec, "--run-dir", project / "runs/a")
     assert result.code == 2 and "belongs to Slurm job 7 on gpu" in result.text
     assert not (commands / "submitted").exists()

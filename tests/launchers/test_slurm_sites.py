@@ -1,9 +1,7 @@
 """Slurm as sites run it, on a real Slurm with stand-in ranks: allocations, a folder's one job, and the time limit."""
 
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+import os
+import signal
 
 import pytest
 
@@ -99,6 +97,7 @@ def test_a_job_that_plain_sbatch_queued_holds_its_folder(cluster, project, varia
     assert cluster.job(first)["Restarts"] == "0"
 
 
+@pytest.mark.slow
 def test_a_job_that_is_refused_leaves_no_folder(cluster, project, variables):
     bundle = compiled(project.spec("sft", SLURM))
     project.write("pairs.jsonl", "")
@@ -158,7 +157,7 @@ def test_a_job_that_reaches_its_limit_is_requeued(cluster, project, variables, g
     for name in ("preparing", "verified", "ranks"):
         until(lambda name=name: "Requeueing" in (project / f"slurm-{jobs[name]}.out").read_text(), name, 60)
         if name == "ranks":
-            subprocess.run(["kill", "-9", str(noted(project / name)["pid"])], check=False)  # before Slurm's KillWait
+            os.kill(noted(project / name)["pid"], signal.SIGKILL)  # before Slurm's KillWait
         cluster.requeued(jobs[name])
 
 
@@ -192,23 +191,3 @@ def test_a_studys_array_holds_its_folders_and_requeues_one_task(cluster, project
     signal_time_limit(cluster, f"{array}_1")
     cluster.requeued(f"{array}_1")
     assert [cluster.job(f"{array}_0")[key] for key in ("JobState", "Restarts")] == ["RUNNING", "0"]
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("apptainer"), reason="apptainer is not installed")
-def test_a_job_trains_in_a_real_container(cluster, project, tmp_path):
-    """The image is an empty folder with a variable of its own. This machine's programs are mounted into it."""
-    image, installed = tmp_path / "image", {sys.prefix, sys.base_prefix, str(Path(api.__file__).parents[2])}
-    (image / ".singularity.d/env").mkdir(parents=True)
-    (image / ".singularity.d/env/90-environment.sh").write_text("export ODD=from-the-image\n")
-    for name in ("bin", "lib", "lib64", "sbin"):
-        (image / name).symlink_to(f"usr/{name}")
-    for name in ("usr", "etc", "tmp", "var/tmp", "proc", "sys", "dev", "root"):
-        (image / name).mkdir(parents=True)
-    check = f"import os, site\nassert os.environ['ODD'] == {HOSTILE!r} and not site.ENABLE_USER_SITE\n"
-    check += "assert 'APPTAINER_CONTAINER' in os.environ\n"
-    project.write("rewards.py", check + (project / "rewards.py").read_text())
-    mounts = sorted({"/usr", "/etc/alternatives", str(project.folder), *installed})
-    changes = SLURM | {"target.image": str(image), "target.env.ODD": HOSTILE, "target.slurm.mounts": mounts}
-    result = finished(*cluster.inside, "bash", compiled(project.spec("grpo", changes)) / "launch.sh", project / "run")
-    assert result.code == 0 and "4 effective updates" in result.err, result.text

@@ -1,4 +1,4 @@
-"""Logging to MLflow and trackio, with the real packages on local stores. Each test skips without its package."""
+"""Logging to W&B, MLflow and trackio, with the real packages on local stores. Each skips without its package."""
 
 import importlib.util
 import json
@@ -12,7 +12,7 @@ import pytest
 
 from expspec import api
 from support.heldout import held_out_rows
-from support.runs import Run, same_weights, train
+from support.runs import Run, at_step, same_weights, train
 
 SECRET = "tr4cker-Passw0rd-9f3a1c"
 HELD_OUT = {"data.eval": {"path": "held.jsonl"}, "eval.every": 2}
@@ -81,3 +81,54 @@ def test_trackio_gets_every_step_and_the_held_out_scores(project, tmp_path):
     rewards = {step.step: step.metrics["rewards/odd/mean"] for step in run.record.steps}
     assert curve("train/rewards/odd/mean") == pytest.approx(rewards)
     assert curve("eval/held_out/reward") == curve("eval/held_out/rewards/odd") == scores
+
+
+@pytest.mark.slow
+@needs("wandb")
+def test_a_resume_continues_the_wandb_run(project):
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
+    env |= dict.fromkeys(("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"), project / "wandb-home")
+    spec = project.spec("sft", {"logging.report_to": "wandb", "lora": {"dropout": 0.1}})
+    says = at_step(4, "import wandb; print('resume:', os.environ.get('WANDB_RESUME'), wandb.run.id, flush=True)")
+    train(spec, before=at_step(2, "os.kill(os.getpid(), signal.SIGTERM)"), env=env)
+    run, other = train(spec, resume=True, before=says, env=env), train(spec, project / "other", env=env)
+    ids = [{file.stem for file in own.folder.glob("wandb/offline-run-*/*.wandb")} for own in (run, other)]
+    first = json.loads((run.folder / "trackers.json").read_text())["wandb"]
+    assert ids[0] == {f"run-{first}"} != ids[1] and f"resume: allow {first}" in run.log, run.log
+    assert len(run.verified().json["segments"]) == 2 and same_weights(run.folder / "model", other.folder / "model")
+
+
+@pytest.mark.slow
+@needs("mlflow")
+def test_a_resume_continues_the_mlflow_run_if_the_store_has_it(project):
+    """Each launch makes the run longer, which changes a parameter that MLflow has stored."""
+    changes = {"logging.report_to": "mlflow", "train.schedule": "constant", "train.save_every": 2}
+    env = {"MLFLOW_DISABLE_TELEMETRY": "true"}
+    for steps in (2, 4):
+        run = train(project.spec("sft", changes | {"train.steps": steps}), resume=True, env=env)
+    found = query(run.folder / "mlflow.db", "select run_uuid, step from metrics where key = 'loss' order by step")
+    first = json.loads((run.folder / "trackers.json").read_text())["mlflow"]
+    assert found == [(first, step) for step in (1, 2, 3, 4)], run.log
+    (run.folder / "trackers.json").write_text(json.dumps({"mlflow": "0" * 32}))
+    train(project.spec("sft", changes | {"train.steps": 6}), resume=True, env=env).verified()
+    assert query(run.folder / "mlflow.db", "select count(*) from runs") == [(2,)]
+
+
+@pytest.mark.slow
+@needs("trackio")
+def test_a_resume_continues_the_trackio_run(project, tmp_path):
+    changes = {
+        "logging": {"report_to": "trackio", "project": "sums"},
+        "train.schedule": "constant",
+        "train.save_every": 2,
+    }
+    for steps in (2, 4):
+        spec = project.spec("sft", changes | {"train.steps": steps})
+        command = [sys.executable, "-m", "expspec", "run", spec, "--run-dir", project / "run", "--resume"]
+        subprocess.run(command, env=os.environ | {"TRACKIO_DIR": str(tmp_path / "trackio")}, check=True)
+    found = [
+        (run, json.loads(text))
+        for run, text in query(tmp_path / "trackio/sums.db", "select run_id, metrics from metrics")
+    ]
+    assert sorted(row["train/global_step"] for _, row in found if "train/loss" in row) == [1, 2, 3, 4]
+    assert len({run for run, _ in found}) == 1

@@ -16,7 +16,7 @@ from expspec.bundle.templating import slug
 from expspec.plan.allocation import allocation, save_seconds
 from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.plan import Plan
-from expspec.record.names import RECORD
+from expspec.record.names import MODEL, RECORD
 from expspec.sources.inputs import Inputs
 from expspec.spec.model import Spec
 from expspec.spec.slurm import Slurm
@@ -26,6 +26,7 @@ SCRIPT_VALUES = {
     "cluster_file": SLURM_CLUSTER,
     "requeues_file": SLURM_REQUEUES,
     "record": RECORD,
+    "model": MODEL,
     "idle_launches": 3,
     "submit_variable": SUBMIT_VARIABLE,
 }
