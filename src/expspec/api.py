@@ -5,7 +5,7 @@ Where the command would exit with 2, the function raises ExpspecError.
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -119,14 +119,21 @@ def run(
     overrides: Overrides = (),
     repin: bool = False,
     detach: bool = False,
+    code_check: bool = True,
 ) -> Report:
     """Compile a spec or a study, train in child processes or Slurm jobs, and verify. Blocks until the jobs end.
 
     `details["run_dir"]` of the report names the run folder, unless the launch was refused. The job's output goes to
     standard error. While the main thread waits here, Ctrl-C and SIGTERM act as they do on `expspec run`. With `repin`,
     the pins of local code are first updated in the spec's files. With `detach` it returns once Slurm has the jobs.
+    With `code_check`, the spec's code is tried here before a new run is queued.
     """
+    from expspec.bundle.code_check import check_before_queue
     from expspec.bundle.run import JobCannotStart
+
+    def before_launch(contracts: Sequence[Contract]) -> None:
+        if code_check and not resume:
+            check_before_queue(contracts, detach=detach)
 
     if repin and (resume or isinstance(spec, Contract)):
         cause = "A resumed run must keep its code" if resume else "`repin` edits a spec's file, and needs its path"
@@ -137,11 +144,16 @@ def run(
         if study := open_study(spec, target, overrides, offline):
             from expspec.study.running import run_study
 
+            def prepare(checked: Report) -> None:
+                _warn(checked)
+                before_launch([cell.contract for cell in study.cells])
+
             folder = _path(run_dir)
             return run_study(
-                study, folder, resume=resume, offline=offline, progress=progress, before_start=_warn, detach=detach
+                study, folder, resume=resume, offline=offline, progress=progress, before_start=prepare, detach=detach
             )
-        return _run(open_spec(spec, target, overrides, offline), _path(run_dir), resume, offline, progress, detach)
+        contract = open_spec(spec, target, overrides, offline)
+        return _run(contract, _path(run_dir), resume, offline, progress, detach, before_launch)
     except (BrokenPipeError, JobCannotStart):
         raise
     except RuleViolation as violation:
@@ -230,7 +242,15 @@ def audit(
     return audit(Path(path), base_name, adapter=_path(adapter), log_only=log_only, progress=progress)
 
 
-def _run(contract: Contract, run_dir: Path | None, resume: bool, offline: bool, progress: bool, detach: bool) -> Report:
+def _run(
+    contract: Contract,
+    run_dir: Path | None,
+    resume: bool,
+    offline: bool,
+    progress: bool,
+    detach: bool,
+    before_launch: Callable[[Sequence[Contract]], None],
+) -> Report:
     from expspec.bundle.detached import require_detachable, submitted
     from expspec.bundle.environment import job_caches, require_prefetched
     from expspec.bundle.run import require_launchable, started
@@ -243,6 +263,7 @@ def _run(contract: Contract, run_dir: Path | None, resume: bool, offline: bool, 
         if checked.verdict == "fail" or context.batch is None:
             return checked
         require_prefetched(contract)
+        before_launch([contract])
         with started(
             context, run_dir, resume=resume, offline=offline, before_start=lambda: _warn(checked), detach=detach
         ) as launch:

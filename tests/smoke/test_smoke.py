@@ -219,3 +219,10 @@ def test_a_target_that_cannot_be_started_from_here_gets_a_bundle(project, launch
     first, second = (json.loads((project / name / "plan.json").read_text()) for name in ("first", "second"))
     assert first["purpose"] == "smoke" and first["spec"]["name"] not in ("tiny-sft", second["spec"]["name"])
     assert "expspec.runtime.smoke" in (project / "first/launch.sh").read_text()
+
+
+def test_a_model_that_cannot_be_shrunk_is_no_verdict_on_the_job(project):
+    config_only(project, vocab_size=20_000_000)
+    result = smoke(project.spec("sft", {"lora.rank": 2, "target": CLUSTER}))
+    (finding,) = result.findings("unverified")
+    assert (result.code, finding["rule"], finding["field"]) == (3, "model-can-be-shrunk", "model")

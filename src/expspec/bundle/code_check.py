@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from expspec.bundle.launchers.slurm_commands import SUBMIT_VARIABLE
 from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.jsonio import canonical, dumps
@@ -28,8 +29,10 @@ SECONDS = 180
 _SKIP = "If it would work in the job, pass `--no-code-check`."
 
 
-def check_before_queue(contracts: Iterable[Contract]) -> None:
+def check_before_queue(contracts: Iterable[Contract], *, detach: bool = False) -> None:
     """Raise RuleViolation if a spec that is about to be queued has code that cannot work. Print what stays untried."""
+    if os.environ.get("SLURM_JOB_ID") and not (detach or os.environ.get(SUBMIT_VARIABLE) == "1"):
+        return  # the job starts at once, in this allocation
     distinct = {_what_is_tried(contract): contract for contract in contracts if _has_queued_code(contract)}
     for contract in distinct.values():
         print("Trying the code here, before the queue.", file=sys.stderr)
@@ -41,7 +44,7 @@ def check_before_queue(contracts: Iterable[Contract]) -> None:
 
 
 def _has_queued_code(contract: Contract) -> bool:
-    is_queued = contract.spec.target.launcher == "slurm" and "SLURM_JOB_ID" not in os.environ
+    is_queued = contract.spec.target.launcher == "slurm"
     return is_queued and any(isinstance(pinned, Function) and pinned.function for pinned in contract.pinned.values())
 
 

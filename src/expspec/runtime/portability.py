@@ -13,6 +13,7 @@ from expspec.sources.inputs import Inputs
 from expspec.sources.python import parse
 from expspec.spec.loader import Contract
 
+_CHOOSE_PACKAGES = ("PYTHONPATH", "EXPSPEC_PYTHON", "LD_LIBRARY_PATH")
 _IMPORTS = ("ModuleNotFoundError", "ImportError")
 _MISUSE = ("TypeError", "AttributeError", "KeyError")
 _BAD_VALUES = ("ValueError", "IndexError", "ZeroDivisionError")
@@ -25,7 +26,7 @@ def is_portable(error: str, contract: Contract, inputs: Inputs, field: str, *, o
     target, kind = contract.spec.target, error.partition(":")[0]
     if (facts := inputs.functions.get(field)) is None or _OF_A_DRIVER.search(error):
         return False
-    has_other_packages = has_own_python(contract.spec) or "PYTHONPATH" in target.env
+    has_other_packages = has_own_python(contract.spec) or not target.env.keys().isdisjoint(_CHOOSE_PACKAGES)
     packages = {name.partition(".")[0] for name in facts.found.external} - sys.stdlib_module_names
     asks_the_machine = any(_ASKS_THE_MACHINE.search(file.read_text(errors="replace")) for file in facts.files)
     if kind in _IMPORTS:

@@ -9,6 +9,13 @@ from expspec.cli.output import Json, finish
 from expspec.core.findings import Report
 from expspec.core.text import display_path, join_words
 
+_NEXT = {
+    "preview": "what the model is fed",
+    "smoke": "whether the job runs",
+    "probe": "whether the reward has signal",
+    "run": "train, and verify",
+}
+
 
 class Method(enum.StrEnum):
     grpo = "grpo"
@@ -25,11 +32,14 @@ def command(
     \b
     Example:
       expspec init sums
+      expspec smoke sums/spec.yaml
       expspec run sums/spec.yaml
     """
     from expspec.cli.starter import SPEC, write_starter
 
     files = write_starter(folder, method.value)
     spec = display_path(folder / SPEC)
-    summary = f"Wrote {join_words(files, 'and')}.\nNext: expspec run {shlex.quote(spec)}"
+    steps = {name: what for name, what in _NEXT.items() if name != "probe" or method is Method.grpo}
+    lines = [f"  expspec {name:<7} {shlex.quote(spec)}    # {what}" for name, what in steps.items()]
+    summary = "\n".join([f"Wrote {join_words(files, 'and')}.", "Next:", *lines])
     finish(Report([], summary, details={"spec": spec, "files": files}), as_json)

@@ -14,6 +14,9 @@ def command(
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last intact checkpoint.")] = False,
     repin: Annotated[bool, typer.Option("--repin", help="First update the pins of local code in the spec.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Queue the Slurm job, and do not follow it.")] = False,
+    no_code_check: Annotated[
+        bool, typer.Option("--no-code-check", help="Queue the job without first trying its code on this machine.")
+    ] = False,
     offline: Offline = False,
     target: TargetFile = None,
     overrides: Set = None,
@@ -22,8 +25,8 @@ def command(
 ) -> None:
     """Compile a spec, train, and verify. The final model or adapter is in RUN_DIR/model.
 
-    With `launcher: slurm` this submits the job and follows its log; `--resume` reattaches to a job that has not ended.
-    A study's runs go to RUN_DIR/NAME.
+    With `launcher: slurm` this tries the code here, submits the job and follows its log; `--resume` reattaches to a
+    job that has not ended. A study's runs go to RUN_DIR/NAME.
 
     \b
     Examples:
@@ -45,6 +48,7 @@ def command(
         progress=True,
         repin=repin,
         detach=detach,
+        code_check=not no_code_check,
         overrides=overrides or (),
     )
     finish(report, as_json, verbose)

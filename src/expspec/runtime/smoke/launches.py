@@ -16,12 +16,14 @@ from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, first_problem
 from expspec.core.hashing import stamps
 from expspec.core.jsonio import digest_of
+from expspec.core.shared_folders import refresh
 from expspec.core.staging import scratch_beside
 from expspec.merge.adapter import merge
 from expspec.plan.expectations import JOB_RUNS
 from expspec.plan.plan import Plan, read_plan
 from expspec.plan.smoke import COPIES, EXPORT_MERGES
 from expspec.record.events import Event, Lineage, Noted, Stop, StoredFinding
+from expspec.record.handover import collect, has_failed
 from expspec.record.lineage import read_lineage
 from expspec.record.names import BUNDLE, MODEL, STOP_REQUEST
 from expspec.record.reader import Record, read_record
@@ -67,6 +69,7 @@ def _launch(run_dir: Path, rank: int, command: list[str], child: type[Child]) ->
 
 def _awaits_resume(run_dir: Path) -> bool:
     """Whether the first launch stopped by itself. A request from the user or the scheduler leaves its file."""
+    refresh(run_dir)
     record = _record(run_dir)
     return not (record.finished or record.segments[-1].last(Stop) or (run_dir / STOP_REQUEST).exists())
 
@@ -74,9 +77,10 @@ def _awaits_resume(run_dir: Path) -> bool:
 def _use_copies(run_dir: Path, plan: Plan, child: type[Child]) -> int:
     """Make the copies unless they are there, and record them as the job's models. Returns an exit code."""
     if not (run_dir / COPIES).is_dir() and (code := _run(child, "expspec.runtime.smoke.copies", str(run_dir))):
-        if not _record(run_dir).segments[-1].last(Stop):
-            message = f"The process that makes the random copy of the model ended with code {code}."
-            _write(run_dir, Stop.of(JOB_RUNS.fail(message, fix="Look at its output above.")))
+        message = f"The process that makes the random copy of the model ended with code {code}."
+        unexplained = [] if has_failed(run_dir) else [Stop.of(JOB_RUNS.fail(message, fix="Look at its output above."))]
+        with contextlib.closing(RecordWriter(run_dir)) as writer:
+            collect(writer, unexplained)
         return 1
     inputs = _record(run_dir).inputs.model_copy(deep=True)
     for field, source in plan.contract.pinned.items():
