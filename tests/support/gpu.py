@@ -62,7 +62,7 @@ class Machine:
     def train(self, spec, folder=None, *, before="", **options):
         """Train in forked ranks. On the stand-in, it fails if they mixed tensors of the host and the GPU."""
         run = runs.train(spec, folder, before=("" if self.is_real else fake_cuda.INSTALL) + before, **options)
-        assert fake_cuda.faults(run.log) == []
+        assert not (faults := fake_cuda.faults(run.log)), faults
         return run
 
     def launch(self, spec):
@@ -71,5 +71,5 @@ class Machine:
         environment = os.environ | ({} if self.is_real else fake_cuda.environment())
         command = [sys.executable, "-m", "expspec", "run", spec, "--run-dir", folder]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-        assert fake_cuda.faults(done.stderr) == []
+        assert not (faults := fake_cuda.faults(done.stderr)), faults
         return runs.Run(spec, folder, [done.returncode], done.stdout + done.stderr)
