@@ -36,11 +36,9 @@ fi
 # Wait for a background command. Bash would not run traps during a foreground one.
 await() {
   child=$!
-  while true; do
-    status=0
-    wait "$child" || status=$?
-    kill -0 "$child" 2>/dev/null || break
-  done
+  while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done
+  status=0
+  wait "$child" || status=$?
 }
 
 # Once the run is prepared, a file asks every rank to save at the next step and stop.
