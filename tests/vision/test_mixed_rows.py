@@ -47,7 +47,7 @@ def test_with_an_adapter_and_a_frozen_tower(project, strategy):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["fsdp2", "zero3"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "zero3"])
 def test_grpo_samples_and_scores_with_a_reference_model(project, strategy):
     pictured = [{"images": row["images"], "prompt": row["prompt"]} for row in image_rows(2, 1)]
     project.rows("prompts.jsonl", [pictured[0], *prompts(2), pictured[1]])

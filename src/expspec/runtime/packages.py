@@ -11,7 +11,6 @@ from expspec.core.extras import how_to_install
 from expspec.core.findings import Finding
 from expspec.core.text import join_words
 from expspec.core.version import __version__
-from expspec.models.architectures import dimension
 from expspec.plan.linear_attention import BUILD_CAUSAL_CONV, needs_kernels
 from expspec.plan.plan import Plan
 from expspec.plan.requirements import canonical_name, installed, missing_modules, needed
@@ -47,21 +46,9 @@ def check_packages(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
             yield STACK_SUPPORTED.warn(message, fix=_REINSTALL, expected=wanted, observed=version)
     if "trl" not in asked and is_newer_than_table(trl := found["trl"] or ""):
         yield untested_trl(trl)
-    yield from _linear_attention_kernels(plan, inputs)
     if plan.version != __version__:
         message = f"The bundle was compiled by expspec {plan.version}, and {__version__} is installed."
         yield STACK_SUPPORTED.warn(message, fix="Run the bundle's install.sh, or compile the spec again.")
-
-
-def _linear_attention_kernels(plan: Plan, inputs: Inputs) -> Iterator[Finding]:
-    """A bundle does not add these kernels by itself, since they round differently and so change the weights."""
-    model = inputs.models.get("model")
-    if plan.spec.target.device == "cpu" or model is None or not dimension(model.config, "linear_num_key_heads"):
-        return
-    if importlib.util.find_spec("fla") is None:
-        message = "Without flash-linear-attention, this model's linear attention runs in plain torch, which is slower."
-        fix = "Install it where you compile the bundle, or pin it in `stack`. `causal-conv1d` speeds up another part."
-        yield STACK_SUPPORTED.warn(message, fix=fix, field="model")
 
 
 def _require_present(plan: Plan, inputs: Inputs, lacking: list[str]) -> None:

@@ -7,7 +7,7 @@ import pytest
 from expspec.plan.hardware.gpu_check import Found, judge_gpus
 from expspec.plan.hardware.gpus import GIB, GPUS, gpu_named, gpu_of, suggestion
 from expspec.spec.loader import load
-from support.cli import ROOT
+from support.cli import ROOT, expspec
 from support.models import SMALL, planned
 
 REPORTED = {
@@ -81,6 +81,16 @@ def test_a_slice_is_told_from_its_card_and_from_other_slices():
 def test_several_slices_in_one_job(project, devices, warnings):
     result = planned(project, SMALL["llama"], {"target.device": "a100 2g.10gb", "target.devices_per_node": devices})
     assert (result.code, len(result.findings("warn", "device-known"))) == (0, warnings)
+
+
+def test_kubernetes_is_asked_for_the_makers_resource(project):
+    for device, resource in {"MI300X": "amd.com/gpu", "H100": "nvidia.com/gpu"}.items():
+        planned(
+            project, SMALL["llama"], {"target.device": device, "target.launcher": "kubernetes", "target.image": "x"}
+        )
+        result = expspec("compile", project / "spec.yaml", "--offline", "--out", project / device)
+        assert result.code == 0, result.text
+        assert set(re.findall(r"\w+\.com/gpu", (project / device / "kubernetes.yaml").read_text())) == {resource}
 
 
 def test_a_card_that_a_spec_described_before_it_was_listed_keeps_its_names(project):

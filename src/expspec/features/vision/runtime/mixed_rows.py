@@ -1,9 +1,11 @@
-"""GRPO on data in which only some rows have images, which TRL gets wrong in three ways."""
+"""GRPO on data in which only some rows have images, which TRL gets wrong in four ways."""
 
 from typing import Any
 
+import pyarrow.compute
+
 from expspec.runtime.compat.grpo import Generation, before_logprobs, on_generation, on_rollout
-from expspec.runtime.compat.types import Batch, GrpoTrainer
+from expspec.runtime.compat.types import Batch, GrpoTrainer, Trainer
 from expspec.runtime.job import Feature
 
 _IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
@@ -16,6 +18,9 @@ class RowsWithoutImages(Feature[GrpoTrainer]):
     def attach(self, trainer: GrpoTrainer) -> None:
         if "images" not in trainer.train_dataset.column_names:
             return
+        if trainer.accelerator.num_processes > 1 and has_rows_without_images(trainer):
+            # To log the images, TRL would gather them on only those ranks that have some.
+            vars(trainer)["log_multimodal"] = False
         on_generation(trainer, _empty_lists)
         on_rollout(trainer, _count_by_row)
         before_logprobs(trainer, _count_by_row)
@@ -23,6 +28,13 @@ class RowsWithoutImages(Feature[GrpoTrainer]):
             for module in model.modules():
                 if hasattr(type(module), "get_image_features"):
                     module.register_forward_pre_hook(_without_unused_pixels, with_kwargs=True)
+
+
+def has_rows_without_images(trainer: Trainer) -> bool:
+    """Whether a dataset of the trainer has a column of images that is empty in some row."""
+    datasets: list[Any] = [trainer.train_dataset, getattr(trainer, "eval_dataset", None)]
+    columns = [data.data.column("images") for data in datasets if "images" in getattr(data, "column_names", ())]
+    return any(pyarrow.compute.min(pyarrow.compute.list_value_length(c).fill_null(0)).as_py() == 0 for c in columns)
 
 
 def _empty_lists(generation: Generation) -> None:

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import PIL.Image
-import pyarrow.compute
 import torch
 
 from expspec.core.errors import RuleViolation
+from expspec.features.vision.runtime.mixed_rows import has_rows_without_images
 from expspec.plan.batch import ranks
 from expspec.plan.rules.settings import SETTINGS_AGREE
 from expspec.plan.vision import part_of
@@ -27,8 +27,7 @@ class TowerOnEveryRank(Feature[Trainer]):
         return self.spec.target.strategy != "ddp" and ranks(self.spec) > 1
 
     def attach(self, trainer: Trainer) -> None:
-        datasets = (trainer.train_dataset, getattr(trainer, "eval_dataset", None))
-        if not any(map(_is_mixed, datasets)):
+        if not has_rows_without_images(trainer):
             return
         models = [trainer.model, getattr(trainer, "ref_model", None)]
         if self.spec.target.strategy == "zero2":  # it shards only the gradients
@@ -43,13 +42,6 @@ class TowerOnEveryRank(Feature[Trainer]):
                 raise RuleViolation(SETTINGS_AGREE.fail(message, fix=fix, field="target.strategy"))
             pixels = trainer.processing_class.image_processor(images=[[blank]], return_tensors="pt")
             _TowerSync(owners[-1], pixels, trainer.accelerator)
-
-
-def _is_mixed(dataset: Any) -> bool:
-    if "images" not in (getattr(dataset, "column_names", None) or ()):
-        return False
-    fewest = pyarrow.compute.min(pyarrow.compute.list_value_length(dataset.data.column("images")).fill_null(0))
-    return bool(fewest.as_py() == 0)
 
 
 class _TowerSync:
