@@ -23,6 +23,7 @@ from expspec.core.findings import Finding, Report
 from expspec.core.text import display_path
 from expspec.plan.context import ValidationContext
 from expspec.plan.expectations import JOB_RUNS
+from expspec.plan.hardware.torch_builds import judge_installed
 from expspec.plan.validation import describe
 from expspec.record.names import BUNDLE, RECORD, REFUSAL
 from expspec.record.purpose import NOUNS, require_same_purpose
@@ -109,6 +110,8 @@ def started(
             require_still_free(run_dir, resume)
             write_bundle(run_dir / BUNDLE, files or bundle_files(context, run_dir / BUNDLE))
             before_start()
+            if contract.spec.target.launcher == "slurm" and (torch := judge_installed(contract.spec)):
+                print(f"warning  {torch.rule}: {torch.message} {torch.fix}", file=sys.stderr)
             what = "" if context.purpose == "run" else f" {NOUNS[context.purpose]}"
             print(f"Launching{what} in {display_path(run_dir)}: {describe(context)}.", file=sys.stderr)
             launches = _count_launches(run_dir)

@@ -10,6 +10,7 @@ from expspec.bundle.launchers.manifests import job_name, job_variables, launch_s
 from expspec.bundle.launchers.scripts import render_script
 from expspec.bundle.storage import with_plan
 from expspec.plan.allocation import SAVE_SECONDS, Allocation, allocation
+from expspec.plan.hardware.gpus import gpu_of
 from expspec.plan.overlay import CONTAINER, STORAGE, overlaid
 from expspec.plan.plan import Plan
 from expspec.plan.retries import NETWORK_ERROR
@@ -98,7 +99,7 @@ def _pod(plan: Plan, site: Kubernetes, maps: Sequence[ConfigMap], variables: Map
         image=target.image or IMAGE,
         command=["bash", "-c", script.decode()],
         env=environment,
-        resources=_resources(size),
+        resources=_resources(size, _gpu_resource(plan.spec)),
         securityContext=unprivileged if site.user else None,
         volumeMounts=[
             {"name": "bundle", "mountPath": "/bundle"},
@@ -114,7 +115,9 @@ def _pod(plan: Plan, site: Kubernetes, maps: Sequence[ConfigMap], variables: Map
         serviceAccountName=site.service_account,
         securityContext=_restricted(site.user) if site.user else None,
         nodeSelector=site.node_selector,
-        tolerations=[{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}] if size.gpus else None,
+        tolerations=[{"key": _gpu_resource(plan.spec), "operator": "Exists", "effect": "NoSchedule"}]
+        if size.gpus
+        else None,
         containers=[container],
         volumes=[
             {"name": "bundle", "projected": {"sources": [config_map.projection() for config_map in maps]}},
@@ -124,10 +127,14 @@ def _pod(plan: Plan, site: Kubernetes, maps: Sequence[ConfigMap], variables: Map
     )
 
 
-def _resources(size: Allocation) -> dict[str, Any]:
+def _gpu_resource(spec: Spec) -> str:
+    return "amd.com/gpu" if (gpu := gpu_of(spec)) and gpu.is_amd else "nvidia.com/gpu"
+
+
+def _resources(size: Allocation, gpu: str) -> dict[str, Any]:
     """Limits equal to the requests: a quota needs them, and a LimitRange would otherwise set smaller ones."""
     requests = without_empty(cpu=str(size.cpus), memory=size.ram_gib and f"{size.ram_gib}Gi")
-    return {"requests": requests, "limits": requests | ({"nvidia.com/gpu": str(size.gpus)} if size.gpus else {})}
+    return {"requests": requests, "limits": requests | ({gpu: str(size.gpus)} if size.gpus else {})}
 
 
 def _restricted(user: int) -> dict[str, Any]:
