@@ -70,8 +70,9 @@ class Trials:
 
     def _try(self, kind: TrialKind, batch: _Batch) -> Iterator[Trial]:
         completions, ids = list(batch.scored.completions), list(batch.scored.ids)
-        for place in batch.best:
-            completions[place], ids[place] = self._made_up(kind, batch.scored, place)
+        made_up = {place: answer for place in batch.best if (answer := self._made_up(kind, batch.scored, place))}
+        for place, answer in made_up.items():
+            completions[place], ids[place] = answer
         columns = []
         for name, reward in zip(self.trainer.reward_func_names, self.trainer.reward_funcs, strict=True):
             try:
@@ -81,8 +82,8 @@ class Trials:
             except Exception as error:
                 self._note(error, kind, name, reward, batch)
         if len(columns) == len(self.trainer.reward_funcs):
-            for place, group in batch.best.items():
-                yield Trial(kind=kind, group=group, scores=[column[place] for column in columns])
+            for place in made_up:
+                yield Trial(kind=kind, group=batch.best[place], scores=[column[place] for column in columns])
 
     def _scores(self, reward: Any, batch: _Batch, completions: Sequence[Any], ids: Sequence[Any]) -> Scores:
         """Call a reward with the keywords that TRL gives it."""
@@ -103,25 +104,32 @@ class Trials:
             message = str(error) if isinstance(error, UserCodeError) else f"`{name}` raised {redact_error(error)}"
             self._errors[kind, name] = TrialError(kind=kind, reward=name, message=redact_text(message))
 
-    def _made_up(self, kind: TrialKind, scored: Scored, place: int) -> tuple[Any, list[int]]:
-        """A completion in the form that rewards get, and its token ids. Only a conversation's last message changes."""
+    def _made_up(self, kind: TrialKind, scored: Scored, place: int) -> tuple[Any, list[int]] | None:
+        """A completion in the form that rewards get, and its token ids. Only a conversation's last message changes.
+
+        None if the best completion leaves no room for one.
+        """
         best, limit, stop = scored.completions[place], self.trainer.max_completion_length, self.tokenizer.eos_token_id
         if kind == "empty":
             return "" if isinstance(best, str) else [{"role": "assistant", "content": ""}], [stop]
-        text = best if isinstance(best, str) else _content(best[-1])
-        ids = self._without_stop(scored.ids[place])
+        text, ids = best if isinstance(best, str) else _content(best[-1]), self._without_stop(scored.ids[place])
         if kind == "repeated":
+            if 2 * len(ids) >= limit and text == self._decoded(ids):
+                ids = ids[: (limit - 1) // 2]
+                text = self._decoded(ids)
             unit = self.tokenizer.encode(f"\n{text}", add_special_tokens=False)
             added, end = (unit * (_COPIES - 1))[: max(0, limit - 1 - len(ids))], [stop]
         else:
             others = (self._without_stop(other) for other in [*scored.ids[place + 1 :], *scored.ids[: place + 1]])
             filler = [token for other in others for token in other] or self.tokenizer.encode(".")
             added, end = list(itertools.islice(itertools.cycle(filler), max(0, limit - len(ids)))), []
-        if not added:  # there is no room, and so the best completion is compared with itself
-            return best, list(scored.ids[place])
-        whole, start = (self.tokenizer.decode(part, skip_special_tokens=True) for part in (ids + added, ids))
-        text += whole[len(start) :]
+        if not added:
+            return None
+        text += self._decoded(ids + added)[len(self._decoded(ids)) :]
         return text if isinstance(best, str) else [*best[:-1], best[-1] | {"content": text}], [*ids, *added, *end]
+
+    def _decoded(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
     def _without_stop(self, ids: Sequence[int]) -> list[int]:
         return list(ids if is_truncated(self.trainer, ids) else ids[:-1])
