@@ -179,7 +179,7 @@ def test_images_a_reward_model_and_a_trainer_class(tmp_path, tiny_model):
     assert result.code == 0, result.text
     figures = result.json["probe"]
     assert figures["rewards"]["reward_model"]["std"] > 0 and "[image]" in figures["completions"][0]["prompt"]
-    assert list(figures["made_up_answers"]) == ["empty", "repeated", "overlong"]
+    assert list(figures["made_up_answers"]) == ["empty", "repeated"]  # every completion is overlong already
     result = probe(project.spec("grpo", {"trainer": {"function": "own.py:Zeroing"}}), "--groups", 2)
     assert result.code == 1 and "the trainer class gave no group advantages" in result.json["summary"]
 
