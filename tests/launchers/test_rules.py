@@ -176,6 +176,11 @@ def test_a_large_model_must_ask_slurm_for_memory(project, changes, warns):
     assert ("slurm-memory-requested" in result.rules("warn")) == warns, result.text
 
 
+def test_the_disk_estimate_counts_checkpoints_by_time(project):
+    result = planned(project, QWEN3_8B, {"target.launcher": "slurm"}, text=True)
+    assert "the final model and 2 checkpoints of" in result.out
+
+
 def test_after_prefetch_a_job_starts_without_the_hub(project, tmp_path):
     with serving(tmp_path / "login") as hub:
         hub.publish("org/tiny", project / "base")
