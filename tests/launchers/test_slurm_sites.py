@@ -58,6 +58,7 @@ def test_inside_an_allocation_the_ranks_get_all_of_it(cluster, project, variable
     assert not (run / "slurm.job").exists()  # the allocation outlives the run, and must not hold its folder
 
 
+@pytest.mark.slow
 def test_a_job_that_is_queued_from_an_allocation_inherits_nothing_of_it(cluster, project, variables):
     changes = {"target": {"device": "H100", "devices_per_node": 2, "launcher": "slurm"}}
     changes["target.slurm"] = {"gpu_flag": "gpus-per-node", "srun_options": {"job-name": HOSTILE}}
@@ -125,6 +126,7 @@ def test_the_signal_requeues_a_job_whose_ranks_have_not_started(cluster, project
     assert read_record(run).last("pause")["step"] == 0 and not (run / "node-0.json").exists()
 
 
+@pytest.mark.slow
 def test_the_signal_does_not_end_the_verdict(cluster, project, variables, gates):
     (gates / "verify.closed").touch()
     bundle, log = compiled(project.spec("sft", SLURM)), project / "log"

@@ -56,7 +56,9 @@ def run_study(
         before_start(checked)
         launches = _launches(runs, resume, offline, detach)
         if detach:
-            return _submitted(study, folder, {launch.run_dir: launch.job and launch.job.id for launch in launches})
+            return _submitted(
+                study, folder, {launch.run_dir: launch.job.id if launch.job else None for launch in launches}
+            )
         reports = _wait_for_each(launches, progress)
     return _report(study, folder, reports)
 
