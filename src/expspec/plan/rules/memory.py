@@ -8,6 +8,7 @@ from expspec.core.findings import Finding, Table
 from expspec.core.rules import Rule
 from expspec.core.text import join_words, pluralize
 from expspec.models.layout import UnknownArchitecture
+from expspec.plan.allocation import checkpoint_minutes
 from expspec.plan.context import ValidationContext, apply_rules, check
 from expspec.plan.hardware.fitting import Fit, fit_with
 from expspec.plan.hardware.gpus import Gpu, gpu_of
@@ -151,9 +152,11 @@ def _table(context: ValidationContext, fit: Fit, gpu: Gpu, host: HostEstimate) -
     )
     saves = -(-context.steps // every) if every and context.steps else 0
     saves = min(saves, train.keep_checkpoints or saves) if context.steps else train.keep_checkpoints or 0
+    if checkpoint_minutes(context.spec):  # the older one is deleted once the newer is whole
+        saves = saves + 2 if train.save_every else (train.keep_checkpoints or 1) + 1
     saves += keeps_best
     note = "the final " + ("adapter" if work.adapter else "model")
-    if train.save_every or keeps_best:
+    if train.save_every or keeps_best or checkpoint_minutes(context.spec):
         note += (
             f" and {pluralize(saves, 'checkpoint')} of {gib(checkpoint)}"
             if saves
