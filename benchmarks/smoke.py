@@ -8,6 +8,7 @@ with 1 if a smoke test takes three times the run's CPU time, or 4 GB.
 """
 
 import argparse
+import compileall
 import itertools
 import json
 import os
@@ -21,6 +22,8 @@ import psutil
 import yaml
 from startup import make_spec
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import expspec
 
 EXPSPEC = [sys.executable, "-m", "expspec"]
 TOKENS = 151_669
@@ -91,7 +94,7 @@ def cost_of(words, folder):
         process = psutil.Popen([*EXPSPEC, *words], cwd=folder, env=environment, stdout=output, stderr=output)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             peak = max(peak, memory_of(process))
-            time.sleep(0.25)
+            time.sleep(0.5)
         output.seek(0)
         assert ended[1] == 0, output.read()
     usage = ended[2]
@@ -111,6 +114,7 @@ def main():
     repeat = parser.parse_args().repeat
     with tempfile.TemporaryDirectory() as scratch:
         folder, costs = make_spec(Path(scratch)).parent, {}
+        compileall.compile_dir(Path(expspec.__file__).parent, quiet=2)  # a job never writes bytecode
         write_8b(folder / "8b")
         for name, content in {"run, tiny SFT": TINY, **{name: COMMON | own for name, own in SPECS.items()}}.items():
             (folder / "spec.yaml").write_text(yaml.safe_dump(content))

@@ -175,6 +175,7 @@ def test_an_error_in_a_reward_points_at_the_users_file(project):
     assert "KeyError" in result.json["summary"] and (project / result.json["run_dir"] / "error.txt").is_file()
 
 
+@pytest.mark.slow
 def test_a_callback_that_fails_only_on_a_resume_is_found(project):
     source = "from transformers import TrainerCallback\n\n\nclass Fresh(TrainerCallback):\n"
     project.write(

@@ -11,9 +11,10 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NoReturn
 
+from expspec.features import import_used, used_features
 from expspec.plan.batch import ranks
 from expspec.plan.methods import method_of
 from expspec.runtime.processes import Child
@@ -25,15 +26,32 @@ def can_fork(spec: Spec) -> bool:
     return sys.platform == "linux" and spec.target.device == "cpu" and ranks(spec) == 1
 
 
-def import_stack(spec: Spec) -> None:
-    """Import what every stage needs. An error is left to the first stage, which records it."""
+@contextlib.contextmanager
+def warming_up(spec: Spec) -> Iterator[None]:
+    """Import what every launch needs. The block may use torch, and whatever it loads and compiles is inherited too.
+
+    It gets a single thread, since OpenMP's would be missing in a fork. An import error is left to the launch.
+    """
     gc.disable()  # as in train.py
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     with contextlib.suppress(Exception):
         importlib.import_module("expspec.runtime.training")
         getattr(importlib.import_module("trl"), method_of(spec).trainer_class)
-        importlib.import_module("expspec.runtime.setup.model")
+        features = importlib.import_module("expspec.runtime.assembly").FEATURE_ORDER
+        import_used((entry.partition(":")[0] for entry in features), used_features(spec))
+        if spec.lora:
+            importlib.import_module("bitsandbytes")  # PEFT imports it if it is installed
     gc.freeze()
     gc.enable()
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        gc.collect()
+        gc.freeze()
 
 
 class ForkedChild(Child):

@@ -30,7 +30,7 @@ from expspec.record.reader import Record, read_record
 from expspec.record.writer import RecordWriter
 from expspec.runtime.node import Node
 from expspec.runtime.processes import Child
-from expspec.runtime.smoke.forking import ForkedChild, can_fork, import_stack
+from expspec.runtime.smoke.forking import ForkedChild, can_fork, warming_up
 from expspec.sources.content import content_hash
 from expspec.spec.pins import ModelSource
 
@@ -43,13 +43,16 @@ def main(arguments: list[str]) -> int:
         return _launch(run_dir, rank, command, Child) if code == 0 and _awaits_resume(run_dir) else code
     plan = read_plan(run_dir / BUNDLE)
     child = ForkedChild if can_fork(plan.spec) else Child
-    if child is ForkedChild:
-        import_stack(plan.spec)
-    code = _use_copies(run_dir, plan, child) or _launch(run_dir, rank, command, child)
+    if _make_copies(run_dir, plan):
+        return 1
+    _use_copies(run_dir, plan)
+    code = _launch(run_dir, rank, command, child)
     if code == 0 and _awaits_resume(run_dir):
         print("Resuming from the checkpoint, in a new process.", file=sys.stderr)
-        code = _run(child, "expspec.runtime.prepare", str(run_dir / BUNDLE), str(run_dir), "--resume")
-        code = code or _use_copies(run_dir, plan, child) or _launch(run_dir, rank, command, child)
+        if code := _run(child, "expspec.runtime.prepare", str(run_dir / BUNDLE), str(run_dir), "--resume"):
+            return code
+        _use_copies(run_dir, plan)
+        code = _launch(run_dir, rank, command, child)
     if code == 0 and plan.spec.lora and (record := _record(run_dir)).finished and record.updates.effective:
         _write(run_dir, Noted(finding=StoredFinding.of(_merged(run_dir))))
     return code
@@ -74,14 +77,27 @@ def _awaits_resume(run_dir: Path) -> bool:
     return not (record.finished or record.segments[-1].last(Stop) or (run_dir / STOP_REQUEST).exists())
 
 
-def _use_copies(run_dir: Path, plan: Plan, child: type[Child]) -> int:
-    """Make the copies unless they are there, and record them as the job's models. Returns an exit code."""
-    if not (run_dir / COPIES).is_dir() and (code := _run(child, "expspec.runtime.smoke.copies", str(run_dir))):
+def _make_copies(run_dir: Path, plan: Plan) -> int:
+    """Returns an exit code. A job that was requeued has them already."""
+    if (run_dir / COPIES).is_dir():
+        return 0
+    if can_fork(plan.spec):
+        with warming_up(plan.spec):
+            from expspec.runtime.smoke import copies
+
+            code = copies.main(run_dir)
+    else:  # this process must not hold a GPU
+        code = _run(Child, "expspec.runtime.smoke.copies", str(run_dir))
+    if code:
         message = f"The process that makes the random copy of the model ended with code {code}."
         unexplained = [] if has_failed(run_dir) else [Stop.of(JOB_RUNS.fail(message, fix="Look at its output above."))]
         with contextlib.closing(RecordWriter(run_dir)) as writer:
             collect(writer, unexplained)
-        return 1
+    return code
+
+
+def _use_copies(run_dir: Path, plan: Plan) -> None:
+    """Record the copies as the job's models, and its export as that of a smoke test."""
     inputs = _record(run_dir).inputs.model_copy(deep=True)
     for field, source in plan.contract.pinned.items():
         if isinstance(source, ModelSource):
@@ -92,7 +108,6 @@ def _use_copies(run_dir: Path, plan: Plan, child: type[Child]) -> int:
     lineage = read_lineage(run_dir)
     assert lineage is not None, "`prepare` has recorded it"
     _write(run_dir, inputs, Lineage(**replace(lineage, purpose="smoke").to_json()))
-    return 0
 
 
 def _merged(run_dir: Path) -> Finding:
