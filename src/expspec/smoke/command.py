@@ -14,7 +14,7 @@ from expspec.core.text import display_path
 from expspec.plan.allocation import has_own_python
 from expspec.plan.bundled_files import gather
 from expspec.plan.context import ValidationContext
-from expspec.plan.requirements import installed, missing_modules
+from expspec.plan.requirements import missing_modules
 from expspec.plan.rules.requirements import IMPORTS_AVAILABLE
 from expspec.plan.smoke import COPIES, options_for
 from expspec.plan.validation import validate
@@ -63,7 +63,7 @@ def _launched(context: ValidationContext, run_dir: Path | None, on_target: bool,
         with started(context, run_dir, resume=False, offline=offline) as launch:
             report = launch.wait()
     except JobCannotStart as refusal:
-        if not on_target and not installed(["trl"])["trl"]:  # nothing is known about the job
+        if not on_target:  # this machine lacks a package, which says nothing about the job
             raise
         return Report(refusal.findings)
     if report is None:
