@@ -142,6 +142,7 @@ def test_only_its_own_bundle_gets_its_verdict_and_ls_marks_it(kept):
     assert expspec("verify", folder / "bundle", folder, "--json").json["summary"].startswith("Smoke test")
     (listed,) = expspec("ls", folder, "--json").json["runs"]
     assert (listed["purpose"], listed["verdict"]) == ("smoke", "unverified")
+    assert "in use already" in smoke(kept[1], "--run-dir", folder).json["summary"]
     assert "(smoke)" in expspec("ls", folder).out and not (folder / "spec.yaml").exists()
 
 

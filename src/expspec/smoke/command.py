@@ -9,6 +9,7 @@ from pathlib import Path
 from expspec.bundle.environment import job_caches
 from expspec.bundle.launchers import LAUNCHERS
 from expspec.bundle.run import JobCannotStart, started, write_for_later
+from expspec.core.errors import ExpspecError
 from expspec.core.findings import Finding, Report, first_problem
 from expspec.core.text import display_path
 from expspec.plan.allocation import has_own_python
@@ -18,7 +19,7 @@ from expspec.plan.requirements import missing_modules
 from expspec.plan.rules.requirements import IMPORTS_AVAILABLE
 from expspec.plan.smoke import COPIES, options_for
 from expspec.plan.validation import validate
-from expspec.record.names import BUNDLE, MODEL
+from expspec.record.names import BUNDLE, MODEL, RECORD
 from expspec.record.reader import read_record
 from expspec.smoke.spec import on_cpu, smoke_spec
 from expspec.sources.imports import Need
@@ -29,6 +30,8 @@ from expspec.verify.run import judge
 
 def smoke(contract: Contract, run_dir: Path | None = None, *, on_target: bool = False, offline: bool = False) -> Report:
     """Without `run_dir`, the random weights are deleted after a pass."""
+    if run_dir and (run_dir / RECORD).exists():
+        raise ExpspecError(f"{display_path(run_dir)} is in use already.", fix="Choose a new folder.")
     with job_caches(contract.spec if on_target else on_cpu(contract.spec)):
         real, checked = validate(contract, offline=offline, configs_only=True)
         if checked.verdict == "fail" or real.batch is None:
@@ -37,9 +40,10 @@ def smoke(contract: Contract, run_dir: Path | None = None, *, on_target: bool = 
         options = options_for(contract, real.batch, on_target=on_target)
         context = ValidationContext(replace(contract, spec=spec), real.inputs, batch, purpose="smoke", options=options)
         warnings = [finding for finding in checked.findings if finding.status == "warn"]
+        uses_this_python = not (on_target or has_own_python(spec) or "PYTHONPATH" in spec.target.env)
         if LAUNCHERS[spec.target.launcher].how_to_start(spec):
             report = write_for_later(context, run_dir)
-        elif not (on_target or has_own_python(spec)) and (missing := list(_missing_imports(real.inputs))):
+        elif uses_this_python and (missing := list(_missing_imports(real.inputs))):
             report, warnings = Report(missing), [each for each in warnings if each.rule != IMPORTS_AVAILABLE.id]
         else:
             report = _launched(context, run_dir, on_target, offline)

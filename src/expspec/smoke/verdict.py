@@ -49,7 +49,7 @@ def report(context: RunContext) -> Report:
 
 def _checked(context: RunContext) -> Iterator[Finding]:
     record = context.record
-    reported = {event.finding.rule for event in (*record.events(Noted), *record.events(Stop))}
+    reported = {event.finding.rule for event in record.events(Noted)} | {stop.rule for stop in record.events(Stop)}
     rules = reported | {rule.id for rule in (*_JUDGED, *_OF_THE_EXPORT)}
     calls = sum(event.attempts for event in record.events(Episodes))
     for _, finding in run_checks(context, weights=record.finished):

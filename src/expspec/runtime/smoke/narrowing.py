@@ -91,7 +91,7 @@ def _fit_rope(section: Config, old: int, new: int) -> None:
 
 def _narrow_recurrent_layers(section: Config, heads: int, head: int) -> None:
     """Linear attention and Mamba, whose heads must add up to a multiple of the width."""
-    if _is_size(keys := section.get("linear_num_key_heads")):
+    if keys := _first(section, ("linear_num_key_heads",)):
         values_per_key = min(2, section["linear_num_value_heads"] // keys)
         section["linear_num_key_heads"] = min(keys, heads)
         section["linear_num_value_heads"] = min(keys, heads) * values_per_key
