@@ -113,7 +113,7 @@ def judge(point, folder):
     path = folder / "spec.yaml"
     path.write_text(yaml.safe_dump(spec_of(point)))
     draft = ValidationContext(load(path), Inputs(models={"model": ModelFacts(CONFIGS[point["model"]])}))
-    (finding,) = [result for result in memory_fits(draft) if hasattr(result, "status")]
+    (finding,) = [result for result in memory_fits(draft) if getattr(result, "rule", None) == "memory-fits"]
     work = workload_of(draft.spec, draft.inputs, models_of(draft.inputs), draft.batch)
     found = estimate(replace(work, full_logits=not (point.get("chunked_loss") or point.get("liger"))))
     estimated = getattr(found, METRICS.get(point["metric"], "peak"))

@@ -16,6 +16,7 @@ RESISTS_SHORTCUTS = Rule(
 )
 SCORES_ANY_ANSWER = Rule(
     "reward-scores-any-answer",
-    reason="Sooner or later a policy gives an empty or a truncated answer, and a reward that raises on it ends the run.",
+    reason="Sooner or later a policy gives an empty or a truncated answer, and a reward that raises on it ends the "
+    "run.",
     fix="Return a low score for such an answer.",
 )
