@@ -41,7 +41,7 @@ class TowerOnEveryRank(Feature[Trainer]):
                 fix = "Use `strategy: ddp`, or give every row an image."
                 raise RuleViolation(SETTINGS_AGREE.fail(message, fix=fix, field="target.strategy"))
             pixels = trainer.processing_class.image_processor(images=[[blank]], return_tensors="pt")
-            _TowerSync(owners[-1], pixels, trainer.accelerator)
+            _TowerSync(owners, pixels, trainer.accelerator)
 
 
 class _TowerSync:
@@ -51,7 +51,9 @@ class _TowerSync:
     the language model. So the tower runs at the same point on all ranks, as the engine's collectives require.
     """
 
-    def __init__(self, model: Any, pixels: Mapping[str, Any], accelerator: Any) -> None:
+    def __init__(self, owners: list[Any], pixels: Mapping[str, Any], accelerator: Any) -> None:
+        """`owners` are the nested modules that have `get_image_features`. The last one runs the tower."""
+        model = owners[-1]
         self.model, self.accelerator, self.tower = model, accelerator, model.get_image_features
         accepted = inspect.signature(self.tower).parameters
         self.pixels = {name: value for name, value in pixels.items() if name in accepted}
@@ -64,7 +66,8 @@ class _TowerSync:
             return self.tower(*arguments, **keywords)
 
         model.get_image_features = announced
-        model.register_forward_pre_hook(self._before_model, with_kwargs=True)
+        for owner in owners:  # ZeRO-3 begins a forward pass with a collective, in a hook on the outermost
+            owner.register_forward_pre_hook(self._before_model, with_kwargs=True)
 
     def _before_model(self, _: Any, __: Any, keywords: dict[str, Any]) -> None:
         if not self.has_inner_hooks:  # by now the engine has added its own hooks, and these must come before them
