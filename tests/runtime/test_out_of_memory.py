@@ -51,7 +51,8 @@ def test_an_epochs_last_batch_is_filled_with_fewer_repeated_rows(project):
     failed = train(spec_under(project, "ddp", "sft", STEPS), before=at_step(3, f"import torch; {RAISE}"))
     run = train(spec_under(project, "ddp", "sft", STEPS | SMALLER), failed.folder, resume=True)
     run.verified()
-    first, again = (event["tokens"] for event in run.record.events("step") if event["step"] == 3)
+    events = map(json.loads, (run.folder / "record.jsonl").read_text().splitlines())
+    first, again = (event["tokens"] for event in events if event["event"] == "step" and event["step"] == 3)
     assert again < first
 
 
