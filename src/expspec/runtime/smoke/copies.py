@@ -35,7 +35,6 @@ _OF_THE_WEIGHTS = ("config.json", LINEAGE, "trainer_state.json")
 
 def main(run_dir: Path) -> int:
     job = Job.open(run_dir)
-    verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     sources = {field: source for field, source in job.plan.contract.pinned.items() if isinstance(source, ModelSource)}
@@ -59,7 +58,6 @@ def main(run_dir: Path) -> int:
         return 1
     finally:
         job.writer.close()
-        transformers.logging.set_verbosity(verbosity)
     return 0
 
 

@@ -11,13 +11,15 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from expspec.features import import_used, used_features
 from expspec.plan.batch import ranks
 from expspec.plan.methods import method_of
 from expspec.runtime.processes import Child
+from expspec.sources.model import read_config
 from expspec.spec.model import Spec
 
 
@@ -26,32 +28,23 @@ def can_fork(spec: Spec) -> bool:
     return sys.platform == "linux" and spec.target.device == "cpu" and ranks(spec) == 1
 
 
-@contextlib.contextmanager
-def warming_up(spec: Spec) -> Iterator[None]:
-    """Import what every launch needs. The block may use torch, and whatever it loads and compiles is inherited too.
+def import_stack(spec: Spec, model: Path) -> None:
+    """Import what every stage needs, and compute nothing: torch's thread pools do not survive a fork.
 
-    It gets a single thread, since OpenMP's would be missing in a fork. An import error is left to the launch.
+    An error is left to the first stage, which records it.
     """
     gc.disable()  # as in train.py
-    import torch
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     with contextlib.suppress(Exception):
         importlib.import_module("expspec.runtime.training")
         getattr(importlib.import_module("trl"), method_of(spec).trainer_class)
         features = importlib.import_module("expspec.runtime.assembly").FEATURE_ORDER
         import_used((entry.partition(":")[0] for entry in features), used_features(spec))
-        if spec.lora:
-            importlib.import_module("bitsandbytes")  # PEFT imports it if it is installed
+        getattr(importlib.import_module("transformers"), read_config(model / "config.json")["architectures"][0])
+    for optional in ("deepspeed", "bitsandbytes") if spec.lora else ("deepspeed",):
+        with contextlib.suppress(Exception):  # accelerate and PEFT import them wherever they are installed
+            importlib.import_module(optional)
     gc.freeze()
     gc.enable()
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        gc.collect()
-        gc.freeze()
 
 
 class ForkedChild(Child):

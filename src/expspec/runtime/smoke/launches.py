@@ -30,7 +30,7 @@ from expspec.record.reader import Record, read_record
 from expspec.record.writer import RecordWriter
 from expspec.runtime.node import Node
 from expspec.runtime.processes import Child
-from expspec.runtime.smoke.forking import ForkedChild, can_fork, warming_up
+from expspec.runtime.smoke.forking import ForkedChild, can_fork, import_stack
 from expspec.sources.content import content_hash
 from expspec.spec.pins import ModelSource
 
@@ -43,7 +43,9 @@ def main(arguments: list[str]) -> int:
         return _launch(run_dir, rank, command, Child) if code == 0 and _awaits_resume(run_dir) else code
     plan = read_plan(run_dir / BUNDLE)
     child = ForkedChild if can_fork(plan.spec) else Child
-    if _make_copies(run_dir, plan):
+    if child is ForkedChild:
+        import_stack(plan.spec, Path(_record(run_dir).inputs.paths["model"]))
+    if _make_copies(run_dir, child):
         return 1
     _use_copies(run_dir, plan)
     code = _launch(run_dir, rank, command, child)
@@ -77,18 +79,11 @@ def _awaits_resume(run_dir: Path) -> bool:
     return not (record.finished or record.segments[-1].last(Stop) or (run_dir / STOP_REQUEST).exists())
 
 
-def _make_copies(run_dir: Path, plan: Plan) -> int:
+def _make_copies(run_dir: Path, child: type[Child]) -> int:
     """Returns an exit code. A job that was requeued has them already."""
     if (run_dir / COPIES).is_dir():
         return 0
-    if can_fork(plan.spec):
-        with warming_up(plan.spec):
-            from expspec.runtime.smoke import copies
-
-            code = copies.main(run_dir)
-    else:  # this process must not hold a GPU
-        code = _run(Child, "expspec.runtime.smoke.copies", str(run_dir))
-    if code:
+    if code := _run(child, "expspec.runtime.smoke.copies", str(run_dir)):
         message = f"The process that makes the random copy of the model ended with code {code}."
         unexplained = [] if has_failed(run_dir) else [Stop.of(JOB_RUNS.fail(message, fix="Look at its output above."))]
         with contextlib.closing(RecordWriter(run_dir)) as writer:
