@@ -25,4 +25,6 @@ def describe(context: ValidationContext) -> str:
     length = f"{epochs:g} epoch{'s' * (epochs != 1)}" if context.steps is None else pluralize(context.steps, "step")
     devices = pluralize(ranks(spec), "CPU rank" if spec.target.device == "cpu" else spec.target.device)
     method = ("LoRA " if spec.lora else "") + spec.method.upper()
+    if context.purpose == "probe":
+        return f"sampling from the starting model, on {devices}"
     return f"{method}, {length} of {pluralize(spec.train.batch_size or 0, 'sequence')}, on {devices}"
