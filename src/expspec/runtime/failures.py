@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 import traceback
-from dataclasses import replace
 from pathlib import Path
 
 from expspec.core.errors import ExpspecError
@@ -77,7 +76,7 @@ def _crash(job: Job, error: BaseException) -> Finding:
     if isinstance(error, UserCodeError):
         return JOB_RUNS.fail(str(error), fix=error.fix or fix, field=error.field, **place)
     if finding := out_of_memory(job, error, fix):
-        return replace(finding, **place)
+        return JOB_RUNS.fail(finding.message, fix=finding.fix, **place)
     if own:
         named = [frame.name for frame in own if not frame.name.startswith("<")]
         culprit = f"`{named[0]}`" if named and own[0].name != "<module>" else f"Importing {Path(own[0].filename).name}"

@@ -96,7 +96,7 @@ def _same_rows(first: Step, before: Batch | None, again: Step, now: Batch | None
     if before is None or now is None or not is_smaller_split(before, now):
         return first.data == again.data
     if now.rollout:  # every micro-batch is given the rank's whole share of the rollout
-        sums = [int(data, 16) for data in (first.data, again.data) if re.fullmatch("[0-9a-f]+", data or "")]
+        sums = [int(data, 16) for data in (first.data or "", again.data or "") if re.fullmatch("[0-9a-f]+", data)]
         return len(sums) == 2 and (sums[0] * now.accumulation - sums[1] * before.accumulation) % 2**64 == 0
     # accelerate repeats rows to fill an epoch's last micro-batch on every rank, and smaller ones need fewer.
     is_filled = now.replicas > 1 and bool(begin and begin.steps_per_epoch and again.step % begin.steps_per_epoch == 0)
