@@ -68,7 +68,7 @@ def test_the_servers_flags_pass_vllms_own_parser(project, tmp_path):
     trl = {"vllm_max_model_length": 512, "vllm_model_impl": "transformers", "trust_remote_code": True}
     for changes in (
         {},
-        {"target.vllm.tensor_parallel": 2, "grpo.top_p": 0.9, "train.precision": "fp16-mixed", "trl": trl},
+        {"target.vllm.tensor_parallel": 2, "grpo.top_k": 50, "train.precision": "fp16-mixed", "trl": trl},
     ):
         bundle = compiled(project.spec("grpo", {"target": {"device": "H100", "vllm": {"mode": "server"}}, **changes}))
         lines.append(

@@ -27,11 +27,10 @@ IS_ON = bool(os.environ.get("EXPSPEC_TEST_VLLM"))
 pytestmark = pytest.mark.skipif(not IS_ON, reason="needs a real vLLM: run scripts/test-vllm")
 both_modes = pytest.mark.parametrize("mode", ["colocate", "server"])
 
-FORKS = multiprocessing.get_context("forkserver")
 if IS_ON:  # importing these takes longer than a test
     _VLLM = ["v1.worker.cpu_worker", "entrypoints.cli.serve", "entrypoints.cli.main", "model_executor.models.llama"]
-    _STACK = ["expspec.runtime.training", "trl.trainer.grpo_trainer", "peft", "support.runs"]
-    FORKS.set_forkserver_preload([*_STACK, *(f"vllm.{name}" for name in _VLLM)])
+    _VLLM += ["v1.worker.cpu_model_runner", "entrypoints.llm", "v1.engine.llm_engine"]
+    multiprocessing.set_forkserver_preload([*(f"vllm.{name}" for name in _VLLM), "support.warm"])
 
 SLOWLY = {"train.learning_rate": 1e-6}
 LORA = {"lora": {"rank": 8, "alpha": 32}}
@@ -77,7 +76,9 @@ def server_for(spec):
     words = finished("bash", compiled(spec) / "vllm.sh", spec.parent / "base", "127.0.0.1", port, env=echo).out
     source = f"import sys; sys.argv = {words.splitlines()!r}; from vllm.entrypoints.cli.main import main; main()"
     log.write_text("")
-    server = FORKS.Process(target=runs._rank, args=(source, str(log), os.environ | {"VLLM_SERVER_DEV_MODE": "1"}))
+    server = runs._context().Process(
+        target=runs._rank, args=(source, str(log), os.environ | {"VLLM_SERVER_DEV_MODE": "1"})
+    )
     server.start()
 
     def answers():

@@ -20,7 +20,7 @@ def sample_weights(model: Any, dtype: torch.dtype, device: torch.device) -> dict
     """The same elements at each call, of tensors that training changes, rounded to `dtype`. Every rank calls this."""
     sources = _changing(model)
     sample = {}
-    # An odd stride takes each kind of projection in turn, and more than one column of a matrix.
+    # The strides are odd, since an even one could stay in one column of a matrix.
     for name in list(sources)[:: len(sources) // TENSORS | 1]:
         source = sources[name]
         is_adapted = isinstance(source, LoraLayer)
