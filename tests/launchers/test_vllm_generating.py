@@ -186,6 +186,19 @@ def test_teachers(project, mode):
     assert all(met["taught"] for event in run.record.events("teachers") for met in event["met"])
 
 
+def as_published(folder):
+    """Give a tiny Gemma 3 the tensor names and the newline tokens of the real one, which vLLM looks up."""
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["\n" * length for length in range(1, 5)])
+    tokenizer.save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")
+    nested = {name.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for name, w in weights.items()}
+    save_file(nested, folder / "model.safetensors", {"format": "pt"})
+
+
 SAME_PROMPT_IDS = """
 from trl.generation.vllm_generation import VLLMGeneration
 _generate = VLLMGeneration.generate
@@ -206,12 +219,8 @@ def test_images(tmp_path, mode, model_type):
     shutil.rmtree(project / "base")
     architectures.make(model_type, project / "base")
     widen(project / "base")
-    if model_type == "gemma3":  # vLLM looks these up by name
-        from transformers import AutoTokenizer
-
-        tokenizer = AutoTokenizer.from_pretrained(project / "base")
-        tokenizer.add_tokens(["\n" * length for length in range(1, 5)])
-        tokenizer.save_pretrained(project / "base")
+    if model_type == "gemma3":
+        as_published(project / "base")
     limits = {"vision.max_pixels": 64 * 64} if model_type == "qwen3_vl" else {}
     run = train(project.spec("grpo", settings(mode, limits, {"vision.tower": "trained"})), before=SAME_PROMPT_IDS)
     assert assert_in_sync(run, 2).findings("pass", "vision-parts-as-asked")

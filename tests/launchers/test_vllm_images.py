@@ -1,4 +1,4 @@
-"""A colocated vLLM expands image placeholders itself, so it must get the prompt from before the processor did."""
+"""Vision-language models with vLLM: it expands image placeholders itself, and has its own names for some tensors."""
 
 from types import SimpleNamespace
 
@@ -6,6 +6,7 @@ import pytest
 import transformers
 from PIL import Image
 
+from expspec.runtime.compat.vllm_names import send_names_that_vllm_loads
 from expspec.runtime.sampler.image_prompts import collapsed, send_placeholders
 from support.vision import VISION_MODEL
 
@@ -44,3 +45,13 @@ def test_a_prompt_that_vllm_expands_differently_is_reported_once(tokens_per_imag
     outputs = llm.generate([pictured, {"prompt_token_ids": [1, 2]}, pictured])
     assert (outputs[0].prompt_token_ids == pictured["prompt_token_ids"]) == (not warnings)
     assert [(finding.rule, finding.status) for finding in found] == [("sampler-matches-trainer", "warn")] * warnings
+
+
+@pytest.mark.parametrize(("model_type", "level"), [("gemma3", "vision_model."), ("mistral3", "")])
+def test_only_gemma_3s_tower_is_sent_under_its_published_names(model_type, level):
+    weights = {"model.vision_tower.post_layernorm.bias": 1, "lm_head.weight": 2}
+    generation = SimpleNamespace(model_impl="vllm", _iter_named_params=weights.items)
+    model = SimpleNamespace(config=SimpleNamespace(model_type=model_type))
+    send_names_that_vllm_loads(SimpleNamespace(model=model, vllm_generation=generation))
+    sent = dict(generation._iter_named_params())
+    assert sent == {f"model.vision_tower.{level}post_layernorm.bias": 1, "lm_head.weight": 2}

@@ -78,6 +78,7 @@ NEEDS: dict[str, dict[str, tuple[str, ...]]] = {
         "trl.trainer.grpo_trainer": ("create_model_from_path(model_id)",),
     },
     "generation": {"trl:GRPOTrainer": ("_tokenize_prompts(prompts)", "._pending_extra_logs")},
+    "vllm_names": {"trl.generation.vllm_generation:VLLMGeneration": ("_iter_named_params()",)},
     "fsdp2": {"accelerate:Accelerator": ("_prepare_fsdp2()",), "trl.trainer.grpo_trainer": ("prepare_fsdp(model)",)},
 }
 

@@ -13,6 +13,7 @@ from expspec.plan.vllm import GAP_WINDOW, SAMPLER_UPDATED, SERVER_URL, gaps, mis
 from expspec.record.events import SamplerWatched, Step
 from expspec.runtime.compat.trainer import sees_images
 from expspec.runtime.compat.types import GrpoTrainer
+from expspec.runtime.compat.vllm_names import send_names_that_vllm_loads
 from expspec.runtime.job import Build, Feature
 from expspec.runtime.processes import free_port
 from expspec.runtime.sampler.engines import Colocated, Served
@@ -42,6 +43,7 @@ class VllmSampler(Feature[GrpoTrainer]):
         self.job.recorder.listeners.append(self._watch)
         self._engine = Served(trainer) if trainer.vllm_generation.mode == "server" else Colocated(trainer)
         self._engine.seed(self.job.resume_from)
+        send_names_that_vllm_loads(trainer)
         if isinstance(self._engine, Colocated) and sees_images(trainer):
             llm, image_id = trainer.vllm_generation.llm, trainer.model.config.image_token_id
             send_placeholders(llm, trainer.processing_class, image_id, self.job.writer.report)
