@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.models.adapters import lora_targets, matching
-from expspec.models.architectures import known_architecture, quantization
+from expspec.models.architectures import quantization
 from expspec.models.names import is_head, token_embeddings_of
 from expspec.plan.batch import ranks
 from expspec.plan.context import ValidationContext, check
@@ -39,7 +39,7 @@ def tied_embeddings_stay_tied(context: ValidationContext) -> Iterator[Finding]:
     lora, model = context.spec.lora, context.inputs.models.get("model")
     if not samples_with_vllm(context.spec) or lora is None or model is None:
         return
-    architecture = known_architecture(model.config)
+    architecture = model.architecture
     modules = architecture.modules if architecture else ()
     if not (any(module.tied for module in modules) if architecture else model.config.get("tie_word_embeddings")):
         return
