@@ -18,7 +18,7 @@ from expspec.spec.target import Target
 
 S = TypeVar("S", bound=Section)
 
-COMPLETION_TOKENS = 8
+COMPLETION_TOKENS = 4
 COMPLETIONS = 8
 TURNS = 3
 TIME_LIMIT = "01:00:00"
