@@ -92,6 +92,7 @@ target:
   device: B200
   devices_per_node: 4
   strategy: fsdp2 # assumed
+  average_head_gradient: true
 
 logging:
   report_to: wandb

@@ -53,3 +53,4 @@ target:  # all assumed
   device: B200
   devices_per_node: 8
   strategy: fsdp2
+  average_head_gradient: true

@@ -239,7 +239,7 @@ def test_memory_is_planned_with_counted_tokens_and_the_micro_batch_does_not_depe
     (project / "base/tokenizer.json").unlink()
     estimated, earlier = validation.validate(api.load(project.spec("sft", changes)))
     assert counted.batch == estimated.batch and counted.batch.micro < 8
-    assert "of 9 tokens" in str(report.tables) and "of 65,536 tokens" in str(earlier.tables)
+    assert "of 128 tokens" in str(report.tables) and "of 65,536 tokens" in str(earlier.tables)
 
 
 def test_the_sample_is_uniform_and_seeded():

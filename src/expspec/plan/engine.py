@@ -25,6 +25,11 @@ def engine_requirements(spec: Spec) -> dict[str, str | None]:
     return packages
 
 
+def keeps_head_in_root(spec: Spec) -> bool:
+    """Whether FSDP2 must not make the output head a unit of its own, whose gradient TRL would not average."""
+    return spec.target.average_head_gradient or spec.target.cpu_offload == "all"
+
+
 def steps_with_bitsandbytes(spec: Spec) -> bool:
     return spec.train.optimizer.endswith("bit")
 

@@ -63,7 +63,9 @@ def drop_the_rest(config: Recipe) -> None:
     for name in list(config.pending):
         if "offload" in name and config.peek(name) not in (None, False, "none"):
             config.drop(
-                name, "Offloading is not carried over, so the job needs more GPU memory.", affects_training=True
+                name,
+                "Offloading is not carried over. If the job does not fit, set `target.cpu_offload`.",
+                affects_training=True,
             )
         else:
             config.drop(name, "The bundle has an accelerate config of its own.")

@@ -34,6 +34,12 @@ class Target(Section):
         doc="What to keep in RAM instead of on the GPUs: `optimizer` (with the gradients) under ZeRO, or `all` (also "
         "the weights) under `fsdp2` or `zero3`.",
     )
+    average_head_gradient: bool = setting(
+        False,
+        doc="Under `fsdp2`, average the gradient of an untied output head over all ranks, where TRL would not. Set it "
+        "if "
+        "`engine-keeps-contract` warns. It is off by default only so that existing specs keep their weights.",
+    )
     launcher: Literal["local", "slurm", "kubernetes", "skypilot"] = setting("local", doc="What starts the job.")
     micro_batch_size: Count | None = setting(
         None,

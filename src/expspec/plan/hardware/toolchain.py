@@ -20,10 +20,14 @@ _WITHOUT_COMPILER = re.compile(r"(^|[/#])(python:[\w.]*-?(slim|alpine)|nvidia/cu
 _BRINGS_COMPILER = re.compile(r"gcc|g\+\+|clang|build-essential|build-base|compiler")
 
 
+def has_fused_head(spec: Spec, trl: str) -> bool:
+    """Whether this release of TRL computes the loss from the head's weight, without calling the head."""
+    return minor_release(trl) >= FUSED_HEAD and not method_of(spec).keeps_full_logits
+
+
 def uses_triton(spec: Spec, trl: str) -> bool:
     """Whether training on a GPU runs a Triton kernel, with this release of TRL."""
-    has_fused_head = minor_release(trl) >= FUSED_HEAD and not method_of(spec).keeps_full_logits
-    return has_fused_head or bool(spec.trl.get("use_liger_kernel") or spec.trl.get("torch_compile"))
+    return has_fused_head(spec, trl) or bool(spec.trl.get("use_liger_kernel") or spec.trl.get("torch_compile"))
 
 
 def image_lacks_compiler(spec: Spec) -> bool:

@@ -4,8 +4,12 @@ from collections.abc import Iterator
 
 from expspec.core.findings import Finding
 from expspec.core.rules import Rule
+from expspec.models.adapters import adapter_of
+from expspec.plan.batch import ranks
 from expspec.plan.context import ValidationContext, check
-from expspec.plan.engine import ZERO_STAGES, steps_with_bitsandbytes
+from expspec.plan.engine import ZERO_STAGES, keeps_head_in_root, steps_with_bitsandbytes
+from expspec.plan.hardware.toolchain import has_fused_head
+from expspec.plan.trl_release import trl_in_use
 
 ENGINE_KEEPS_CONTRACT = Rule(
     "engine-keeps-contract",
@@ -13,6 +17,29 @@ ENGINE_KEEPS_CONTRACT = Rule(
     "starting weights.",
     fix="Choose another `target.strategy`.",
 )
+
+
+def head_not_averaged() -> Finding:
+    message = (
+        "Under FSDP2, TRL does not average the gradient of this model's output head: each rank updates its shard of "
+        "the head from its own rows only."
+    )
+    fix = "Set `target.average_head_gradient: true`, to get the update that DDP makes."
+    return ENGINE_KEEPS_CONTRACT.warn(message, fix=fix, field="target.strategy")
+
+
+@check
+def head_gradient_averaged(context: ValidationContext) -> Iterator[Finding]:
+    """The two cases that are known before the queue. The job looks at its live model instead."""
+    spec, model = context.spec, context.inputs.models.get("model")
+    if spec.target.strategy != "fsdp2" or ranks(spec) == 1 or keeps_head_in_root(spec) or context.compiled_batch:
+        return
+    if (architecture := model.exact_architecture if model else None) is None:
+        return
+    trained = adapter_of(architecture, spec.lora).whole if spec.lora else architecture.modules
+    trains_own_head = any(module.kind == "head" and not module.tied for module in trained)
+    if trains_own_head and (spec.lora or architecture.tower) and has_fused_head(spec, trl_in_use(spec)):
+        yield head_not_averaged()
 
 
 @check

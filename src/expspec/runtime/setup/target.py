@@ -4,15 +4,15 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 import torch
 
 from expspec.plan.batch import ranks
-from expspec.plan.engine import ZERO_STAGES
-from expspec.plan.hardware.toolchain import FUSED_HEAD
-from expspec.plan.methods import method_of
-from expspec.plan.rules.engine import ENGINE_KEEPS_CONTRACT
+from expspec.plan.engine import ZERO_STAGES, keeps_head_in_root
+from expspec.plan.hardware.toolchain import has_fused_head
+from expspec.plan.rules.engine import head_not_averaged
 from expspec.record.names import BUNDLE
 from expspec.runtime.compat.engines import (
     before_sharding_reference,
@@ -20,7 +20,6 @@ from expspec.runtime.compat.engines import (
     shard_head_with_root,
     shard_without_fp32_copy,
 )
-from expspec.runtime.compat.releases import TRL
 from expspec.runtime.compat.trainer import replace_save, use_one_gpu
 from expspec.runtime.compat.types import Arguments, Trainer
 from expspec.runtime.engine import engine_of
@@ -115,19 +114,14 @@ class Fsdp2Settings(Feature[Trainer]):
         accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         if self.spec.train.precision == "bf16":
             shard_without_fp32_copy(accelerator)
-        if self.spec.target.cpu_offload == "all":  # for other specs, this would change the weights that they give
+        if keeps_head_in_root(self.spec):
             shard_head_with_root(accelerator, trainer.model)
 
     def observe(self, trainer: Trainer) -> Mapping[str, Any]:
         head = trainer.model.get_output_embeddings()
-        is_fused = TRL >= FUSED_HEAD and not method_of(self.spec).keeps_full_logits
+        is_fused = has_fused_head(self.spec, version("trl"))
         if is_fused and ranks(self.spec) > 1 and is_sharded_alone(head) and head.weight.requires_grad:
-            message = (
-                "TRL does not average this model's output head's gradient under FSDP2: each rank updates its shard of "
-                "the head from its own rows only."
-            )
-            fix = "Use `strategy: zero3` to get the update that DDP makes."
-            self.job.writer.report(ENGINE_KEEPS_CONTRACT.warn(message, fix=fix, field="target.strategy"))
+            self.job.writer.report(head_not_averaged())
         return {}
 
 
