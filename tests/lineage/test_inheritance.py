@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from expspec.record.lineage import LINEAGE, VERDICT, Model, Parent, read_lineage, write_lineage
+from expspec.record.lineage import VERDICT, Model, Parent, read_lineage, write_lineage
+from expspec.record.names import LINEAGE
 from support.cli import expspec
 from support.runs import train
 

@@ -15,13 +15,12 @@ from expspec.core.jsonio import digest_of, dumps, write_atomic
 from expspec.core.rules import Rule
 from expspec.core.stored import parse_stored
 from expspec.core.text import decode, display_path
-from expspec.record.names import MODEL, RECORD
+from expspec.record.names import LINEAGE, MODEL, RECORD
 
 if TYPE_CHECKING:
     from expspec.record.events import Lineage
 
 FORMAT = 1
-LINEAGE = "lineage.json"
 VERDICT = ".verdict.json"
 """Written by `verify`, after the export. It is hidden so that it is no part of the folder's pin."""
 

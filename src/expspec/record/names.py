@@ -3,6 +3,7 @@
 RECORD = "record.jsonl"
 BUNDLE = "bundle"
 MODEL = "model"
+LINEAGE = "lineage.json"
 PROBED = "probed"
 """An empty folder that a probe makes when it is complete. Other nodes wait for it, as for a run's model."""
 STOP_REQUEST = "stop-requested"

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from expspec.core.errors import ExpspecError, RuleViolation
 from expspec.core.text import display_path
-from expspec.record.lineage import LINEAGE, read_lineage
-from expspec.record.names import MODEL, RECORD
+from expspec.record.names import LINEAGE, MODEL, RECORD
 
 if TYPE_CHECKING:
     from expspec.record.reader import Record
@@ -42,6 +41,8 @@ def require_real_run(path: Path, verb: str) -> None:
         if os.path.isfile(run_dir / RECORD) and (purpose := _first_purpose(run_dir / RECORD)) != "run":
             raise not_a_run(path, purpose, verb)
     if os.path.isfile(folder / LINEAGE):
+        from expspec.record.lineage import read_lineage  # `audit` starts without pydantic
+
         try:
             model = read_lineage(folder)
         except RuleViolation:  # `lineage-intact` reports it

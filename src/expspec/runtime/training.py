@@ -18,8 +18,8 @@ from expspec.plan.expectations import mismatch, mismatches
 from expspec.plan.methods import method_of
 from expspec.plan.steps import count_steps
 from expspec.record.events import Begin, Export
-from expspec.record.lineage import LINEAGE, read_lineage, write_lineage
-from expspec.record.names import MODEL, checkpoint_name
+from expspec.record.lineage import read_lineage, write_lineage
+from expspec.record.names import LINEAGE, MODEL, checkpoint_name
 from expspec.runtime import data_order as order
 from expspec.runtime.assembly import build_trainer
 from expspec.runtime.checkpoints import Checkpoints, StopRequest, epoch_steps, name_the_base

@@ -10,8 +10,8 @@ from expspec.core.errors import RuleViolation
 from expspec.core.findings import Finding
 from expspec.core.hashing import hash_files
 from expspec.core.text import display_path
-from expspec.record.lineage import LINEAGE, LINEAGE_INTACT, Data, Model, Parent, read_lineage, weights_described
-from expspec.record.names import MODEL, RECORD
+from expspec.record.lineage import LINEAGE_INTACT, Data, Model, Parent, read_lineage, weights_described
+from expspec.record.names import LINEAGE, MODEL, RECORD
 from expspec.sources.datasets import is_held_out
 from expspec.sources.inputs import Inputs
 from expspec.spec.data import DataSource

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from expspec.core.errors import RuleViolation
 from expspec.core.hashing import files_below, hash_files, sha256_listing
-from expspec.record.lineage import LINEAGE, VERDICT
+from expspec.record.lineage import VERDICT
+from expspec.record.names import LINEAGE
 from expspec.sources import hub, splits
 from expspec.sources.rules import AVAILABLE, SourceUnavailable
 from expspec.spec.data import DataSource

@@ -9,6 +9,7 @@ import pytest
 from expspec.plan.arguments import load_dtype, lora_arguments
 from expspec.plan.batch import splits
 from expspec.plan.hardware import activations as terms
+from expspec.plan.hardware.activations import logits
 from expspec.plan.hardware.gpus import GIB
 from expspec.plan.hardware.lengths import without_tokenizer
 from expspec.plan.hardware.memory import estimate
@@ -120,6 +121,7 @@ def test_counted_lengths_are_padded_as_trl_pads_them(project, changes, multiple)
     )
     assert (counted.prompt_tokens % multiple, counted.completion_tokens) == (0, max(5, multiple))
     assert for_sizing.completion_tokens == 5
+    assert logits(counted) == logits(for_sizing)
 
 
 def test_tiles_are_those_of_trl():

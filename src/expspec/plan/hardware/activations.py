@@ -83,6 +83,7 @@ def logits(work: Workload) -> float:
     if work.full_logits:
         # The logits themselves, and in fp32 their log-softmax, its gradient and theirs.
         return tokens * decoder.vocabulary * (work.compute + 3 * FP32)
+    tokens -= work.micro * work.scored_padding
     tile = min(tokens, TILE_TOKENS) * TILE_VOCABULARY * work.compute
     states = tokens * decoder.hidden * (FP32 + 2 * _residual_bytes(work))
     head = decoder.vocabulary * decoder.hidden

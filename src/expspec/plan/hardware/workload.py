@@ -87,6 +87,8 @@ class Workload:
     gathers_to_sample: bool
     sampler: Sampler | None
     cpu_offload: str = "none"
+    scored_padding: int = 0
+    """The padding of a completion, or else of a row. On a GPU, TRL's fused head skips it."""
 
     @property
     def model(self) -> Architecture:
@@ -177,7 +179,8 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
     attention = attention_kernel(spec, model.config if (model := inputs.models.get("model")) else None)
     # Estimated lengths choose the micro-batch, which must not change, so only counted ones are padded.
     multiple = _padding_multiple(spec, attention) if longest_tokens(spec, inputs) else 1
-    prompt, completion = (-(-tokens // multiple) * multiple for tokens in planned_tokens(spec, inputs, for_images))
+    lengths = planned_tokens(spec, inputs, for_images)
+    prompt, completion = (-(-tokens // multiple) * multiple for tokens in lengths)
     return Workload(
         models=models,
         adapter=adapter_of(models.trained, lora) if lora else None,
@@ -207,6 +210,7 @@ def workload_of(spec: Spec, inputs: Inputs, models: Models, batch: Batch) -> Wor
         gathers_to_sample=target.strategy == "zero3" and arguments.get("ds3_gather_for_generation") is not False,
         sampler=_sampler(spec, inputs, arguments, models.trained),
         cpu_offload=target.cpu_offload,
+        scored_padding=-(lengths[1] or lengths[0]) % multiple // target.sequence_parallel,
     )
 
 

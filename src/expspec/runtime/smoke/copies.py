@@ -21,7 +21,7 @@ from expspec.core.secrets import redact_error
 from expspec.core.staging import make_readable, scratch_beside
 from expspec.plan.expectations import JOB_RUNS
 from expspec.plan.smoke import COPIES, MODEL_SHRINKS
-from expspec.record.lineage import LINEAGE
+from expspec.record.names import LINEAGE
 from expspec.runtime.failures import record_failure
 from expspec.runtime.job import Job
 from expspec.runtime.smoke.narrowing import candidates
