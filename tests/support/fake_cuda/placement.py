@@ -78,6 +78,8 @@ def _moved(function, name, args, kwargs, places):
 class _Placement(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if not is_checked:
+            return function(*args, **kwargs)
         if name == "__get__":
             is_on_gpu = function.__self__ is torch.Tensor.device and place_of(args[0]) == "gpu"
             return card.device() if is_on_gpu else function(*args)

@@ -31,6 +31,10 @@ def _train_on_the_stand_in():
     def allow_sharding(self, *, args, emulate_gpus, **keywords):
         is_sharded = bool(args.fsdp or args.deepspeed)
         placement.is_checked = not is_sharded  # FSDP2 and DeepSpeed choose their own device, which is the host here
+        if args.deepspeed:
+            from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+            CPU_Accelerator.is_fp16_supported = lambda _: True
         start(self, args=args, emulate_gpus=is_sharded, **keywords)
 
     OneDeviceMixin.__init__ = allow_sharding
