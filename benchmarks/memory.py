@@ -106,6 +106,7 @@ def spec_of(point):
         targets = TARGETS.get(targets, targets) if isinstance(targets, str) else targets
         quantize = "nf4" if point["method"] == "qlora" else None
         spec["lora"] = {"rank": point["lora_r"], "targets": targets, "quantize": quantize}
+        spec["lora"]["double_quantize"] = bool(point.get("double_quantization"))
     return spec
 
 

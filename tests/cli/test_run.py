@@ -105,7 +105,7 @@ def test_a_refusal_at_the_start_is_reported_with_the_jobs_own_findings(project, 
     assert result.code == 1
     [finding] = result.findings("fail")
     assert (finding["rule"], finding["field"], finding["file"]) == ("pin-holds", "data.train.sha256", "spec.yaml")
-    assert [entry.name for entry in (project / "runs/tiny-grpo").iterdir()] == ["bundle"]
+    assert {entry.name for entry in (project / "runs/tiny-grpo").iterdir()} == {"bundle", "refusal.json"}
 
 
 def test_a_missing_secret_stops_the_job_before_it_starts(project):

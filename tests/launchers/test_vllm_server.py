@@ -70,6 +70,7 @@ def test_a_stop_while_the_server_starts_is_no_failure(project, variables):
     assert is_gone(_server(run)["pid"])
 
 
+@pytest.mark.slow
 def test_a_server_lost_on_its_own_node_ends_every_node(project, variables):
     command, run = _launch(project, {"target.nodes": 2})
     variables |= {"EXPSPEC_MAIN_HOST": "127.0.0.1", "EXPSPEC_MAIN_PORT": free_port("") - 1}

@@ -8,6 +8,7 @@ import pytest
 from expspec.models.support import needs_torchvision
 from support import architectures
 from support.cli import ROOT
+from support.engines import slow
 from support.models import SMALL, planned
 from support.runs import train
 from support.vision import vision_project
@@ -19,7 +20,7 @@ def test_the_table_has_what_the_docs_list():
     assert architectures.ARCHITECTURES.keys() == architectures.listed_in_the_docs()
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [slow(False), True], ids=["full", "lora"])
 @pytest.mark.parametrize("model_type", architectures.ARCHITECTURES)
 def test_a_step_trains_and_verifies(project, tmp_path, model_type, lora):
     if needs_torchvision({"model_type": model_type}):

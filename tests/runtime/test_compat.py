@@ -21,7 +21,7 @@ from support.teachers import TEACHERS, with_teachers
 
 SOURCE = Path(expspec.__file__).parent
 PUBLIC_MODULES = {"trl.rewards", "accelerate.utils", "transformers.image_utils"}
-OF_PYTHON = {"_exit", "_asdict", "_replace", "_getframe", "_fields"}
+OF_PYTHON = {"_exit", "_asdict", "_replace", "_getframe", "_fields", "_clear", "_run_exitfuncs"}
 
 
 def is_private(name):
@@ -118,7 +118,7 @@ def test_real_trainers_have_the_declared_attributes(tiny_model, tmp_path):
 
 
 def test_every_feature_has_its_place_in_the_order():
-    modules_of("expspec.runtime.setup"), modules_of("expspec.features")
+    modules_of("expspec.runtime.setup"), modules_of("expspec.runtime.probe"), modules_of("expspec.features")
     defined = {f"{kind.__module__}:{kind.__name__}".removeprefix("expspec.") for kind in Feature.__subclasses__()}
     assert defined == set(FEATURE_ORDER)
 

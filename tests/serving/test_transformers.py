@@ -33,11 +33,13 @@ def test_one_set_passes_and_an_edit_to_the_proxy_makes_it_stale(site_of):
     )
 
 
+@pytest.mark.slow
 def test_an_impossible_time_fails(site):
     result = site.serve(command=SERVER, gates=GATES | {"seconds": 0.001})
     assert (result.code, result.rules("fail"), site.verify().code) == (1, {"requests-in-time"}, 1)
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_under_load_fails(site):
     done = threading.Event()
 
