@@ -52,6 +52,7 @@ def test_sigterm_then_sigkill_then_a_moved_bundle_give_the_unbroken_run(tmp_path
     assert not list(tmp_path.rglob("PWNED"))
 
 
+@pytest.mark.slow
 def test_two_ranks_save_on_sigterm_to_the_group_and_finish_under_launch_sh(project):
     spec, run = held_spec(project, {"target.devices_per_node": 2}), project / "run"
     with Started(*EXPSPEC, "run", spec, "--run-dir", run, "--json", env={"HOLD_AFTER": 1}) as job:

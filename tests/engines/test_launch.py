@@ -22,7 +22,7 @@ def launch(spec):
 
 @pytest.mark.parametrize(
     ("strategy", "ranks", "changes"),
-    [slow("ddp", 2, {}), slow("fsdp2", 2, {}), slow("zero2", 2, {}), ("zero3", 2, {}), slow("ddp", 1, QLORA)],
+    [slow("ddp", 2, {}), slow("fsdp2", 2, {}), slow("zero2", 2, {}), slow("zero3", 2, {}), slow("ddp", 1, QLORA)],
     ids=[*STRATEGIES, "qlora"],
 )
 def test_a_bundle_rehearses_its_engine_on_cpu_ranks(project, strategy, ranks, changes):

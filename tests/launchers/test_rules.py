@@ -181,6 +181,7 @@ def test_the_disk_estimate_counts_checkpoints_by_time(project):
     assert "the final model and 2 checkpoints of" in result.out
 
 
+@pytest.mark.slow
 def test_after_prefetch_a_job_starts_without_the_hub(project, tmp_path):
     with serving(tmp_path / "login") as hub:
         hub.publish("org/tiny", project / "base")

@@ -306,6 +306,7 @@ KEYS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", KEYS.split())
 def test_any_value_gives_a_well_formed_spec_or_none(key):
     for value in ODD:
@@ -314,6 +315,7 @@ def test_any_value_gives_a_well_formed_spec_or_none(key):
         assert Path("spec.yaml").exists() == (result.code == 0), result.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["sft", "grpo"])
 def test_no_name_that_a_field_claims_stops_an_import(method):
     names = {name for _, info in declared().values() for name in marker(info, "trl") or ()}

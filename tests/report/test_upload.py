@@ -19,6 +19,7 @@ def hub(tmp_path):
         yield server
 
 
+@pytest.mark.slow
 def test_the_job_uploads_the_model_and_its_card_alone_and_privately(project, hub):
     result = finished(*EXPSPEC, "run", project.spec("sft", PUSH), "--run-dir", project / "run", "--json")
     assert (result.code, result.findings("warn")) == (0, []), result.text

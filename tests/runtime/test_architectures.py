@@ -13,6 +13,7 @@ from support.models import SMALL, planned
 from support.runs import train
 from support.vision import vision_project
 
+IN_CI = ("llama", "gemma2", "gpt_oss", "qwen3_moe", "qwen3_5_text", "idefics3")
 DEFAULTS = {"model.path": "own", "train": {"learning_rate": 3e-3, "steps": 1, "batch_size": 2}}
 
 
@@ -21,7 +22,7 @@ def test_the_table_has_what_the_docs_list():
 
 
 @pytest.mark.parametrize("lora", [slow(False), True], ids=["full", "lora"])
-@pytest.mark.parametrize("model_type", architectures.ARCHITECTURES)
+@pytest.mark.parametrize("model_type", [name if name in IN_CI else slow(name) for name in architectures.ARCHITECTURES])
 def test_a_step_trains_and_verifies(project, tmp_path, model_type, lora):
     if needs_torchvision({"model_type": model_type}):
         pytest.importorskip("torchvision")

@@ -48,6 +48,7 @@ def test_whatever_gives_a_number_for_each_completion_is_taken(project, body):
     assert train(with_second(project, body)).verified().findings("warn") == []
 
 
+@pytest.mark.slow
 def test_the_cause_is_printed_once_by_two_ranks_and_the_verdict(project):
     spec = with_second(project, "raise ValueError('the judge is away')", changes={"target.devices_per_node": 2})
     result = finished(*EXPSPEC, "run", spec, "--run-dir", project / "run")
@@ -84,6 +85,7 @@ HANGS = """import re, pathlib
     return [0] * len(completions)"""
 
 
+@pytest.mark.slow
 def test_a_step_over_its_limit_is_stopped_with_each_ranks_stack(project):
     """The reward holds the GIL, so that no thread of its rank could report it."""
     changes = {"expect.max_step_seconds": 12, "target.devices_per_node": 2}

@@ -117,6 +117,7 @@ CHANGES = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(CHANGES)
 def test_every_spec_that_loads_survives_the_record(changes):

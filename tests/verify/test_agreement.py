@@ -53,6 +53,7 @@ def both(run, spec, base):
     return [expspec(*command, "--base", base, "--json") for command in (("verify", spec, run), ("audit", run))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["run", *(f"features/{n}" for n in ("agent", "teachers", "sampling", "mixture", "paused"))]
 )
